@@ -1,0 +1,48 @@
+"""See why your GPU is idle in a notebook, and fix it with one line."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbgpu._datasets import load
+    from nbgpu._errors import NbgpuError
+    from nbgpu._fastai.callback import GpuMonitorCallback as GpuMonitorCallback
+    from nbgpu._feed.preload import preload
+    from nbgpu._run import Run, runs, track, watch
+
+__version__ = "0.1.0"
+
+# GpuMonitorCallback is left out so that `import *` needs no fastai.
+__all__ = ["NbgpuError", "Run", "load", "preload", "runs", "track", "watch"]
+
+# Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
+_HOMES = {
+    "GpuMonitorCallback": "_fastai.callback",
+    "NbgpuError": "_errors",
+    "Run": "_run",
+    "load": "_datasets",
+    "preload": "_feed.preload",
+    "runs": "_run",
+    "track": "_run",
+    "watch": "_run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbgpu' has no attribute {name!r}")
+    return getattr(_import_module(f"nbgpu.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext nbgpu`."""
+    _import_module("nbgpu._magics").register(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Called by `%unload_ext nbgpu` and `%reload_ext nbgpu`."""
+    _import_module("nbgpu._magics").unregister(shell)

@@ -1,0 +1,12 @@
+"""fastai's adapter. Lower layers reach these names through `_sources.lookup`."""
+
+from nbgpu._errors import NbgpuError
+
+try:
+    from fastai.data.load import DataLoader
+except ModuleNotFoundError as error:
+    raise NbgpuError(
+        f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
+    ) from error
+
+__all__ = ["DataLoader"]

@@ -1,0 +1,1 @@
+"""The fixes: ways of feeding a device faster."""

@@ -1,0 +1,40 @@
+"""Choosing the torch device that data goes to. Unlike watching, this may start CUDA."""
+
+import warnings
+
+import torch
+
+from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._machine import host
+
+DeviceLike = torch.device | str | int | None
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device asked for, checked; None means a usable CUDA device, else the CPU."""
+    if device is None:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        try:
+            return resolve_device("cuda")
+        except NbgpuError as error:
+            warnings.warn(f"{error} Using the CPU.", NbgpuWarning, stacklevel=3)
+            return torch.device("cpu")
+    try:
+        # A real kernel launch: on a card that this build of torch lacks, is_available() is true.
+        return torch.ones(1, device=device).add_(1).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise NbgpuError(
+            f"The device {device!r} cannot be used: {reason}. "
+            "Run %gpu to see this machine's GPUs, or pass device='cpu'."
+        ) from error
+
+
+def device_memory(device: torch.device) -> host.Space:
+    """A device's memory. Blocks that torch has cached but does not use count as free."""
+    if device.type != "cuda":
+        return host.ram()
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return host.Space(total - free - cached, total)

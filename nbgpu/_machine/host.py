@@ -1,0 +1,99 @@
+"""Cores and memory, within the container's limits."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+SHARED_MEMORY = Path("/dev/shm")
+
+
+@dataclass(frozen=True)
+class Space:
+    """A pool of memory, in bytes."""
+
+    used: int
+    total: int
+
+    @property
+    def free(self) -> int:
+        return max(0, self.total - self.used)
+
+
+def usable_cores() -> int:
+    """The cores that this process may really use, after affinity and the container's quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    for folder in _cgroups("cpu"):
+        quota = _words(folder / "cpu.max") or [
+            *_words(folder / "cpu.cfs_quota_us"),
+            *_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, max(1, round(int(quota[0]) / int(quota[1]))))
+    return cores
+
+
+class Ram:
+    """Reads main memory under the tightest limit, which is looked up once."""
+
+    def __init__(self) -> None:
+        self._total = int(psutil.virtual_memory().total)
+        self._folder: Path | None = None
+        for folder in _cgroups("memory"):
+            limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+            if limit and limit[0].isdigit() and int(limit[0]) < self._total:
+                self._total, self._folder = int(limit[0]), folder
+
+    def read(self) -> Space:
+        if folder := self._folder:
+            usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+            if usage:
+                words = _words(folder / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                # The page cache counts towards the limit, but is given back on demand.
+                cache = sum(
+                    int(stat.get(f"total_{kind}", stat.get(kind, 0)))
+                    for kind in ("active_file", "inactive_file")
+                )
+                return Space(max(0, int(usage[0]) - cache), self._total)
+        memory = psutil.virtual_memory()
+        return Space(min(self._total, memory.total - memory.available), self._total)
+
+
+def ram() -> Space:
+    """Main memory now."""
+    return Ram().read()
+
+
+def shared_memory() -> Space | None:
+    """`/dev/shm`, through which workers hand over batches; None on systems without it."""
+    try:
+        stat = os.statvfs(SHARED_MEMORY)
+    except (AttributeError, OSError):
+        return None
+    return Space((stat.f_blocks - stat.f_bavail) * stat.f_frsize, stat.f_blocks * stat.f_frsize)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's control group and its parents, v1 or v2: a limit on any of them binds."""
+    folders = []
+    for entry in _words(OWN_CGROUPS):
+        controllers, _, path = entry.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            root = CGROUP / controller if controllers else CGROUP
+            own = Path(path.lstrip("/"))
+            folders += [root / part for part in (own, *own.parents)]
+    return folders
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

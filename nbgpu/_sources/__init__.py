@@ -1,0 +1,1 @@
+"""One protocol for a source of data, and an adapter for each kind."""

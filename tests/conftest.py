@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ["NBGPU_OFFLINE"] = "1"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+def missing(reason):
+    """Skip on a user's machine; in CI, which installs everything, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real photos, audio and digits that NBGPU_TEST_DATA names."""
+    folder = os.environ.get("NBGPU_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        missing("NBGPU_TEST_DATA does not name the folder of real test data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    """Fashion-MNIST's four IDX files."""
+    if not FASHION_MNIST.is_dir():
+        missing("Debian's dataset-fashion-mnist is not installed")
+    return FASHION_MNIST
