@@ -1,23 +1,135 @@
 """Walking nested batches."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+
+class Node(NamedTuple):
+    """A container without its contents. In `children`, None stands for a leaf."""
+
+    kind: type
+    keys: tuple[Any, ...] | None
+    children: tuple["Node | None", ...]
+
+
+Structure = Node | None
 
 
 def arrays_in(batch: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
     """Every tensor and array in a batch, depth first."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         yield batch
-    elif isinstance(batch, tuple | list):
-        for part in batch:
+    elif opened := _open(batch):
+        for part in opened[1]:
             yield from arrays_in(part)
-    elif isinstance(batch, Mapping):
-        for part in batch.values():
-            yield from arrays_in(part)
-    elif dataclasses.is_dataclass(batch):
-        for field in dataclasses.fields(batch):
-            yield from arrays_in(getattr(batch, field.name))
+
+
+def flatten(batch: Any, like: Structure | bool = True) -> tuple[list[Any], Structure]:
+    """The leaves, depth first, and the structure around them, no deeper than `like`."""
+    leaves: list[Any] = []
+
+    def visit(value: Any, guide: Structure | bool) -> Structure:
+        opened = _open(value) if guide else None
+        if opened is None:
+            leaves.append(value)
+            return None
+        keys, parts = opened
+        guides = guide.children if isinstance(guide, Node) else [True] * len(parts)
+        children = [visit(*pair) for pair in zip(parts, guides, strict=True)]
+        return Node(type(value), keys, tuple(children))
+
+    try:
+        return leaves, visit(batch, like)
+    finally:
+        del visit  # it refers to itself, which would keep the leaves until the next collection
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """The inverse of `flatten`."""
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    parts = [unflatten(child, leaves) if child else next(leaves) for child in children]
+    if keys is None:
+        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+    fields = dict(zip(keys, parts, strict=True))
+    if issubclass(kind, Mapping):
+        mapping: Any = kind
+        try:
+            return mapping(fields)
+        except TypeError:  # a defaultdict, say; torch's collation does the same
+            return fields
+    record: Any = object.__new__(kind)  # __post_init__ has had its turn
+    for name, part in fields.items():
+        object.__setattr__(record, name, part)
+    return record
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    leaves, structure = flatten(batch)
+    return unflatten(structure, map(function, leaves))
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Moves tensors, and objects that know how to move, such as batches of graphs."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            # A copy to the host that does not block would be read before it has arrived.
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    if device.type == "cpu" and all(getattr(a, "is_cpu", True) for a in arrays_in(batch)):
+        return batch
+    return map_leaves(move, batch)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equal in structure, types and values, on whichever device. NaN equals NaN."""
+    (ours, structure), (theirs, other) = flatten(a), flatten(b)
+    return structure == other and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, torch.Tensor):
+        a, b = (t.as_subclass(torch.Tensor).cpu().to_dense() for t in (a, b))
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    if hasattr(type(a), "__array_interface__") or hasattr(type(a), "__array__"):  # PIL, pandas
+        a, b = np.asarray(a), np.asarray(b)
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        return same(a.tolist(), b.tolist()) if a.dtype.hasobject else a.tobytes() == b.tobytes()
+    if a is b or isinstance(a, str | bytes | int):
+        return bool(a == b)
+    try:
+        if a == b:
+            return True
+    except (RuntimeError, ValueError):  # it compares the arrays inside it
+        pass
+    try:
+        return same(vars(a), vars(b))
+    except (RecursionError, TypeError):
+        return pickle.dumps(a) == pickle.dumps(b)
+
+
+def _open(value: Any) -> tuple[tuple[Any, ...] | None, Any] | None:
+    """A container's keys and parts; None for a leaf."""
+    if isinstance(value, tuple | list):
+        return None, value
+    if isinstance(value, torch.Tensor | int | str):
+        return None
+    if isinstance(value, Mapping):
+        return tuple(value), list(value.values())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = tuple(field.name for field in dataclasses.fields(value))
+        return names, [getattr(value, name) for name in names]
+    return None

@@ -1,0 +1,114 @@
+"""Items that are all alike, as one tensor per field, from which batches are gathered."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._batches import flatten, unflatten
+from nbgpu._feed.storage.compact import Codec
+
+Rows = torch.Tensor  # int64 row numbers, on the table's device
+
+
+class Column:
+    """One numeric field of every item."""
+
+    def __init__(self, data: torch.Tensor, codec: Codec | None = None) -> None:
+        self.data, self.codec = data, codec
+
+    def take(self, rows: Rows) -> Any:
+        values = self.data.index_select(0, rows)
+        return self.codec.decode(values) if self.codec else values
+
+    def one(self, row: int) -> Any:
+        values = self.data[row : row + 1]
+        return (self.codec.decode(values) if self.codec else values.clone())[0]
+
+
+class Texts:
+    """A field of strings, which stays on the host."""
+
+    def __init__(self, length: int) -> None:
+        self.values = np.empty(length, object)
+
+    def take(self, rows: Rows) -> Any:
+        return self.values[rows.cpu().numpy()].tolist()
+
+    def one(self, row: int) -> Any:
+        return self.values[row]
+
+
+class Layout:
+    """Arranges plain tensors as in an example: its containers, and the types of its leaves."""
+
+    def __init__(self, example: Any, item: "Layout | None" = None) -> None:
+        # A batch is opened no deeper than its items, so that a list of strings is one leaf.
+        leaves, self._structure = flatten(example, like=item._structure if item else True)
+        casts = [_cast_like(leaf) for leaf in leaves]
+        self._casts = [(place, cast) for place, cast in enumerate(casts) if cast]
+
+    def arrange(self, leaves: list[Any]) -> Any:
+        for place, cast in self._casts:
+            leaves[place] = cast(leaves[place])
+        return unflatten(self._structure, iter(leaves))
+
+
+class Table:
+    """A store that also makes whole batches, with no work per item."""
+
+    def __init__(
+        self, columns: Sequence[Column | Texts], item: Layout, batch: Layout, device: torch.device
+    ) -> None:
+        self.columns, self.device = list(columns), device
+        self._item, self._batch = item, batch
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(column.data for column in self.columns if isinstance(column, Column))
+
+    def __len__(self) -> int:
+        first = self.columns[0]
+        return len(first.data if isinstance(first, Column) else first.values)
+
+    def item(self, row: int) -> Any:
+        return self._item.arrange([column.one(row) for column in self.columns])
+
+    def batch(self, rows: Rows) -> Any:
+        return self._batch.arrange([column.take(rows) for column in self.columns])
+
+    def batched_as(self, example: Any) -> "Table":
+        """The same storage, giving batches arranged like this one."""
+        table = copy.copy(self)
+        table._batch = Layout(example, self._item)
+        return table
+
+
+def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
+    """What turns a column's output into the type of `leaf`; None if it has that type."""
+    if type(leaf) is torch.Tensor or isinstance(leaf, str | bytes):
+        return None
+    if isinstance(leaf, torch.Tensor):
+        return partial(_to_subclass, type(leaf), dict(vars(leaf)))
+    if isinstance(leaf, np.ndarray):
+        return _to_array
+    if isinstance(leaf, np.generic):
+        return _to_numpy_scalar
+    return type(leaf)  # a Python number, or a batch's sequence of strings
+
+
+def _to_subclass(kind: type[torch.Tensor], attributes: dict[str, Any], values: Any) -> Any:
+    values = values.as_subclass(kind)
+    vars(values).update(attributes)
+    return values
+
+
+def _to_array(values: Any) -> Any:
+    return values.cpu().numpy() if isinstance(values, torch.Tensor) else np.array(values)
+
+
+def _to_numpy_scalar(values: torch.Tensor) -> Any:
+    return values.cpu().numpy()[()]
