@@ -1,5 +1,7 @@
 """fastai's adapter. Lower layers reach these names through `_sources.lookup`."""
 
+from typing import Any
+
 from nbgpu._errors import NbgpuError
 
 try:
@@ -9,4 +11,11 @@ except ModuleNotFoundError as error:
         f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
     ) from error
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "loaded_dls"]
+
+
+def loaded_dls(*arguments: Any) -> Any:
+    """`load(...).dls()`. Imported late, because fastai.vision takes seconds."""
+    from nbgpu._fastai import loaded
+
+    return loaded.loaded_dls(*arguments)

@@ -1,0 +1,159 @@
+"""What each column of a numeric table is: a feature, a pixel, the label or a row's number."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from nbgpu._datasets import numerals
+from nbgpu._datasets.contents import Request
+from nbgpu._datasets.files import left_out, some
+from nbgpu._datasets.labels import label_column, no_such_column, plain
+from nbgpu._datasets.text_table import TextTable
+from nbgpu._errors import NbgpuError
+
+_PIXEL = re.compile(r"(pixel|pix|px)\d+|\d+x\d+")
+_ROW_NAMES = {"id", "index", "idx", "row", "rowid", "rownumber", "imageid", "sampleid"}
+_DIGIT_PIXELS = 784
+
+
+@dataclass(frozen=True)
+class Columns:
+    table: TextTable
+    features: list[int]
+    label: int | None
+    side: int | None  # the width and height, if the features are an image's pixels
+    notes: list[str]
+
+    @property
+    def feature_names(self) -> list[str]:
+        names = self.table.names
+        return [plain(names[index]) for index in self.features]
+
+
+def is_data(cells: list[str]) -> bool:
+    """Enough numbers to be a row of data, even beside a row's name and a label."""
+    numbers = sum(map(numerals.is_number, cells))
+    text = sum(not numerals.is_number(cell) and not numerals.is_missing(cell) for cell in cells)
+    return numbers > 0 and text <= max(numbers, len(cells) * 3 // 4)
+
+
+def assign(table: TextTable, request: Request, held_out: Columns | None = None) -> Columns:
+    """`held_out`, if given, is an unlabelled table: the column that it lacks is the label."""
+    table, notes = _with_counted_header(table)
+    names = table.names
+    label = label_column(names, request.label, table.path)
+    skipped = [index for index in range(len(names)) if index != label and _names_rows(table, index)]
+    features = [index for index in range(len(names)) if index != label and index not in skipped]
+    if label is None and request.label is None:
+        label = _unnamed_label(table, features, held_out)
+        features = [index for index in features if index != label]
+    if not features:
+        raise NbgpuError(f"{table.path} has no columns of numbers besides {some(names)}. Add some.")
+    side = _image_side(table, features)
+    if not side:
+        ids = [
+            repr(names[i]) for i in skipped if not re.fullmatch(r"(unnamed\d+)?", plain(names[i]))
+        ]
+        notes += left_out(table.path, ids, "a column that only names the rows")
+    return Columns(table, features, label, side, notes)
+
+
+def assign_like(table: TextTable, train: Columns) -> Columns:
+    """Another split's table, whose columns may come in another order, and without the label."""
+    table, _ = _with_counted_header(table)
+    names, wanted = [plain(name) for name in table.names], train.feature_names
+    kept = [index for index in range(len(names)) if not _names_rows(table, index)]
+    if len(kept) == len(wanted) and not (table.header and train.table.header):
+        return replace(train, table=table, features=kept, label=None, notes=[])
+    if names == [plain(name) for name in train.table.names]:
+        return replace(train, table=table, notes=[])
+    label_name = None if train.label is None else plain(train.table.names[train.label])
+    label = names.index(label_name) if label_name in names else None
+    given = [names[index] for index in kept if index != label]
+    if sorted(given) != sorted(wanted) or len(set(given)) < len(given):
+        raise NbgpuError(
+            f"{table.path} and {train.table.path} differ in their columns: "
+            f"{some(sorted(set(given) ^ set(wanted))) or 'some names come twice'}. "
+            "If one of these is the label, pass it as label=; or load each file by itself."
+        )
+    places = {name: index for index, name in enumerate(names)}
+    return replace(train, table=table, features=[places[n] for n in wanted], label=label, notes=[])
+
+
+def check(columns: Columns, request: Request) -> None:
+    """Refuse a missing label column, or a column of text, before the long read."""
+    table = columns.table
+    if request.label is not None and columns.label is None:
+        raise no_such_column(table.path, request.label, table.names)
+    for index in columns.features:
+        cells = [row[index] for _, row in table.sample if not numerals.is_missing(row[index])]
+        if cells and not any(map(numerals.is_number, cells)):
+            name = table.names[index] if table.header else index
+            raise NbgpuError(
+                f"{table.path}, column {name!r} holds text, such as {cells[0]!r}. "
+                f"If it is the label, pass label={name!r}. Otherwise drop it or encode it as "
+                "numbers with pandas, and pass the arrays to nbgpu.preload."
+            )
+
+
+def _with_counted_header(table: TextTable) -> tuple[TextTable, list[str]]:
+    """pandas calls unnamed columns 0, 1, 2, which reads like a row of data."""
+    (line, first), *rest = table.sample
+    counts = [str(index) for index in range(len(first))]
+    if table.header or not rest or len(first) < 2 or first != counts:
+        return table, []
+    below = [cell for _, cells in rest for cell in cells]
+    if not all(map(str.isdigit, below)) or (len(first) > 16 and rest[0][1][0] != str(len(first))):
+        return replace(table, header=first, sample=rest), []
+    return table, [f"{table.path}, line {line} was read as data. If it is a header, remove it."]
+
+
+def _names_rows(table: TextTable, index: int) -> bool:
+    """A saved index or an id, which would be a useless or a leaking feature."""
+    if not table.header:
+        return False
+    name = plain(table.header[index])
+    cells = [cells[index] for _, cells in table.sample]
+    if not any(cells) and not name:
+        return True
+    if re.fullmatch(r"unnamed0\d*", name) or (not name and index == 0):
+        return not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]", cell) for cell in cells)
+    return name in _ROW_NAMES and len(set(cells)) == len(cells)
+
+
+def _unnamed_label(table: TextTable, features: list[int], held_out: Columns | None) -> int | None:
+    if held_out and table.header and held_out.table.header:
+        there = set(held_out.feature_names)
+        only_here = [index for index in features if plain(table.header[index]) not in there]
+        if len(only_here) == 1:
+            return only_here[0]
+    if len(features) != _DIGIT_PIXELS + 1:
+        return None
+    # Digits with the label first or last. An image's corner is blank, or brighter than a class.
+    ends = {end: [cells[end] for _, cells in table.sample] for end in (features[0], features[-1])}
+    if not all(cell.isdigit() for cell in table.sample[0][1][features[1] : features[-1]]):
+        return None
+    likely = [
+        end
+        for end, cells in ends.items()
+        if all(cell.isdigit() and int(cell) < 100 for cell in cells)
+        and 2 * cells.count("0") <= len(cells)
+    ]
+    if len(likely) != 1:
+        raise NbgpuError(
+            f"{table.path} looks like 28×28 images and a label, but does not say which column "
+            "the label is. Pass label=0 for the first, or label=-1 for the last."
+        )
+    return likely[0]
+
+
+def _image_side(table: TextTable, features: list[int]) -> int | None:
+    side, names = math.isqrt(len(features)), table.names
+    if side < 2 or side * side != len(features):
+        return None
+    cells = {row[index] for _, row in table.sample for index in features}
+    if all(_PIXEL.fullmatch(plain(names[index])) for index in features):
+        return side
+    like_pixels = all(re.fullmatch(r"\d{1,3}(\.0+)?", cell) and float(cell) < 256 for cell in cells)
+    bright = like_pixels and max(map(float, cells)) > 1
+    return side if len(features) == _DIGIT_PIXELS and bright else None

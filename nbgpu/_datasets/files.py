@@ -1,0 +1,118 @@
+"""Listing a folder's files by kind, and reading meaning from their names."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nbgpu._errors import NbgpuError
+
+MAX_FILES = 5_000_000
+
+_IMAGE = re.compile("png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif")
+_COMPRESSIONS = frozenset({"gz", "bz2", "xz", "zip"})
+_TABLE_SUFFIXES = frozenset({"csv", "tsv", "txt"})
+_IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d?\b")
+# What lies around in datasets without being data. Other files are reported as left out.
+_SIDECAR = re.compile(
+    "md|rst|pdf|html?|json|xml|ya?ml|toml|ini|cfg|db|log|py|ipynb|sh|url|lnk|bak|tmp|md5|"
+    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache"
+)
+_JUNK = re.compile(
+    r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$"
+    r"|(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?$|.*:?zone\.identifier$",
+    re.IGNORECASE,
+)
+_SPLIT_WORDS = {
+    "train": "train training trainset trn",
+    "valid": "valid val validation validate validating valset validset dev eval evaluation",
+    "test": "test testing testset tests t10k holdout",
+    "extra": "pred predict prediction predictions unlabeled unlabelled",
+}
+_SPLITS = {word: split for split, spellings in _SPLIT_WORDS.items() for word in spellings.split()}
+
+
+@dataclass
+class Files:
+    """The files that loading `path` may read, named from `root` with forward slashes, sorted."""
+
+    path: Path
+    root: Path
+    images: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+    arrays: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+    def locate(self, name: str) -> str:
+        return f"{self.root}{os.sep}{name}"
+
+    def add(self, name: str) -> None:
+        base = name.rpartition("/")[2].lower()
+        stem, _, suffix = base.rpartition(".")
+        unpacked = stem.rpartition(".")[2] if suffix in _COMPRESSIONS else suffix
+        if is_image(base):
+            self.images.append(name)
+        elif unpacked in _TABLE_SUFFIXES:
+            self.tables.append(name)
+        elif suffix in ("npy", "npz") or (suffix != "zip" and _IDX.search(base)):
+            self.arrays.append(name)
+        elif not _SIDECAR.fullmatch(suffix):
+            self.unreadable.append(name)
+
+
+def walk(root: Path, limit: int | None = None) -> Files:
+    """Every file under a folder, through links, less hidden files and the system's litter."""
+    files, seen, limit = Files(root, root), 0, limit or MAX_FILES
+    folders: list[tuple[str, frozenset[str]]] = [("", frozenset())]
+    while folders:
+        prefix, parents = folders.pop()
+        real = os.path.realpath(root / prefix)
+        if real in parents:  # a link back to where we came from
+            continue
+        with os.scandir(root / prefix) as entries:
+            found = sorted((e.name, e.is_dir()) for e in entries if not _JUNK.match(e.name))
+        if (seen := seen + len(found)) > limit:
+            raise NbgpuError(f"{root} holds over {limit:,} files. Pass one of its folders.")
+        for name, is_folder in reversed(found):
+            if is_folder:
+                folders.append((f"{prefix}{name}/", parents | {real}))
+        for name, is_folder in found:
+            if not is_folder:
+                files.add(prefix + name)
+    return files
+
+
+def is_image(name: str) -> bool:
+    stem, _, suffix = name.rpartition(".")
+    return bool(stem and _IMAGE.fullmatch(suffix.lower()))
+
+
+def words(name: str) -> list[str]:
+    """`X_train`, `xTrain` and `x-train.npy` all begin `x`, `train`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"t10k|[^\W\d_]+|\d+", spaced)
+
+
+def split_named(name: str) -> str | None:
+    """train, valid or test if a name says so, as `Training` and `seg_test` do; or `extra`."""
+    said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
+    return said[0] if len(set(said)) == 1 else None
+
+
+def split_of(path: str) -> str | None:
+    """The split named by the last part of a path that names one."""
+    split = next(filter(None, map(split_named, reversed(path.split("/")))), None)
+    return "test" if split == "extra" else split
+
+
+def some(names: Iterable[object], shown: int = 3) -> str:
+    """`a, b, c and 12 more`."""
+    every = [str(name) for name in names]
+    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
+    return ", ".join(every[:shown]) + rest
+
+
+def left_out(source: object, names: Sequence[str], why: str) -> list[str]:
+    """The note that keeps a skipped file from being skipped silently."""
+    return [f"Left out of {source}: {some(names)} ({why})."] if names else []

@@ -1,0 +1,111 @@
+"""One image file as 8-bit grey or RGB pixels, the right way up."""
+
+import io
+import struct
+import zlib
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from nbgpu._datasets.streams import damaged
+
+MAX_PIXELS = 120_000_000
+
+# Not every format that Pillow knows: for some it starts another program.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_PLAIN_PNG_MODES = {b"\x08\0\0\0\0": "L", b"\x08\x02\0\0\0": "RGB"}
+
+
+def decode(path: str, size: int | None, doubts: dict[str, list[str]]) -> Image.Image:
+    """An `L` or `RGB` image. What deserves a warning is added to `doubts`, as `{why: paths}`."""
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - called for every file
+            data = file.read()
+        image = _plain_png(data)
+        if image is None:
+            image, doubt = _any_image(io.BytesIO(data), size)
+            if doubt:
+                doubts.setdefault(doubt, []).append(path)
+        return image if size is None else fit(image, (size, size))
+    except UnidentifiedImageError as error:
+        raise damaged(path, "it is not an image" if data else "it is empty") from error
+    except Exception as error:  # Pillow's decoders raise almost anything on damaged files
+        raise damaged(path, error) from error
+
+
+def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """The largest centred part of the right proportions, at the right size."""
+    return image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+
+
+def _plain_png(data: bytes) -> Image.Image | None:
+    """A PNG that is nothing but 8-bit pixels goes straight to Pillow's decoder.
+
+    For a tiny image, `Image.open` spends several times longer on the chunks than on the pixels.
+    """
+    mode = _PLAIN_PNG_MODES.get(data[24:29])
+    if not (mode and data.startswith(_PNG_START) and data.endswith(_PNG_END)):
+        return None
+    width, height, header_sum, length = struct.unpack_from(">II5xII", data, 16)
+    if data[37:41] != b"IDAT" or len(data) != length + 57 or width * height > MAX_PIXELS:
+        return None
+    if (header_sum, int.from_bytes(data[-16:-12])) != (
+        zlib.crc32(data[12:29]),
+        zlib.crc32(data[37:-16]),
+    ):
+        raise ValueError("its checksum is wrong")
+    return Image.frombytes(mode, (width, height), data[41:-16], "zip", mode)
+
+
+def _any_image(file: BinaryIO, size: int | None) -> tuple[Image.Image, str | None]:
+    Image.init()
+    opened = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    if opened.width * opened.height > MAX_PIXELS:
+        raise ValueError(f"at {opened.width}×{opened.height} it is over {MAX_PIXELS:,} pixels")
+    # A phone's MPO is one photo and its previews.
+    animated = opened.format != "MPO" and getattr(opened, "is_animated", False)
+    if size:
+        opened.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a smaller scale
+    image, doubt = plain(opened)
+    return image, "have several frames, and only the first was read" if animated else doubt
+
+
+def plain(image: Image.Image) -> tuple[Image.Image, str | None]:
+    """Turns an image upright in place; gives it as `L` or `RGB`, with any reason for doubt."""
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return _from_deep(image) if image.mode.startswith(("I", "F")) else (_from_colours(image), None)
+
+
+def _from_colours(image: Image.Image) -> Image.Image:
+    """Grey or RGB. Alpha is dropped, as torchvision and fastai do, unless it is all there is."""
+    if image.mode in ("L", "RGB"):
+        return image
+    grey = image.mode in ("1", "LA", "La")
+    if image.mode == "P":
+        colours = image.getpalette() or []
+        grey = colours[0::3] == colours[1::3] == colours[2::3]
+    full = image.convert("RGBA") if image.mode in ("P", "PA", "LA", "RGBA") else None
+    if full is not None:
+        *bands, alpha = (band.getextrema() for band in full.split())
+        if alpha[0] != alpha[1] and all(low == high for low, high in bands):
+            # A drawing in one ink on a clear ground: without its alpha it would be blank.
+            ground = "white" if full.convert("L").tobytes()[0] < 128 else "black"
+            full = Image.alpha_composite(Image.new("RGBA", full.size, ground), full)
+    return (full or image).convert("L" if grey else "RGB")
+
+
+def _from_deep(image: Image.Image) -> tuple[Image.Image, str | None]:
+    """16-bit and float grey, which Pillow's own conversion would clip to white."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {white}")
+    pixels = (values * np.float32(255 / white)).round().astype(np.uint8)
+    dark = white > 1 and 0 < values.max() < 1024
+    return Image.fromarray(
+        pixels
+    ), "use few of their 16 bits, so are nearly black" if dark else None

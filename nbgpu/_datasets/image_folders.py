@@ -1,0 +1,119 @@
+"""Splits and classes from the names of the folders that images are in."""
+
+from dataclasses import dataclass
+
+from nbgpu._datasets.files import Files, left_out, some, split_named, words
+from nbgpu._datasets.image_stack import Listing
+from nbgpu._errors import NbgpuError
+
+Folder = tuple[str, ...]
+
+# A lone folder with such a name holds images without saying what they show.
+_NO_CLASS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "unknown"}
+_NO_CLASS |= {"png", "jpg", "jpeg", "all"}
+
+
+@dataclass
+class ByFolder:
+    listings: dict[str, Listing]
+    notes: list[str]
+
+    @property
+    def classes(self) -> list[str]:
+        """In the order of torchvision's ImageFolder and of fastai."""
+        return sorted({label for listing in self.listings.values() for label in listing.labels})
+
+
+def sort_by_folder(files: Files) -> ByFolder:
+    """Reads `class/`, `split/class/` and `class/split/`, however deeply they are wrapped."""
+    grouped: dict[str, list[str]] = {}
+    for name in files.images:
+        grouped.setdefault(name.rpartition("/")[0], []).append(name)
+    images = {tuple(filter(None, folder.split("/"))): names for folder, names in grouped.items()}
+    depth = _split_depth(list(images))
+    parts: dict[str, dict[Folder, list[str]]] = {}
+    outside: list[str] = []
+    for folder, names in images.items():
+        if depth is None:
+            parts.setdefault("train", {})[folder] = names
+        elif len(folder) > depth and split_named(folder[depth]):
+            parts.setdefault(folder[depth], {})[folder[:depth] + folder[depth + 1 :]] = names
+        else:
+            outside += names
+    notes = left_out(files.path, outside, "outside the train, valid and test folders")
+    listings: dict[str, Listing] = {}
+    for split, name in _split_folders(list(parts), files, notes).items():
+        known = set(listings["train"].labels) if "train" in listings else set()
+        listings[split] = _by_class(parts[name], known, split, files)
+    return ByFolder(listings, notes)
+
+
+def _split_depth(folders: list[Folder]) -> int | None:
+    """How deep the split folders lie. One `train` among `bus` and `car` is a class."""
+    for depth in range(max(map(len, folders))):
+        deep = [folder for folder in folders if len(folder) > depth]
+        names = {folder[depth] for folder in deep}
+        splits = {name: split for name in names if (split := split_named(name))}
+        kinds = set(splits.values())
+        if len(kinds) > 1 and len(names) <= 2 * len(splits):
+            return depth
+        if len(kinds) == 1:
+            classed = {f[depth + 1] for f in deep if f[depth] in splits and len(f) > depth + 1}
+            wraps_splits = len(set(filter(None, map(split_named, classed)))) > 1
+            others_flat = all(len(f) == depth + 1 for f in deep if f[depth] not in splits)
+            if not wraps_splits and (
+                len(names) == len(splits) or (len(classed) > 1 and others_flat)
+            ):
+                return depth
+    return None
+
+
+def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str, str]:
+    """`{split: folder}`, train first."""
+    chosen: dict[str, str] = {}
+    for name in names:
+        other = chosen.setdefault(split := split_named(name) or "train", name)
+        if other != name:
+            raise NbgpuError(
+                f"{files.path} has both {other} and {name}, and only one can be the {split} "
+                "split. Rename or move one, or pass the path of the one that you want."
+            )
+    if extra := chosen.pop("extra", None):
+        if "test" in chosen and "valid" not in chosen:
+            chosen["valid"] = chosen.pop("test")
+        if chosen.setdefault("test", extra) != extra:
+            notes += left_out(files.path, [extra], "there are three splits without it")
+    return {split: chosen[split] for split in ("train", "valid", "test") if split in chosen}
+
+
+def _by_class(
+    images: dict[Folder, list[str]], known: set[str], split: str, files: Files
+) -> Listing:
+    """One split. The classes are the first folders that differ; deeper ones belong to them."""
+    [folder, *others] = images
+    if not others and not known & set(folder):
+        generic = not folder or split_named(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
+        # ImageFolder's users wrap unlabelled test images in a class of any name.
+        if generic or split == "test":
+            return Listing([files.locate(name) for name in images[folder]])
+    levels = [set(names) for names in zip(*images, strict=False)]
+    depth = next(
+        (at for at, names in enumerate(levels) if len(names) > 1 or names <= known), len(levels)
+    )
+    depth = depth if others else min(depth, len(folder) - 1)
+    listing = Listing()
+    for folder, names in images.items():
+        if len(folder) <= depth:
+            raise NbgpuError(
+                f"In {files.path}, {some(names)} lie beside the class folders, in none of them. "
+                "Move each into its class's folder, or out of the dataset."
+            )
+        if known and folder[depth] not in known:
+            raise NbgpuError(
+                f"{files.locate(names[0])} is in the class {folder[depth]!r}, which the training "
+                f"images lack (they have {some(sorted(known), 10)}). Rename or remove its folder, "
+                "or pass the path of the training folder."
+            )
+        listing.paths += [files.locate(name) for name in names]
+        listing.labels += [folder[depth]] * len(names)
+    return listing

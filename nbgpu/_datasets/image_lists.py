@@ -1,0 +1,142 @@
+"""Tables that list images, with or without their labels."""
+
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+
+from nbgpu._datasets.contents import Request
+from nbgpu._datasets.files import Files, is_image, some, split_of
+from nbgpu._datasets.labels import label_column, no_such_column, plain
+from nbgpu._datasets.numerals import is_missing
+from nbgpu._datasets.text_table import Row, TextTable, sniff
+from nbgpu._errors import NbgpuError
+
+_SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "partition", "isvalid"}
+_FILE_WORDS = ("file", "path", "image", "img", "name", "id")
+
+
+class Index:
+    """Finds the images that a cell may mean: by path or name, with or without the suffix."""
+
+    def __init__(self, images: list[str]) -> None:
+        self._by_name: dict[str, list[str]] = {}
+        for image in images:
+            name = _folded(image.rpartition("/")[2])
+            for key in {name, _stem_key(name.rpartition(".")[0])}:
+                self._by_name.setdefault(key, []).append(image)
+
+    def find(self, cell: str, split: str | None = None) -> list[str]:
+        parts = _folded(cell).replace("\\", "/").split("/")
+        found = self._by_name.get(_stem_key(parts[-1]), [])
+        if len(found) < 2:
+            return found
+
+        def closeness(image: str) -> tuple[int, bool, bool]:
+            pairs = zip(_folded(image).split("/")[-2::-1], parts[-2::-1], strict=False)
+            folder, _, name = image.rpartition("/")
+            exact = cell.endswith((name, name.rpartition(".")[0]))
+            return sum(a == b for a, b in pairs), split_of(folder) == (split or "train"), exact
+
+        best = max(map(closeness, found))
+        return [image for image in found if closeness(image) == best]
+
+
+@dataclass(frozen=True)
+class Entry:
+    image: str
+    split: str
+    label: str | None
+
+
+@dataclass(frozen=True)
+class ImageList:
+    name: str
+    table: TextTable
+    file_column: int
+    split_column: int | None
+
+    @property
+    def other_columns(self) -> list[int]:
+        names = [plain(name) for name in self.table.names]
+        taken = (self.file_column, self.split_column)
+        saved_index = ("", "unnamed0", "index", "id")
+        return [i for i, name in enumerate(names) if i not in taken and name not in saved_index]
+
+    def label_column(self, request: Request) -> int | None:
+        """The column asked for, or named as labels are, or else the only other one."""
+        others = self.other_columns
+        found = label_column(self.table.names, request.label, self.table.path, self.file_column)
+        if found is None and request.label is not None and split_of(self.name) != "test":
+            raise no_such_column(self.table.path, request.label, self.table.names)
+        return others[0] if found is None and request.label is None and len(others) == 1 else found
+
+    def entries(self, index: Index, label_at: int | None) -> list[Entry]:
+        return [self._entry(index, row, label_at) for row in self.table.rows()]
+
+    def _entry(self, index: Index, row: Row, label_at: int | None) -> Entry:
+        number, cells = row
+        where, cell = f"{self.table.path}, line {number:,}", cells[self.file_column]
+        split = split_of(self.name)
+        if self.split_column is not None:
+            split = _split_said(cells[self.split_column], self.table.names[self.split_column])
+            if split is None:
+                raise NbgpuError(
+                    f"{where}: {cells[self.split_column]!r} is not a split. "
+                    "Write train, valid or test."
+                )
+        found = index.find(cell, split)
+        if not found:
+            raise NbgpuError(f"{where}: there is no image {cell!r}. Add it, or remove the line.")
+        if len(found) > 1:
+            raise NbgpuError(f"{where}: {cell!r} could be {some(found)}. Write the path in full.")
+        split = split or split_of(found[0].rpartition("/")[0]) or "train"
+        label = None if label_at is None else cells[label_at]
+        if label is not None and is_missing(label) and label.lower() not in ("none", "-", "null"):
+            if split != "test":
+                raise NbgpuError(f"{where}: {cell} has no label. Fill it in, or remove the line.")
+            label = None
+        return Entry(found[0], split, label)
+
+
+def open_list(files: Files, name: str, index: Index) -> ImageList | None:
+    """The table as a list of images, if one of its columns mostly names them."""
+    table = sniff(
+        files.root / name, lambda row: any(is_image(c) or index.find(c) for c in row[:64])
+    )
+    if table is None:
+        return None
+    names = [plain(name) for name in table.names]
+
+    def likelihood(column: int) -> tuple[bool, bool, bool, int]:
+        named = Counter(cells[column] for _, cells in table.sample if index.find(cells[column]))
+        most = 2 * len(named) >= len(table.sample) or 2 * named.total() > len(table.sample) > 0
+        suffixed = any("." in cell for cell in named)
+        return most, suffixed, any(word in names[column] for word in _FILE_WORDS), len(named)
+
+    column = max(range(min(len(names), 64)), key=likelihood)
+    if not any(likelihood(column)[:2]):
+        return None
+    split_column = next(
+        (
+            at
+            for at, heading in enumerate(names)
+            if heading in _SPLIT_COLUMNS and _split_said(table.sample[0][1][at], heading)
+        ),
+        None,
+    )
+    return ImageList(name, table, column, split_column)
+
+
+def _split_said(cell: str, heading: str) -> str | None:
+    if plain(heading) == "isvalid":  # fastai's convention
+        return {"true": "valid", "1": "valid", "false": "train", "0": "train"}.get(cell.lower())
+    return split_of(cell)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _stem_key(stem: str) -> str:
+    """Spreadsheets turn the id 00042 into 42."""
+    return stem.lstrip("0") or "0" if stem.isdigit() else stem

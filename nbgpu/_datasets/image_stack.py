@@ -1,0 +1,112 @@
+"""Decoding many image files into one array."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from nbgpu._datasets.contents import Array, Contents, Request, Split
+from nbgpu._datasets.files import some
+from nbgpu._datasets.image_file import decode
+from nbgpu._errors import NbgpuError
+from nbgpu._machine.host import usable_cores
+
+_PROBED = 16  # files looked at before allocating, to learn the size and whether there is colour
+_STEP = 32
+_SLOW_FILE_SECONDS = 300e-6  # under this, threads lose more in passing the GIL than they gain
+
+
+@dataclass
+class Listing:
+    """A split's image files in order, and their labels as text."""
+
+    paths: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+
+
+class _Colour(Exception):
+    """A colour image has turned up among grey ones."""
+
+
+def read(listings: dict[str, Listing], request: Request) -> Contents:
+    """The images of every split, at one size and with one number of channels."""
+    paths = [path for listing in listings.values() for path in listing.paths]
+    doubts: dict[str, list[str]] = {}
+    pixels = _stack(paths, request, doubts)
+    splits = {}
+    for name, listing in listings.items():
+        labels = np.array(listing.labels, object) if listing.labels else None
+        splits[name] = Split(pixels[: len(listing.paths)], labels)
+        pixels = pixels[len(listing.paths) :]
+    notes = [f"These images {why}: {some(sorted(set(found)))}." for why, found in doubts.items()]
+    return Contents(splits, None, notes)
+
+
+def _stack(paths: list[str], request: Request, doubts: dict[str, list[str]]) -> Array:
+    width, height = decode(paths[0], request.image_size, {}).size
+
+    def pixels_of(path: str, channels: int) -> bytes:
+        image = decode(path, request.image_size, doubts)
+        if image.size != (width, height):
+            raise NbgpuError(
+                f"The images differ in size: {paths[0]} is {width}×{height}, and {path} is "
+                f"{image.width}×{image.height}. Pass image_size=, such as image_size=64, "
+                "to resize them all."
+            )
+        if image.mode == "L":
+            return image.tobytes() * channels
+        if channels == 1:
+            raise _Colour
+        return b"".join(image.tobytes("raw", band) for band in "RGB")
+
+    def attempt(channels: int) -> Array:
+        for path in paths[:: max(1, len(paths) // _PROBED)]:
+            pixels_of(path, channels)
+        request.ensure_room(len(paths) * channels * height * width)
+        stack = np.empty((len(paths), channels, height, width), np.uint8)
+        flat, each = stack.reshape(-1).data, stack[0].nbytes
+
+        def fill(index: int) -> None:
+            flat[index * each : (index + 1) * each] = pixels_of(paths[index], channels)
+
+        _for_each(fill, len(paths))
+        return stack
+
+    try:
+        return attempt(channels=1)
+    except _Colour:
+        pass  # start again, once the grey array is freed: widening it would need both at once
+    return attempt(channels=3)
+
+
+def _for_each(work: Callable[[int], None], count: int) -> None:
+    """Alone while items are quick; in threads for large images and slow disks."""
+    stop = threading.Event()
+
+    def run(start: int) -> int:
+        indices = range(start, min(start + _STEP, count))
+        for index in indices:
+            if not stop.is_set():
+                work(index)
+        return len(indices)
+
+    starts = iter(range(0, count, _STEP))
+    with tqdm(total=count, desc="Reading images", unit=" images", leave=False, delay=0.5) as bar:
+        slow_steps = 0
+        for start in starts:
+            began = time.perf_counter()
+            bar.update(run(start))
+            slow = time.perf_counter() - began > _STEP * _SLOW_FILE_SECONDS
+            slow_steps = slow_steps + 1 if slow else 0
+            if slow_steps == 3:
+                break
+        with ThreadPoolExecutor(min(16, 2 * usable_cores()), "nbgpu-load") as pool:
+            try:
+                for done in pool.map(run, starts):
+                    bar.update(done)
+            finally:
+                stop.set()

@@ -1,0 +1,85 @@
+"""What `load` returns."""
+
+from typing import Any
+
+import torch
+
+from nbgpu._datasets.contents import Contents, Request, Split
+from nbgpu._datasets.files import some
+from nbgpu._errors import NbgpuError
+from nbgpu._feed.loader import Loader
+from nbgpu._feed.resident import Resident, from_tensors
+from nbgpu._sources.lookup import fastai_adapter
+from nbgpu._units import format_bytes, plural
+
+
+class Loaded:
+    """A dataset on the device.
+
+    Attributes:
+        train, valid, test: Preloaded datasets, or None for a split that the data lacks.
+        classes: The name of each label, or None if the labels are amounts or there are none.
+    """
+
+    def __init__(self, contents: Contents, request: Request) -> None:
+        resident = {name: _resident(split, request) for name, split in contents.splits.items()}
+        self.train: Resident | None = resident.get("train")
+        self.valid: Resident | None = resident.get("valid")
+        self.test: Resident | None = resident.get("test")
+        self.classes: list[str] | None = contents.classes
+        self._source = request.source
+        self._summary = _summary(contents, request)
+
+    def loaders(self, batch_size: int = 64, **options: Any) -> tuple[Loader, Loader | None]:
+        """The training loader, shuffled afresh each epoch, and the validation one or None.
+
+        `options` are `DataLoader`'s keywords, for the training loader.
+        """
+        options.setdefault("shuffle", "sampler" not in options)
+        train = self._training_set().loader(batch_size, **options)
+        return train, None if self.valid is None else self.valid.loader(batch_size)
+
+    def dls(self, bs: int = 64, batch_tfms: Any = None) -> Any:
+        """fastai `DataLoaders` that serve the data from where it is."""
+        train = self._training_set()
+        if len(train.tensors) < 2:
+            raise NbgpuError(
+                f"{self._source} has no labels to train on. Sort its images into a folder for "
+                "each class, or name its column of labels with label=."
+            )
+        return fastai_adapter().loaded_dls(train, self.valid, self.classes, bs, batch_tfms)
+
+    def release(self) -> None:
+        """Give the memory back."""
+        for split in (self.train, self.valid, self.test):
+            if split is not None:
+                split.release()
+
+    def __repr__(self) -> str:
+        return self._summary
+
+    def _training_set(self) -> Resident:
+        if self.train is None:
+            raise NbgpuError(f"{self._source} is only a test split. Use .test.loader(batch_size).")
+        return self.train
+
+
+def _resident(split: Split, request: Request) -> Resident:
+    x = torch.from_numpy(split.x).to(request.device)
+    labels = None if split.labels is None else torch.from_numpy(split.labels).to(request.device)
+    return from_tensors(x, labels, scaled=x.dtype == torch.uint8)
+
+
+def _summary(contents: Contents, request: Request) -> str:
+    splits = {name: contents.splits.get(name) for name in ("train", "valid", "test")}
+    arrays = [a for split in contents.splits.values() for a in (split.x, split.labels)]
+    size = format_bytes(sum(array.nbytes for array in arrays if array is not None))
+    lines = [f"{request.source}: {size} on {request.device}"]
+    for name, split in splits.items():
+        if split is not None:
+            count = plural(len(split.x), "image" if split.holds_images else "row")
+            shape = "×".join(map(str, split.x.shape[1:]))
+            lines.append(f"  {name:<8} {count} of {shape}{', no labels' * (split.labels is None)}")
+    if contents.classes:
+        lines.append(f"  classes  {some(contents.classes, 10)}")
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""The datasets that `load` knows by name."""
+
+import socket
+import tempfile
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbgpu._datasets import disk_cache
+from nbgpu._datasets.contents import Contents, Request, Split
+from nbgpu._errors import NbgpuError
+from nbgpu._machine import platform
+
+STALL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Named:
+    about: str
+    nbytes: int
+    downloader: str | None  # its class in torchvision.datasets
+
+
+DATASETS = {
+    "mnist": Named("70,000 handwritten digits, 28×28", 70_000 * (784 + 8), "MNIST"),
+    "fashion-mnist": Named("70,000 clothes, 28×28", 70_000 * (784 + 8), "FashionMNIST"),
+    "kmnist": Named("70,000 Japanese characters, 28×28", 70_000 * (784 + 8), "KMNIST"),
+    "cifar10": Named("60,000 photos in 10 classes, 32×32", 60_000 * (3072 + 8), "CIFAR10"),
+    "cifar100": Named("60,000 photos in 100 classes, 32×32", 60_000 * (3072 + 8), "CIFAR100"),
+    "digits": Named("1,797 handwritten digits, 8×8, no download", 1797 * (64 + 8), None),
+}
+
+
+def find(text: str) -> str | None:
+    """The name meant by `MNIST`, `fashion_mnist` or `CIFAR-10`; None for a path."""
+    if text in DATASETS:
+        return text
+    if Path(text).exists():
+        return None
+    plain = text.lower().translate(str.maketrans("", "", "-_ "))
+    return next((name for name in DATASETS if name.replace("-", "") == plain), None)
+
+
+def is_at_hand(name: str) -> bool:
+    """Whether it loads without a download."""
+    return DATASETS[name].downloader is None or _entry(name).exists()
+
+
+def read(name: str, request: Request) -> Contents:
+    if request.label is not None:
+        raise NbgpuError(f"{name} comes with its labels. Leave label= out.")
+    request.ensure_room(DATASETS[name].nbytes)
+    contents = _digits() if name == "digits" else disk_cache.read(_entry(name), request)
+    if contents is None:
+        contents = _download(name)
+        disk_cache.write(_entry(name), contents)
+    if Path(request.source).exists():
+        contents.notes.append(
+            f"Loaded the named dataset {name}. For the folder of that name here, pass './{name}'."
+        )
+    return contents
+
+
+def _entry(name: str) -> Path:
+    return disk_cache.cache_root() / "named" / f"{name}.safetensors"
+
+
+def _digits() -> Contents:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images[:, None] * (255 / 16)).round().astype(np.uint8)
+    return Contents({"train": Split(images, digits.target.astype(np.int64))}, list("0123456789"))
+
+
+def _download(name: str) -> Contents:
+    if platform.offline():
+        raise NbgpuError(
+            f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
+            f"Unset it, or pass the path of a copy. {_without_network()}"
+        )
+    from torchvision import datasets
+
+    downloader = getattr(datasets, DATASETS[name].downloader or "")
+    patience = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(patience or STALL_SECONDS)  # torchvision would wait for ever
+    try:
+        # A fresh folder: torchvision takes a half-unpacked file of an earlier try for a whole one.
+        with tempfile.TemporaryDirectory(prefix="nbgpu-") as folder:
+            train = downloader(folder, train=True, download=True)
+            splits = {"train": _split(train), "valid": _split(downloader(folder, train=False))}
+    except (OSError, RuntimeError, HTTPException) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise NbgpuError(
+            f"{name} could not be downloaded ({reason}). Check the connection and try again. "
+            + _without_network()
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
+    return Contents(splits, list("0123456789" if name == "mnist" else train.classes))
+
+
+def _split(dataset: Any) -> Split:
+    images = np.asarray(dataset.data)
+    images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
+    return Split(np.ascontiguousarray(images), np.asarray(dataset.targets, np.int64))
+
+
+def _without_network() -> str:
+    return (
+        "On Kaggle, turn on Internet in the notebook's settings, or attach the dataset with "
+        "Add Input and load its folder in /kaggle/input. nbgpu.load('digits') needs no network."
+    )

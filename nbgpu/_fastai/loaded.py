@@ -1,0 +1,157 @@
+"""`load(...).dls()`: ordinary fastai `DataLoaders`, whose batches come from resident tensors.
+
+Only training and validation bypass the item pipelines. `predict`, `test_dl`, `show_batch` and
+`export` go through them, so they are real, and hold no data.
+"""
+
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.data.core import DataLoaders, Datasets
+from fastai.data.transforms import Categorize, IntToFloatTensor, RegressionSetup, ToTensor
+from fastai.torch_core import TensorImage
+from fastai.vision.augment import RandomCrop, RandomResizedCrop, Resize
+from fastai.vision.core import PILImage, PILImageBW
+from fastcore.foundation import L
+from fasttransform import Transform
+from PIL import Image
+
+from nbgpu._datasets import image_file
+from nbgpu._errors import NbgpuError
+from nbgpu._fastai.resident import serve_tensors
+from nbgpu._feed.resident import Resident
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Row:
+    """A dataset's item: where one sample is."""
+
+    __slots__ = ("index", "tensors")
+
+    def __init__(self, tensors: Tensors, index: int) -> None:
+        self.tensors, self.index = tensors, index
+
+    def __repr__(self) -> str:
+        return f"Row({self.index})"
+
+
+class GetInput(Transform):  # type: ignore[misc]
+    """A row's input, or what `predict` was given, made like the training inputs."""
+
+    input_types = object  # or `predict` would accept nothing but rows
+
+    def __init__(self, like: torch.Tensor) -> None:
+        super().__init__()
+        self.shape, self.dtype = tuple(like.shape[1:]), like.dtype
+
+    def encodes(self, item):  # type: ignore[no-untyped-def] # an annotation would dispatch on it
+        if isinstance(item, Row):
+            x = item.tensors[0][item.index].to("cpu", copy=True)
+        elif isinstance(item, str | os.PathLike | bytes | Image.Image) and len(self.shape) == 3:
+            x = self._from_picture(item)
+        else:
+            x = self._from_numbers(item)
+        if len(self.shape) != 3:
+            return x
+        if self.dtype != torch.uint8 or len(x) not in (1, 3):
+            return TensorImage(x)
+        kind = PILImageBW if len(x) == 1 else PILImage  # fastai's crops act only on these
+        return kind(Image.fromarray(x.permute(1, 2, 0).squeeze(2).numpy()))
+
+    def _from_picture(self, picture: Any) -> torch.Tensor:
+        channels, height, width = self.shape
+        if isinstance(picture, bytes):
+            picture = Image.open(io.BytesIO(picture))
+        if isinstance(picture, Image.Image):
+            image, _ = image_file.plain(picture.copy())
+        else:
+            image = image_file.decode(os.fspath(picture), height if height == width else None, {})
+        mode = {1: "L", 4: "RGBA"}.get(channels, "RGB")
+        image = image_file.fit(image, (width, height)).convert(mode)
+        pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+        return pixels if self.dtype == torch.uint8 else pixels / 255
+
+    def _from_numbers(self, numbers: Any) -> torch.Tensor:
+        x = numbers.detach().cpu() if torch.is_tensor(numbers) else torch.tensor(np.array(numbers))
+        x = x.as_subclass(torch.Tensor)
+        if self.dtype == torch.uint8:
+            scale = 255 if x.is_floating_point() and x.max() <= 1 else 1
+            x = (x * scale).round().clamp(0, 255).to(torch.uint8)
+        if x.shape == self.shape:
+            return x.to(self.dtype)
+        picture = x.ndim == 2 or (x.ndim == 3 and x.shape[2] in (3, 4))
+        if len(self.shape) == 3 and x.dtype == torch.uint8 and picture:
+            return self._from_picture(Image.fromarray(x.numpy()))
+        raise NbgpuError(f"This sample has shape {tuple(x.shape)}. Pass one of shape {self.shape}.")
+
+
+@dataclass(eq=False)
+class GetLabel:
+    """A row's label as fastai expects it: a class's name, or an amount."""
+
+    classes: Sequence[str] | None
+
+    def __call__(self, row: Row) -> Any:
+        if not isinstance(row, Row):
+            raise NbgpuError(f"The label of {row!r} is not known. Leave with_labels=True out.")
+        label = row.tensors[1][row.index].cpu()
+        return label if self.classes is None else self.classes[int(label)]
+
+
+def loaded_dls(
+    train: Resident, valid: Resident | None, classes: list[str] | None, bs: int, batch_tfms: Any
+) -> DataLoaders:
+    x, labels = train.tensors
+    held_out = (
+        valid.tensors if valid is not None and len(valid.tensors) == 2 else (x[:0], labels[:0])
+    )
+    splits = [(x, labels), held_out]
+    if classes is None:
+        splits = [(x, labels.float()) for x, labels in splits]
+    # In a batch pipeline, fastai would silently skip the transforms that act on one picture.
+    crops = [t for t in L(batch_tfms) if isinstance(t, RandomCrop | RandomResizedCrop | Resize)]
+    rest = [t for t in L(batch_tfms) if t not in crops]
+    if not crops:
+        dls = _ordinary(splits, classes, bs, [], rest, x.device)
+        dls.loaders = [
+            serve_tensors(dl, *tensors) if dl.n else dl
+            for dl, tensors in zip(dls.loaders, splits, strict=True)
+        ]
+        return dls
+    from nbgpu._feed.preload import preload
+
+    on_host = [tuple(tensor.cpu() for tensor in tensors) for tensors in splits]
+    return preload(_ordinary(on_host, classes, bs, crops, rest, x.device), device=x.device)
+
+
+def _ordinary(
+    splits: Sequence[Tensors],
+    classes: list[str] | None,
+    bs: int,
+    item_tfms: list[Any],
+    batch_tfms: list[Any],
+    device: torch.device,
+) -> DataLoaders:
+    x, labels = splits[0]
+    rows = [Row(tensors, index) for tensors in splits for index in range(len(tensors[0]))]
+    target = Categorize(classes, sort=False) if classes else RegressionSetup(c=labels[0].numel())
+    datasets = Datasets(
+        rows,
+        [[GetInput(x)], [GetLabel(classes), target]],
+        splits=[list(range(len(x))), list(range(len(x), len(rows)))],
+    )
+    scaling = [IntToFloatTensor()] if x.dtype == torch.uint8 else []
+    return datasets.dataloaders(
+        bs=bs,
+        drop_last=len(x) >= bs,
+        after_item=[*item_tfms, ToTensor()],
+        after_batch=[*scaling, *batch_tfms],
+        num_workers=0,  # a forked worker cannot read rows that are on a GPU
+        device=device,
+    )
