@@ -9,6 +9,7 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 SHARED_MEMORY = Path("/dev/shm")
+MEMORY_PRESSURE = Path("/proc/pressure/memory")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,34 @@ def ram() -> Space:
     return Ram().read()
 
 
+class Load:
+    """Running totals for the container, or for the machine where there is no container."""
+
+    def __init__(self) -> None:
+        self._cpu = _first_file("cpuacct", "cpuacct.usage") or _first_file("cpu", "cpu.stat")
+        self._swap = _first_file("memory", "memory.swap.current")
+        self._pressure = _first_file("memory", "memory.pressure") or MEMORY_PRESSURE
+
+    def cpu_seconds(self) -> float:
+        match _words(self._cpu) if self._cpu else []:
+            case [nanoseconds]:
+                return int(nanoseconds) / 1e9
+            case ["usage_usec", microseconds, *_]:
+                return int(microseconds) / 1e6
+        times = psutil.cpu_times()
+        return float(times.user + times.system + getattr(times, "nice", 0))
+
+    def swap_bytes(self) -> int:
+        if self._swap and (words := _words(self._swap)):
+            return int(words[0])
+        return int(psutil.swap_memory().used)
+
+    def memory_stall_seconds(self) -> float | None:
+        """Time in which some task waited for memory, where the kernel counts it."""
+        totals = [word for word in _words(self._pressure) if word.startswith("total=")]
+        return int(totals[0].removeprefix("total=")) / 1e6 if totals else None
+
+
 def shared_memory() -> Space | None:
     """`/dev/shm`, through which workers hand over batches; None on systems without it."""
     try:
@@ -90,6 +119,10 @@ def _cgroups(controller: str) -> list[Path]:
             own = Path(path.lstrip("/"))
             folders += [root / part for part in (own, *own.parents)]
     return folders
+
+
+def _first_file(controller: str, name: str) -> Path | None:
+    return next((folder / name for folder in _cgroups(controller) if _words(folder / name)), None)
 
 
 def _words(path: Path) -> list[str]:

@@ -1,0 +1,142 @@
+"""NVIDIA cards as NVML reports them. Nothing here starts CUDA."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# The clock-event bits that slow real work. Idling and clocks set by an operator do not.
+THROTTLE_REASONS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "power brake",
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What does not change about a card. `index` is NVML's, which need not be torch's."""
+
+    index: int
+    name: str
+    uuid: str
+    memory_total: int | None
+    visible: bool
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One look at a card. A metric that NVML refuses is None."""
+
+    utilization: float | None
+    memory: int | None
+    throttle_reasons: list[str] | None
+
+
+class Nvml:
+    """A connection to the driver. With none, `cards` is empty and `absence` says why."""
+
+    def __init__(self) -> None:
+        self.cards: list[Identity] = []
+        self.absence: str | None = None
+        self._handles: dict[int, Any] = {}
+        self._nvml: Any = None
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+        except Exception as error:
+            no_driver = re.search("LibraryNotFound|DriverNotLoaded", type(error).__name__)
+            self.absence = "no NVIDIA driver" if no_driver else f"NVML failed: {error}"
+            return
+        self._nvml = pynvml
+        for index in range(self._ask("nvmlDeviceGetCount") or 0):
+            if (handle := self._ask("nvmlDeviceGetHandleByIndex", index)) is not None:
+                self._handles[index] = handle
+                self.cards.append(self._identify(index, handle))
+        if not self.cards:
+            self.absence = "the driver lists no GPU"
+
+    def read(self, card: Identity) -> Reading:
+        handle = self._handles[card.index]
+        rates = self._ask("nvmlDeviceGetUtilizationRates", handle)
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        bits = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
+        if bits is None:  # drivers before 535
+            bits = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
+        reasons = sorted({name for bit, name in THROTTLE_REASONS.items() if bit & (bits or 0)})
+        return Reading(
+            utilization=None if rates is None else rates.gpu / 100,
+            memory=None if memory is None else int(memory.used),
+            throttle_reasons=None if bits is None else reasons,
+        )
+
+    def close(self) -> None:
+        self._ask("nvmlShutdown")
+        self._nvml = None
+
+    def _identify(self, index: int, handle: Any) -> Identity:
+        uuid = _text(self._ask("nvmlDeviceGetUUID", handle))
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        return Identity(
+            index=index,
+            name=_text(self._ask("nvmlDeviceGetName", handle)) or "GPU",
+            uuid=uuid,
+            memory_total=None if memory is None else int(memory.total),
+            visible=_visible(index, uuid),
+            problem=_problem(self._ask("nvmlDeviceGetCudaComputeCapability", handle)),
+        )
+
+    def _ask(self, function: str, *arguments: Any) -> Any:
+        call: Callable[..., Any] | None = getattr(self._nvml, function, None)
+        if call is None:
+            return None
+        try:
+            return call(*arguments)
+        except self._nvml.NVMLError:
+            return None
+
+
+def same_card(nvml_uuid: str, torch_uuid: str) -> bool:
+    """torch prints a UUID without NVML's `GPU-` prefix."""
+    return bool(nvml_uuid) and nvml_uuid.removeprefix("GPU-") == torch_uuid.removeprefix("GPU-")
+
+
+def _visible(index: int, uuid: str) -> bool:
+    """Whether CUDA_VISIBLE_DEVICES lets this process use the card."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return True
+    for entry in map(str.strip, setting.split(",")):
+        if not entry or entry.startswith("-"):  # CUDA stops reading here
+            break
+        if entry == str(index) or entry.startswith("MIG-") or uuid.startswith(entry):
+            return True
+    return False
+
+
+def _problem(capability: tuple[int, int] | None) -> str | None:
+    """Why this build of torch cannot run on a card, if it cannot."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is a CPU build"
+    # get_arch_list() would call is_available(), after which a forked child cannot use CUDA.
+    flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", flags)]
+    if capability is None or not built:
+        return None
+    major, minor = capability
+    for kind, number in built:
+        # Machine code runs within its major version; PTX ("compute") on anything newer.
+        if number <= major * 10 + minor and (kind == "compute" or number // 10 == major):
+            return None
+    return f"torch {torch.__version__} has no kernels for compute capability {major}.{minor}"
+
+
+def _text(value: str | bytes | None) -> str:
+    return value.decode() if isinstance(value, bytes) else value or ""

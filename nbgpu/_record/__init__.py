@@ -1,0 +1,1 @@
+"""Hooks, clocks and samplers that fill a plain-data recording."""

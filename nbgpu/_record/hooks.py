@@ -1,0 +1,112 @@
+"""Routes every loader's fetches through a listener, for as long as a watch lasts."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
+from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch.utils.data import DataLoader
+
+from nbgpu._feed.loader import Loader
+from nbgpu._record.ledger import Pass
+from nbgpu._record.patches import Patches
+from nbgpu._record.torch_private import LoaderIterator, uncompiled
+from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
+
+Batch = TypeVar("Batch")
+
+
+class Tracked(Generic[Batch]):
+    """Any iterable, as a class that can be hooked like a loader."""
+
+    def __init__(self, iterable: Iterable[Batch]) -> None:
+        self.iterable = iterable
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.iterable)
+
+    def __len__(self) -> int:
+        return len(self.iterable)  # type: ignore[arg-type]  # a TypeError, as it would give
+
+
+class Listener(Protocol):
+    def listening(self) -> bool:
+        """False on other threads and inside a fetch, so that a batch is counted once."""
+
+    def open_pass(self, loader: Any) -> Pass | None: ...
+
+    def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
+        """Time `call(argument)`, which returns a batch or else starts the pass."""
+
+
+class LoaderHooks:
+    def __init__(self, patches: Patches, listener: Listener) -> None:
+        self._patches = patches
+        self._listener = listener
+        self._passes: WeakKeyDictionary[Any, Pass | None] = WeakKeyDictionary()
+        self._modules = 0
+        patches.wrap(LoaderIterator, "__next__", self._hook_next)
+        self._hook_loaders()
+
+    def _hook_loaders(self) -> None:
+        """Hook each class's own `__iter__`: subclasses add copies and transforms to the wait."""
+        if self._modules == len(sys.modules):
+            return
+        classes: list[type] = [DataLoader, Loader, Tracked]
+        if fastai_in_use():
+            classes.append(fastai_adapter().DataLoader)
+        while classes:
+            cls = classes.pop()
+            self._patches.wrap(cls, "__iter__", self._hook_iter)
+            classes += type.__subclasses__(cls)
+        self._modules = len(sys.modules)
+
+    def _open(self, loader: Any) -> Pass | None:
+        self._hook_loaders()  # the watched cell may have imported fastai or Accelerate
+        return self._listener.open_pass(loader)
+
+    def _hook_iter(self, original: Any) -> Any:
+        @uncompiled
+        @functools.wraps(original)
+        def start(loader: Any) -> Any:
+            __tracebackhide__ = True
+            if not self._listener.listening() or (current := self._open(loader)) is None:
+                return original(loader)
+            iterator = self._listener.fetch(current, original, loader, False)
+            # Trainers check the type of torch's own iterator, so it is not wrapped.
+            if isinstance(iterator, LoaderIterator):
+                self._passes[iterator] = current
+                return iterator
+            if isinstance(loader, DataLoader) and not isinstance(iterator, GeneratorType):
+                return iterator
+            return self._timed(current, iterator)
+
+        return start
+
+    def _hook_next(self, original: Any) -> Any:
+        @uncompiled
+        @functools.wraps(original)
+        def advance(iterator: Any) -> Any:
+            __tracebackhide__ = True
+            if not self._listener.listening():
+                return original(iterator)
+            current = self._passes.get(iterator)
+            if current is None:  # it was started before the watch
+                current = self._passes[iterator] = self._open(iterator)
+            if current is None:
+                return original(iterator)
+            return self._listener.fetch(current, original, iterator, True)
+
+        return advance
+
+    @uncompiled
+    def _timed(self, current: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
+        __tracebackhide__ = True
+        listening, fetch = self._listener.listening, self._listener.fetch
+        try:
+            while True:
+                yield fetch(current, next, iterator, True) if listening() else next(iterator)
+        except StopIteration:
+            return

@@ -1,0 +1,160 @@
+"""Adds up passes over loaders, and tells training from validation."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from nbgpu._record.recording import LoaderNote, Span, Tally, total
+
+MAX_OPEN_PASSES = 16
+MAX_SPANS = 200
+MAX_LOADERS = 64
+STEP_BINS = 16  # per doubling of the step time
+
+TRAINING, VALIDATION, NO_BACKWARD = "training", "validation", "no backward"
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader."""
+
+    loader: int
+    start: float
+    declared: str | None = None  # the framework's word
+    tally: Tally = field(default_factory=lambda: Tally(passes=1))
+    steps: Counter[int] = field(default_factory=Counter)  # a histogram of step times
+    end: float = 0.0
+    batches: int = 0  # unlike the tally, these two survive being filed away
+    samples: int = 0
+    trained_on: int = 0  # backward passes that followed one of its batches
+    trained_last: bool = False  # once, no other fetch came between
+
+    @property
+    def role(self) -> str:
+        if self.declared:
+            return self.declared
+        # A validation pass lies between two backward passes, so it is followed by one at most.
+        trained = self.trained_on > 1 or (self.trained_last and self.batches <= 2)
+        return TRAINING if trained else NO_BACKWARD
+
+
+class Ledger:
+    """Keeps the latest passes open and files the rest away, so that its size is bounded."""
+
+    def __init__(self) -> None:
+        self.notes: list[LoaderNote] = []
+        self.wait = 0.0
+        self.samples = 0
+        self.batches = 0
+        self._open: dict[Pass, None] = {}  # least recently used first
+        self._since_backward: set[Pass] = set()
+        self._latest: Pass | None = None
+        self._filed: dict[tuple[int, str], tuple[Tally, Counter[int]]] = {}
+        self._spans: list[tuple[float, float, str]] = []
+
+    def register(self, note: LoaderNote) -> int:
+        """The note's index. Loaders that are built alike again and again share one."""
+        for index, known in enumerate(self.notes):
+            if _identity(known) == _identity(note):
+                known.built += 1
+                return index
+        if len(self.notes) < MAX_LOADERS:
+            self.notes.append(note)
+        return len(self.notes) - 1
+
+    def enter(self, current: Pass) -> None:
+        """A fetch from `current` begins."""
+        if current is self._latest:
+            return
+        self._latest = current
+        self._open.pop(current, None)
+        self._open[current] = None
+        if len(self._open) > MAX_OPEN_PASSES:
+            self._file(next(iter(self._open)))
+
+    def add_fetch(self, current: Pass, seconds: float, now: float) -> None:
+        current.end = now
+        current.tally.fetch += seconds
+        if not current.batches:
+            current.tally.startup += seconds
+
+    def add_wait(self, current: Pass, seconds: float) -> None:
+        self.wait += seconds
+        # A device's answer can come after the pass was filed away.
+        tally = current.tally if current in self._open else self._filed_for(current)[0]
+        tally.wait += seconds
+
+    def add_batch(self, current: Pass, samples: int, grad_enabled: bool) -> None:
+        self.batches += 1
+        self.samples += samples
+        current.batches += 1
+        current.samples += samples
+        current.tally.batches += 1
+        current.tally.samples += samples
+        if grad_enabled:
+            self._since_backward.add(current)
+
+    def add_step(self, current: Pass, seconds: float, now: float) -> None:
+        current.end = now
+        current.tally.step += seconds
+        if seconds > 0:
+            current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
+
+    def add_backward(self) -> None:
+        """There was backward work since the last fetch."""
+        if self._latest:
+            self._latest.trained_last = True
+            self._since_backward.add(self._latest)
+        for candidate in self._since_backward:
+            candidate.trained_on += 1
+        self._since_backward.clear()
+
+    def summarize(self) -> tuple[list[LoaderNote], list[Span]]:
+        """The loaders with their tallies, and the passes. Safe to call from another thread."""
+        passes = list(self._open)
+        entries = [(key, *entry) for key, entry in list(self._filed.items())]
+        entries += [((each.loader, each.role), each.tally, each.steps) for each in passes]
+        any_trained = any(role == TRAINING for (_, role), _, _ in entries)
+        training = {TRAINING} if any_trained else {NO_BACKWARD}
+        notes = []
+        for index, note in enumerate(list(self.notes)):
+            own = [(role in training, *rest) for (at, role), *rest in entries if at == index]
+            steps = sum((Counter(dict(s)) for trains, _, s in own if trains), Counter[int]())
+            notes.append(
+                replace(
+                    note,
+                    training=total([tally for trains, tally, _ in own if trains]),
+                    validation=total([tally for trains, tally, _ in own if not trains]),
+                    quick_step=_quantile(steps, 0.05),
+                )
+            )
+        spans = [*self._spans, *((p.start, p.end, p.role) for p in passes if p.batches)]
+        return notes, [Span(start, end, role not in training) for start, end, role in sorted(spans)]
+
+    def _file(self, old: Pass) -> None:
+        del self._open[old]
+        self._since_backward.discard(old)
+        tally, steps = self._filed_for(old)
+        tally.add(old.tally)
+        steps.update(old.steps)
+        if old.tally.passes and old.batches:
+            self._spans.append((old.start, old.end, old.role))
+        if len(self._spans) > MAX_SPANS:
+            self._spans = sorted(self._spans, key=lambda s: s[0] - s[1])[: MAX_SPANS // 2]
+        old.tally, old.steps = Tally(), Counter()  # it may yet be fetched from again
+
+    def _filed_for(self, old: Pass) -> tuple[Tally, Counter[int]]:
+        return self._filed.setdefault((old.loader, old.role), (Tally(), Counter()))
+
+
+def _identity(note: LoaderNote) -> tuple[object, ...]:
+    return (note.kind, note.dataset, note.binding, note.length, note.batch_size, note.workers)
+
+
+def _quantile(histogram: Counter[int], share: float) -> float | None:
+    remaining = share * histogram.total()
+    for step_bin in sorted(histogram):
+        remaining -= histogram[step_bin]
+        if remaining < 0:
+            return float(2 ** (step_bin / STEP_BINS))
+    return None

@@ -1,0 +1,1 @@
+"""Finds the lines that hold the time, in the training thread and in workers. Linux only."""

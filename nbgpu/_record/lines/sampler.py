@@ -1,0 +1,93 @@
+"""Samples one thread's stack, keeping time on the CPU apart from time blocked."""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+from nbgpu._record.lines.cpu_timer import CpuTimer
+from nbgpu._record.lines.stacks import Place, Stack, capture, locate
+from nbgpu._record.lines.stages import DEBUGGER, IGNORED
+
+CPU_PERIOD = 0.011  # not a round number, so that it does not keep step with a loop
+POLL_PERIOD = 0.037
+MAX_PLACES = 2000
+
+# (loader index, place) -> [seconds on the CPU, seconds blocked]
+Times = dict[tuple[int | None, Place], list[float]]
+
+
+class LineSampler:
+    """Made on the thread that it samples. Another thread calls `poll` every `POLL_PERIOD`."""
+
+    def __init__(self, loader: Callable[[], int | None]) -> None:
+        self.times: Times = {}
+        self._loader = loader
+        self._thread = threading.get_ident()
+        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._raw: deque[tuple[int | None, Stack, float, float]] = deque(maxlen=1000)
+        self._cpu = time.thread_time()
+        self._timer = CpuTimer(self._on_cpu, CPU_PERIOD)
+        self._files: dict[str, int] = {}
+        for name in ("stat", "schedstat"):
+            with suppress(OSError):
+                path = f"/proc/self/task/{threading.get_native_id()}/{name}"
+                self._files[name] = os.open(path, os.O_RDONLY)
+        self._blocked = self._total_blocked()
+
+    def poll(self) -> None:
+        blocked = self._total_blocked()
+        if blocked - self._blocked > 0.005 and (stack := self._stack_if_blocked()):
+            self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
+            self._blocked = blocked
+        self.digest()
+
+    def digest(self) -> None:
+        """Turn raw stacks into places, which is too slow for a signal handler."""
+        while self._raw:
+            loader, stack, cpu, blocked = self._raw.popleft()
+            place = locate(stack)
+            if place.stage == DEBUGGER:
+                self._timer.stop()  # or the user would step into the handler
+            elif place.stage != IGNORED:
+                add_time(self.times, loader, place, cpu, blocked)
+
+    def close(self) -> None:
+        self._timer.stop()
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _on_cpu(self, frame: FrameType) -> None:
+        # Weighed by the clock: the handler runs once after a long C call, however many ticks.
+        cpu = time.thread_time()
+        self._raw.append((self._loader(), capture(frame), cpu - self._cpu, 0.0))
+        self._cpu = cpu
+
+    def _total_blocked(self) -> float:
+        """Time neither on a core nor queueing for one, from an arbitrary origin."""
+        queued = self._read("schedstat").split()[1:2] or [b"0"]
+        return time.monotonic() - time.clock_gettime(self._clock) - int(queued[0]) / 1e9
+
+    def _stack_if_blocked(self) -> Stack | None:
+        cpu = time.clock_gettime(self._clock)
+        frame = sys._current_frames().get(self._thread)
+        stack = capture(frame) if frame else None
+        del frame
+        # Reading releases the GIL, which wakes a thread that was waiting only for that.
+        runnable = self._read("stat").rpartition(b") ")[2].startswith(b"R")
+        return None if runnable or time.clock_gettime(self._clock) != cpu else stack
+
+    def _read(self, name: str) -> bytes:
+        return os.pread(self._files[name], 128, 0) if name in self._files else b""
+
+
+def add_time(times: Times, loader: int | None, place: Place, cpu: float, blocked: float) -> None:
+    if (loader, place) not in times and len(times) >= MAX_PLACES:
+        place = Place(place.stage, place.in_worker)
+    seconds = times.setdefault((loader, place), [0.0, 0.0])
+    seconds[0] += cpu
+    seconds[1] += blocked

@@ -1,0 +1,107 @@
+"""From a stack to the user's line on it and the library call beneath."""
+
+import ast
+import functools
+import linecache
+import opcode
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from nbgpu._record.lines import stages
+from nbgpu._record.user_code import is_users, parse
+
+# Innermost first: (code, offset of the running instruction, module). It holds no frames, which
+# would keep the user's tensors alive.
+Stack = list[tuple[CodeType, int, str]]
+
+_RESUME = opcode.opmap["RESUME"]
+# These only pass calls along, so they say nothing about what is slow.
+_PLUMBING = (
+    "torch.utils.data",
+    "torchvision.datasets",
+    "fastai.data",
+    "fastcore",
+    "fasttransform",
+    "plum",
+    "nbgpu",
+)
+
+
+class Place(NamedTuple):
+    stage: str
+    in_worker: bool = False
+    file: str | None = None
+    line: int | None = None
+    call: str | None = None
+    libraries: tuple[str, ...] = ()
+
+
+def capture(frame: FrameType | None) -> Stack:
+    stack = []
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__") or ""))
+        frame = frame.f_back
+    return stack
+
+
+def locate(stack: Stack) -> Place:
+    # A signal is often handled on entering a function, which has then used no time yet.
+    if len(stack) > 1 and stack[0][0].co_code[max(0, stack[0][1])] == _RESUME:
+        stack = stack[1:]
+    marks = [stages.mark_of(module, code.co_name) for code, _, module in stack]
+    # What is above the fetch is the loop, or in a forked worker a stale copy of it.
+    edge = next((i for i, mark in enumerate(marks) if mark in stages.FETCH_EDGES), None)
+    in_worker = edge is not None and marks[edge] == stages.WORKER_LOOP
+    stack, marks = stack[:edge], marks[:edge]
+    user = next((i for i, (code, _, _) in enumerate(stack) if is_users(code.co_filename)), None)
+    beneath = stack[:user]
+    leaf_call = _callee(*stack[0][:2]) if stack else None
+    if edge is None:
+        caller = beneath[-1][2] if beneath else None
+        stage = stages.in_loop(set(marks), caller, leaf_call, stack[0][2])
+    else:
+        calls = {_callee(*at[:2]) for at, m in zip(stack, marks, strict=True) if m == stages.FORK}
+        stage = stages.in_fetch(set(marks), calls, user is not None, in_worker)
+    telling = [frame for frame in beneath if not frame[2].startswith(_PLUMBING)]
+    if user is None and edge is None:
+        telling = telling[:1]
+    call = f"{telling[-1][2]}.{telling[-1][0].co_qualname}" if telling else leaf_call
+    libraries = tuple(sorted({stages.library_of(module) for _, _, module in telling}))
+    if user is None:
+        return Place(stage, in_worker, None, None, call, libraries)
+    code, offset, _ = stack[user]
+    line = _position(code, offset)[0] or code.co_firstlineno
+    return Place(stage, in_worker, code.co_filename, line, call, libraries)
+
+
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    return next(islice(code.co_positions(), max(0, offset) // 2, None))
+
+
+def _callee(code: CodeType, offset: int) -> str | None:
+    """What an instruction calls, as written: C functions have no frame to name them."""
+    return _cached_callee(code.co_filename, code, offset)  # equal code may come from two files
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_callee(file: str, code: CodeType, offset: int) -> str | None:
+    first, last, start, end = _position(code, offset)
+    if first is None or last is None or start is None:
+        return None
+    lines = [line.encode() for line in linecache.getlines(file)[first - 1 : last]]
+    if not lines:
+        return None
+    lines[-1] = lines[-1][:end]
+    lines[0] = lines[0][start:]
+    match parse(f"({b''.join(lines).decode(errors='replace')})").body:
+        case [ast.Expr(ast.Call(func=function))]:
+            return _dotted(function)
+    return None
+
+
+def _dotted(node: ast.expr) -> str:
+    """`gc.collect`; `.item` for a method of something that has no name."""
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""

@@ -1,0 +1,143 @@
+"""Names the stage of training that a stack is in, from the library functions on it."""
+
+import functools
+import sys
+from types import ModuleType
+
+import torch
+
+# Within a fetch.
+ITEM = "item"
+COLLATE = "collate"
+HANDOVER = "handover"  # receiving a worker's batch
+WORKER_WAIT = "worker_wait"
+WORKER_START = "worker_start"
+BATCH_TRANSFORM = "batch_transform"
+BATCH_COPY = "batch_copy"
+LOADER = "loader"  # the loader's own bookkeeping
+FETCH_STAGES = (
+    HANDOVER,
+    WORKER_START,
+    WORKER_WAIT,
+    BATCH_COPY,
+    COLLATE,
+    BATCH_TRANSFORM,
+    ITEM,
+    LOADER,
+)
+
+# Between fetches.
+MODEL = "model"
+COPY = "copy"
+SYNC = "sync"
+COLLECTIVE = "collective"
+ANOMALY = "anomaly"
+CHECKPOINT = "checkpoint"
+LOGGING = "logging"
+CLEANUP = "cleanup"
+HOST = "host"  # other work that is not the model's
+
+# Never recorded.
+DEBUGGER = "debugger"
+IGNORED = "ignored"
+FORK = "fork"  # a function whose stage depends on which call it is in
+WORKER_LOOP = "worker_loop"
+FETCH_EDGES = (WORKER_LOOP, "fetch")
+_STARTUP = "startup"  # imports and compilation, which happen once
+
+# A module or package, or one function in it -> its mark. The most specific entry wins.
+_MARKS = {
+    "nbgpu._record.recorder:fetch": "fetch",
+    "nbgpu._record.recorder:_before": IGNORED,
+    "nbgpu._record.recorder:_after": IGNORED,
+    "nbgpu._record.recorder:open_pass": IGNORED,
+    "nbgpu._record.recorder:stop": IGNORED,
+    "nbgpu._show": IGNORED,
+    "nbgpu._explain": IGNORED,
+    **dict.fromkeys(("bdb", "pdb", "_pydevd_bundle.pydevd_frame"), DEBUGGER),
+    "pydevd:do_wait_suspend": DEBUGGER,
+    "torch.utils.data._utils.worker:_worker_loop": WORKER_LOOP,
+    "torch.utils.data._utils.fetch:fetch": FORK,
+    "torch.utils.data._utils.pin_memory": BATCH_COPY,
+    "torch.utils.data.dataloader:_try_get_data": WORKER_WAIT,
+    "torch.utils.data.dataloader:_shutdown_workers": WORKER_START,
+    "torch.utils.data.dataloader:__init__": WORKER_START,
+    "torch.multiprocessing.reductions": HANDOVER,
+    "fastai.data.load:__iter__": FORK,
+    "fastai.data.load:do_batch": COLLATE,
+    "fastai.data.load:do_item": ITEM,
+    "fastai.torch_core:to_device": BATCH_COPY,
+    "torch.fx.traceback:format_stack": ANOMALY,
+    "torch.distributed.distributed_c10d": COLLECTIVE,
+    **dict.fromkeys(("torch.serialization", "safetensors", "pickle", "joblib"), CHECKPOINT),
+    **dict.fromkeys(
+        ("logging", "tqdm", "fastprogress", "rich", "matplotlib", "ipykernel.iostream"), LOGGING
+    ),
+    **dict.fromkeys(("wandb", "mlflow", "tensorboard", "torch.utils.tensorboard"), LOGGING),
+    **dict.fromkeys(("torch.nn", "torch.autograd", "torch.optim", "fastai.optimizer"), MODEL),
+    **dict.fromkeys(("importlib", "_frozen_importlib", "torch._dynamo.convert_frame"), _STARTUP),
+}
+# The last name of a C call -> its stage.
+_CALLS = {
+    **dict.fromkeys(("item", "cpu", "tolist", "synchronize"), SYNC),
+    **dict.fromkeys(("to", "cuda", "pin_memory"), COPY),
+    **dict.fromkeys(("collect", "_cuda_emptyCache"), CLEANUP),
+    "print": LOGGING,
+}
+# Time under these is the step's own unless a mark says otherwise.
+_FRAMEWORKS = frozenset(
+    {"torch", "torchvision", "torchaudio", "timm", "kornia", "einops", "nbgpu"}
+    | {"fastai", "fastcore", "fasttransform", "plum"}
+    | {"lightning", "pytorch_lightning", "lightning_fabric", "transformers", "accelerate"}
+)
+
+
+@functools.lru_cache(maxsize=8192)
+def mark_of(module: str, function: str) -> str | None:
+    mark = _MARKS.get(f"{module}:{function}")
+    while module and mark is None:
+        mark, module = _MARKS.get(module), module.rpartition(".")[0]
+    return mark
+
+
+def library_of(module: str) -> str:
+    """The package, and for those that do many things the subpackage."""
+    parts = module.split(".")
+    return ".".join(parts[: {"torchvision": 2, "fastai": 3}.get(parts[0], 1)])
+
+
+def in_fetch(marks: set[str | None], forks: set[str | None], users: bool, in_worker: bool) -> str:
+    if unrecorded := marks & {DEBUGGER, IGNORED}:
+        return DEBUGGER if DEBUGGER in unrecorded else IGNORED
+    if in_worker and FORK not in marks:
+        return IGNORED  # waiting for its next task
+    if "self.after_batch" in forks:
+        marks.add(BATCH_TRANSFORM)
+    elif "self.collate_fn" in forks:
+        marks.add(COLLATE)
+    elif users or forks & {None, "next", "self.dataset.__getitems__"}:
+        marks.add(ITEM)
+    return next((stage for stage in FETCH_STAGES if stage in marks), LOADER)
+
+
+def in_loop(marks: set[str | None], caller: str | None, call: str | None, module: str) -> str:
+    """`caller` is the library that the user's line called; `call` is what `module` is calling."""
+    if DEBUGGER in marks:
+        return DEBUGGER
+    if marks & {IGNORED, _STARTUP}:
+        return IGNORED
+    for stage in (ANOMALY, COLLECTIVE, CHECKPOINT, LOGGING):
+        if stage in marks:
+            return stage
+    owner, _, name = (call or "").rpartition(".")
+    if name in _CALLS:
+        return _CALLS[name]
+    if MODEL in marks:
+        return MODEL
+    if caller is not None:
+        return MODEL if caller.partition(".")[0] in _FRAMEWORKS else HOST
+    # The user's own line is calling C: is that torch?
+    root = getattr(sys.modules.get(module), "__dict__", {}).get(owner.partition(".")[0])
+    if isinstance(root, ModuleType):
+        return MODEL if root.__name__.partition(".")[0] in _FRAMEWORKS else HOST
+    return MODEL if call and "." in call and hasattr(torch.Tensor, name) else HOST

@@ -1,0 +1,29 @@
+"""Replacing attributes for a while."""
+
+from collections.abc import Callable
+from typing import Any
+
+# Replacements that were undone while another lay on top, by id, with what each had replaced.
+_buried: dict[int, tuple[Any, Any]] = {}
+
+
+class Patches:
+    """A set of replacements. Sets may overlap, and may be undone in any order."""
+
+    def __init__(self) -> None:
+        self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}
+
+    def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
+        """Wrap `owner`'s own attribute once. If it has none, only this feature is lost."""
+        original = vars(owner).get(name)
+        if original is not None and (owner, name) not in self._applied:
+            replacement = wrapper_for(original)
+            self._applied[owner, name] = (replacement, original)
+            setattr(owner, name, replacement)
+
+    def undo(self) -> None:
+        while self._applied:
+            (owner, name), (replacement, original) = self._applied.popitem()
+            _buried[id(replacement)] = (replacement, original)
+            while entry := _buried.pop(id(vars(owner).get(name)), None):
+                setattr(owner, name, entry[1])

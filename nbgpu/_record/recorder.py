@@ -1,0 +1,292 @@
+"""Measures the thread that starts it, until it is stopped."""
+
+import contextvars
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from nbgpu import _one_off
+from nbgpu._errors import NbgpuWarning
+from nbgpu._record import torch_private
+from nbgpu._record.describe import batch_bytes, count_samples, describe, fingerprint
+from nbgpu._record.device import Cuda, Device, WaitMeter
+from nbgpu._record.gauges import Gauges
+from nbgpu._record.hooks import LoaderHooks
+from nbgpu._record.ledger import Ledger, Pass
+from nbgpu._record.lines.profile import LineProfile
+from nbgpu._record.lines.sampler import POLL_PERIOD
+from nbgpu._record.naming import find_binding
+from nbgpu._record.patches import Patches
+from nbgpu._record.randomness import generator_states
+from nbgpu._record.recording import Point, Recording
+from nbgpu._record.timeline import Timeline
+
+TICK = 0.25  # between readings of the machine
+_STUDIED_BATCHES = 4  # of each loader, for its sizes and randomness
+_NO_BATCH = object()
+
+
+class TrialOver(BaseException):
+    """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
+
+
+class Recorder:
+    """Times fetches on the training thread, while a second thread reads the machine.
+
+    `on_tick` is called a few times a second: by the training thread between batches where it
+    can, because some hosts drop output from other threads, and otherwise by the second thread.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        limit: float | None = None,
+        on_tick: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = time.perf_counter,
+        device: Device | None = None,
+    ) -> None:
+        self.name = name
+        self.declared: str | None = None  # a framework's word for the passes that start now
+        self._limit = limit
+        self._on_tick = on_tick
+        self._clock = clock
+        self._device = device or Cuda()
+        self._ledger = Ledger()
+        self._meter = WaitMeter(self._ledger.add_wait)
+        self._timeline = Timeline()
+        self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._debug_modes: set[str] = set()
+        self._thread: int | None = None
+        self._current: Pass | None = None
+        self._fetch_began: float | None = None
+        self._step_began: float | None = None
+        self._busy = self._tick_due = self._warned = False
+        self._backward_calls = 0
+        self._studied: dict[int, int] = {}
+        self._states: int | None = None
+        self._fingerprint: int | None = None
+        self._cleanup = ExitStack()
+
+    def start(self) -> None:
+        with ExitStack() as cleanup:
+            self._gauges = Gauges()
+            cleanup.callback(self._gauges.close)
+            patches = Patches()
+            cleanup.callback(patches.undo)
+            LoaderHooks(patches, self)
+            self._count_backward = torch_private.count_backward_calls(patches)
+            torch_private.slice_worker_waits(patches, self._tick_if_due)
+            torch_private.wrap_worker_tasks(patches, self._wrap_task)
+            self._lines = LineProfile(lambda: self._current.loader if self._current else None)
+            cleanup.callback(self._lines.close)
+            self._process, self._thread = os.getpid(), threading.get_ident()
+            self._one_off_began = _one_off.state.seconds
+            self._began = self._clock()
+            self._stopping = threading.Event()
+            # ipykernel finds the cell that a thread's output belongs to in context variables.
+            run = contextvars.copy_context().run
+            self._watcher = threading.Thread(None, run, "nbgpu", [self._watch], daemon=True)
+            self._watcher.start()
+            self._cleanup = cleanup.pop_all()
+
+    def stop(self, outcome: str = "finished") -> Recording:
+        now = self._now()
+        self._thread = None
+        with self._cleanup:
+            self._stopping.set()
+            self._watcher.join()
+            try:
+                self._end_step(now)
+                self._look_at_torch()
+                self._lines.poll()
+                self._read_machine(now)
+            except Exception as error:
+                self.warn(error)
+            one_off = _one_off.state.seconds - self._one_off_began
+            return replace(self.snapshot(), outcome=outcome, seconds=now, one_off_seconds=one_off)
+
+    def snapshot(self) -> Recording:
+        """The run so far. Safe to call from any thread."""
+        points = self._timeline.points
+        loaders, spans = self._ledger.summarize()
+        if self._current and (stall := self._stall()):
+            loaders[self._current.loader].training.wait += stall
+        for index, loader in enumerate(loaders):
+            if loader.workers:
+                loader.random = self._lines.random_in_workers(index)
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return Recording(
+            self._gauges.machine,
+            self.name,
+            outcome="running",
+            seconds=self._now(),
+            on_cuda=bool(self._device.uuids),
+            torch_threads=torch.get_num_threads(),
+            ranks=torch.distributed.get_world_size() if distributed else 1,
+            debug_modes=sorted(self._debug_modes),
+            gpus=self._gauges.gpus(points, self._device.uuids),
+            loaders=loaders,
+            points=points,
+            spans=spans,
+            sites=self._lines.sites(),
+        )
+
+    @property
+    def saw_loader(self) -> bool:
+        return bool(self._ledger.notes)
+
+    def warn(self, error: Exception) -> None:
+        """Watching must never stop training, so what breaks is reported once."""
+        if not self._warned:
+            self._warned = True
+            message = f"nbgpu's monitor hit {error!r}. Training goes on; its figures may be off."
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", NbgpuWarning)  # even under -W error
+                warnings.warn(message, NbgpuWarning, stacklevel=2)
+
+    # The training thread.
+
+    def listening(self) -> bool:
+        return not self._busy and self._thread == threading.get_ident()
+
+    def open_pass(self, loader: Any) -> Pass | None:
+        if _one_off.state.active or os.getpid() != self._process:
+            return None
+        try:
+            if loader not in self._indexes:
+                note = describe(loader)
+                note.binding = find_binding(loader)
+                self._indexes[loader] = self._ledger.register(note)
+                self._tick_due = True
+            return Pass(self._indexes[loader], self._now(), self.declared)
+        except Exception as error:
+            self.warn(error)
+            return None
+
+    def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
+        __tracebackhide__ = True
+        result = _NO_BATCH
+        self._busy = True
+        try:
+            mark = self._before(current)
+            try:
+                result = call(argument)
+                return result
+            finally:
+                self._after(current, mark, result if batch else _NO_BATCH)
+        finally:
+            self._busy = False
+
+    def _before(self, current: Pass) -> Any:
+        if self._limit is not None and self._now() >= self._limit:
+            raise TrialOver(self)
+        try:
+            self._end_step(self._now())
+            self._ledger.enter(current)
+            self._current = current
+            if self._studied.get(current.loader, 0) < _STUDIED_BATCHES:
+                self._look_at_torch()
+                self._states = generator_states()
+            if self._tick_due:
+                self._look_at_torch()
+                self._tick_if_due()
+            mark = self._device.mark()
+            self._fetch_began = self._now()
+            return mark
+        except Exception as error:
+            self.warn(error)
+            return None
+
+    def _after(self, current: Pass, mark: Any, batch: Any) -> None:
+        now, began, self._fetch_began = self._now(), self._fetch_began, None
+        if began is None:
+            return
+        try:
+            self._ledger.add_fetch(current, now - began, now)
+            self._meter.add(current, now - began, mark, mark and self._device.mark())
+            if batch is not _NO_BATCH:
+                samples = count_samples(self._ledger.notes[current.loader], current.samples, batch)
+                if self._studied.get(current.loader, 0) < _STUDIED_BATCHES:
+                    self._study(current, batch, samples)
+                self._ledger.add_batch(current, samples, torch.is_grad_enabled())
+                self._step_began = now
+        except Exception as error:
+            self.warn(error)
+
+    def _end_step(self, now: float) -> None:
+        if self._current and self._step_began is not None:
+            self._ledger.add_step(self._current, now - self._step_began, now)
+            self._step_began = None
+        if (calls := self._count_backward()) != self._backward_calls:
+            self._backward_calls = calls
+            self._ledger.add_backward()
+
+    def _study(self, current: Pass, batch: Any, samples: int) -> None:
+        note = self._ledger.notes[current.loader]
+        self._studied[current.loader] = self._studied.get(current.loader, 0) + 1
+        note.sample_bytes = (
+            max(note.sample_bytes or 0, batch_bytes(batch) / max(1, samples)) or None
+        )
+        if current.batches:  # the first fetch of a pass also shuffles
+            note.random = note.random or generator_states() != self._states
+        if note.streamed and note.workers > 1 and current.batches < 2:
+            previous, self._fingerprint = self._fingerprint, fingerprint(batch)
+            note.repeated = current.batches == 1 and self._fingerprint == previous is not None
+
+    def _look_at_torch(self) -> None:
+        self._device.refresh()
+        self._meter.settle()
+        if torch.is_anomaly_enabled():
+            self._debug_modes.add("anomaly detection")
+        if self._device.uuids and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            self._debug_modes.add("blocking launches")
+
+    def _wrap_task(self, index: Any) -> Any:
+        fetching = self._busy and self._thread == threading.get_ident()
+        return self._lines.task(index) if fetching else index
+
+    def _tick_if_due(self) -> None:
+        if self._tick_due and self._thread == threading.get_ident():
+            self._tick_due = False
+            self._on_tick()
+
+    # The second thread.
+
+    def _watch(self) -> None:
+        ticked = time.monotonic()
+        while not self._stopping.wait(POLL_PERIOD):
+            try:
+                self._lines.poll()
+                if time.monotonic() - ticked >= TICK:
+                    ticked = time.monotonic()
+                    self._read_machine(self._now())
+                    if self._tick_due:  # the training thread has not come by
+                        self._on_tick()
+                    self._tick_due = True
+            except Exception as error:
+                self.warn(error)
+
+    def _read_machine(self, now: float) -> None:
+        ledger = self._ledger
+        point = Point(now, ledger.wait + self._stall(), ledger.samples, ledger.batches)
+        point.levels = self._gauges.read(now)
+        if self._device.allocated is not None:
+            point.levels["allocated"] = self._device.allocated
+        self._timeline.add(point)
+
+    def _stall(self) -> float:
+        """The time in a fetch that has not returned yet, so that a long one shows at once."""
+        began = self._fetch_began
+        return 0.0 if began is None else max(0.0, self._now() - began)
+
+    def _now(self) -> float:
+        return self._clock() - self._began

@@ -1,0 +1,208 @@
+"""A recording: plain data, which is all that the verdict, the chart and a saved run rest on.
+
+Times are seconds, sizes are bytes, and what was not measured is None or absent.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Machine:
+    """The host, as it was when the run began."""
+
+    cores: int
+    ram_total: int
+    ram_free: int
+    shm_total: int | None = None
+    torch_version: str = ""
+    host: str | None = None  # "Kaggle" or "Colab"
+    gpu_absence: str | None = None  # why no card is listed
+
+
+@dataclass
+class Gpu:
+    """One card over a run. `utilization` and `throttled` are shares of its time."""
+
+    index: int
+    name: str
+    uuid: str = ""
+    used: bool = False
+    utilization: float | None = None
+    memory_peak: int | None = None
+    memory_total: int | None = None
+    throttled: float | None = None
+    throttle_reasons: list[str] = field(default_factory=list)
+    visible: bool = True
+    problem: str | None = None
+
+
+@dataclass
+class Point:
+    """The run up to `time`: counts are running totals, levels are means since the last point."""
+
+    time: float
+    wait: float
+    samples: int
+    batches: int
+    levels: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Span:
+    """One pass over a loader."""
+
+    start: float
+    end: float
+    validation: bool
+
+
+@dataclass
+class Tally:
+    """Totals over passes."""
+
+    passes: int = 0
+    batches: int = 0
+    samples: int = 0
+    wait: float = 0.0  # lost to fetching
+    fetch: float = 0.0  # the host's time in fetching, of which a busy GPU hides some
+    startup: float = 0.0  # the part of `fetch` before each pass's first batch
+    step: float = 0.0  # between fetches
+
+    def add(self, other: "Tally") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+@dataclass
+class Excerpt:
+    """A top-level statement of the user's code, such as a class or function that a fix edits."""
+
+    source: str
+    line: int  # where it begins
+
+
+@dataclass
+class Binding:
+    """Where the user's code keeps a loader, so that a fix can name it."""
+
+    name: str  # an expression that can be assigned to
+    file: str | None = None
+    line: int | None = None  # where the statement that assigns it ends
+    function: str | None = None  # set for a local variable
+    excerpt: Excerpt | None = None  # around that statement
+    imported: bool = False  # the code there already knows the name `nbgpu`
+    learner: str | None = None  # a fastai Learner that already holds it
+
+
+@dataclass
+class LoaderNote:
+    """What the rules need to know of a loader."""
+
+    kind: str  # "torch", "fastai", "nbgpu" or "iterable"
+    dataset: str = ""  # its class
+    binding: Binding | None = None
+    built: int = 1  # loader objects like this one
+    length: int | None = None  # items in the dataset
+    pass_samples: int | None = None
+    pass_batches: int | None = None
+    batch_size: int | None = None
+    workers: int = 0
+    persistent: bool = False
+    pinned: bool = False
+    streamed: bool = False  # items cannot be asked for by index
+    fixes: list[str] = field(default_factory=list)  # nbgpu's that it already has
+    folder: str | None = None  # where its files are, if that is on a network mount
+    sample_bytes: float | None = None
+    random: bool | None = None  # whether making items drew from a global generator
+    repeated: bool = False  # two workers gave the same batch
+    quick_step: float | None = None  # the step time that a twentieth of training steps beat
+    training: Tally = field(default_factory=Tally)
+    validation: Tally = field(default_factory=Tally)
+
+
+@dataclass
+class Site:
+    """Sampled time at one line of the user's code, or in a library where there is none."""
+
+    stage: str  # see lines/stages.py
+    loader: int | None = None  # the one being fetched from, or fetched from last
+    in_worker: bool = False
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    call: str | None = None  # the library call beneath the line
+    libraries: list[str] = field(default_factory=list)  # every package beneath it
+    sliced: bool = False  # a later line of its function takes a slice of the result
+    excerpt: Excerpt | None = None  # around a line that reads an item's file
+    cpu: float = 0.0
+    blocked: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.cpu + self.blocked
+
+
+@dataclass
+class Recording:
+    """Everything measured in one run."""
+
+    machine: Machine
+    name: str | None = None
+    outcome: str = "finished"  # or "running", "trial", "interrupted", "failed"
+    seconds: float = 0.0
+    one_off_seconds: float = 0.0  # nbgpu's own loading
+    on_cuda: bool = False
+    torch_threads: int = 1
+    ranks: int = 1
+    debug_modes: list[str] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    loaders: list[LoaderNote] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+
+    @property
+    def training(self) -> Tally:
+        return total([loader.training for loader in self.loaders])
+
+    @property
+    def validation(self) -> Tally:
+        return total([loader.validation for loader in self.loaders])
+
+    @property
+    def data_wait(self) -> float | None:
+        """None where no loader was seen: the loop may well have waited, unmeasured."""
+        if not self.loaders or not self.seconds:
+            return None
+        return min(1.0, (self.training.wait + self.validation.wait) / self.seconds)
+
+    @property
+    def samples_per_second(self) -> float | None:
+        return self.training.samples / self.seconds if self.loaders and self.seconds else None
+
+    @property
+    def gpu_utilization(self) -> float | None:
+        shares = [gpu.utilization for gpu in self.gpus if gpu.used and gpu.utilization is not None]
+        return sum(shares) / len(shares) if shares else None
+
+    def mean_level(self, name: str) -> float | None:
+        return mean_level(self.points, name)
+
+
+def total(tallies: list[Tally]) -> Tally:
+    result = Tally()
+    for tally in tallies:
+        result.add(tally)
+    return result
+
+
+def mean_level(points: list[Point], name: str, start: float = 0.0) -> float | None:
+    """A level's mean over consecutive points that begin at `start`, weighted by time."""
+    area = seconds = 0.0
+    for point in points:
+        if name in point.levels:
+            weight = max(point.time - start, 1e-9)
+            area += point.levels[name] * weight
+            seconds += weight
+        start = point.time
+    return area / seconds if seconds else None

@@ -1,0 +1,72 @@
+"""Tells the user's code from libraries', and reads its source."""
+
+import ast
+import functools
+import linecache
+import sysconfig
+import tokenize  # noqa: F401  # linecache imports it lazily, which a sampling thread must not do
+from pathlib import Path
+
+from nbgpu._machine.platform import shell
+from nbgpu._record.recording import Excerpt
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
+_LIBRARY_MARKS = ("site-packages", "dist-packages", "torchinductor_")
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<ipython-input", "<stdin>", "<python-input"))
+    return not file.startswith(_LIBRARY_FOLDERS) and not any(m in file for m in _LIBRARY_MARKS)
+
+
+def source_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def file_label(file: str) -> str:
+    """`cell 4` for a notebook's cell, and otherwise the path."""
+    session = shell()
+    if session is None or "ipy" not in file:
+        return file
+    history = session.history_manager
+    text = source_of(file).strip()
+    for number in reversed(range(1, len(history.input_hist_raw))):
+        raw = history.input_hist_raw[number].strip()
+        if raw.startswith("%%"):
+            raw = session.transform_cell(raw.partition("\n")[2]).strip()
+        if text in (raw, history.input_hist_parsed[number].strip()):
+            return f"cell {number}"
+    return file
+
+
+@functools.lru_cache(maxsize=64)
+def parse(source: str) -> ast.Module:
+    """The tree of a piece of source; an empty one if it is not valid Python."""
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def excerpt_at(source: str, line: int) -> Excerpt | None:
+    """The top-level statement around a line."""
+    for node in parse(source).body:
+        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        if first <= line <= (node.end_lineno or 0):
+            return Excerpt("\n".join(source.split("\n")[first - 1 : node.end_lineno]), first)
+    return None
+
+
+def scope_at(source: str, line: int) -> ast.Module | Function:
+    """The innermost function around a line, or else the module."""
+    tree = parse(source)
+    around = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, Function) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    return max(around, key=lambda node: node.lineno) if around else tree
