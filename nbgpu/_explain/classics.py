@@ -1,0 +1,40 @@
+"""Mistakes that are so common that they get their own words."""
+
+import re
+
+from nbgpu._record.recording import LoaderNote, Site
+
+_AUDIO = re.compile(r"soundfile|librosa|torchaudio|torchcodec|audioread|wavfile|pydub")
+# torchaudio takes an offset, but decodes the whole file all the same.
+_PARTIAL_READ = re.compile(r"\b(offset|duration|frames|start|stop)\s*=")
+
+
+def decodes_whole_file(site: Site) -> bool:
+    call = site.call or ""
+    reads_part = _PARTIAL_READ.search(site.source or "") and "torchaudio" not in call
+    return site.sliced and bool(_AUDIO.search(call)) and not reads_part
+
+
+def about_compute(site: Site | None) -> str | None:
+    if site and "pandas" in site.libraries and "pandas.io" not in (site.call or ""):
+        return (
+            "Each item is looked up in a pandas DataFrame, which is slow: "
+            "take its columns out with .to_numpy() once, in __init__."
+        )
+    if site and decodes_whole_file(site):
+        return (
+            "A whole audio file is decoded for each short clip: "
+            "nbgpu.audio.read_clip(path, start, seconds) decodes only the clip."
+        )
+    return None
+
+
+def about_io(site: Site | None, note: LoaderNote) -> str | None:
+    folder = note.folder or ""
+    if re.search(r"/g?drive\b", folder) or re.search(r"/content/g?drive/", _source(site)):
+        return "The files are on a Google Drive mount, where each read crosses the network."
+    return f"The files are on a network mount, {folder}." if folder else None
+
+
+def _source(site: Site | None) -> str:
+    return (site.source or "") if site else ""

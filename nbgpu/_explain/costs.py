@@ -1,0 +1,201 @@
+"""Divides a run's time among the things that the rules look for."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from nbgpu._explain import thresholds
+from nbgpu._record.lines import stages
+from nbgpu._record.recording import LoaderNote, Recording, Site, total
+
+ASSEMBLY_STAGES = (stages.COLLATE, stages.HANDOVER, stages.LOADER)
+OVERHEAD_STAGES = (stages.HOST, stages.CHECKPOINT, stages.LOGGING, stages.CLEANUP)
+
+
+def seconds_in(sites: list[Site], *wanted: str) -> float:
+    return sum(site.seconds for site in sites if site.stage in wanted)
+
+
+@dataclass
+class Feed:
+    """One variable's loaders: a fastai pair, or those that each fold builds anew."""
+
+    notes: list[LoaderNote]
+    sites: list[Site]
+    recording: Recording
+
+    def __post_init__(self) -> None:
+        self.tally = total([t for note in self.notes for t in (note.training, note.validation)])
+        self.main = max(self.notes, key=lambda n: n.training.batches or n.validation.batches / 1e6)
+        self.fetch_sites = [site for site in self.sites if site.stage in stages.FETCH_STAGES]
+        self.worker_sites = [site for site in self.fetch_sites if site.in_worker]
+        self.worker_cpu = sum(site.cpu for site in self.worker_sites)
+
+    @property
+    def seconds(self) -> float:
+        return self.tally.wait + self.contention
+
+    @property
+    def item_seconds(self) -> float:
+        """What making one item takes, wherever it is made."""
+        return seconds_in(self.fetch_sites, stages.ITEM) / max(1, self.tally.samples)
+
+    @property
+    def too_many_workers(self) -> bool:
+        """Workers that mostly wait for a disk or network need no core each."""
+        crowded = self.main.workers > thresholds.WORKERS_PER_CORE * self.recording.machine.cores
+        return crowded and sum(site.blocked for site in self.worker_sites) <= self.worker_cpu
+
+    @cached_property
+    def contention(self) -> float:
+        """What the steps lost to workers that took their cores. No wait shows this cost."""
+        threads = 1 if self.recording.on_cuda else self.recording.torch_threads
+        if not self.main.workers or self.main.workers + threads <= self.recording.machine.cores:
+            return 0.0
+        slowed = sum(
+            note.training.step - note.training.batches * note.quick_step * thresholds.STEP_JITTER
+            for note in self.notes
+            if note.quick_step
+        )
+        slowed -= seconds_in(self.sites, *OVERHEAD_STAGES)
+        # While one of torch's threads is kept off its core, the others wait for it.
+        return max(0.0, min(slowed, self.worker_cpu * min(threads, 2)))
+
+    @cached_property
+    def startup(self) -> float:
+        """Starting and stopping workers, without the making of each pass's first batch."""
+        if not self.main.workers or not self.tally.fetch:
+            return 0.0
+        making = sum(site.seconds for site in self.worker_sites) / max(1, self.tally.batches)
+        sharing = max(1.0, self.main.workers / self.recording.machine.cores)
+        before_first = self.tally.startup - self.tally.passes * making * sharing
+        sampled = seconds_in(self.fetch_sites, stages.WORKER_START)
+        return min(self.tally.wait, max(before_first, sampled))
+
+    @cached_property
+    def causes(self) -> dict[str, float]:
+        """`seconds`, by cause."""
+        lost: dict[str, float] = defaultdict(float)
+        if self.main.workers:
+            self._split_with_workers(lost)
+        else:
+            self._spread(lost, self.fetch_sites, self.tally.wait)
+        return lost
+
+    def cause_of(self, site: Site) -> str:
+        """The cause that a fetch site's time on the CPU counts towards."""
+        if site.stage == stages.BATCH_COPY and self.recording.on_cuda:
+            return "transfer"
+        if site.stage == stages.ITEM:
+            return "batch_assembly" if self._items_are_lookups else "item_compute"
+        return "item_compute" if site.stage == stages.BATCH_TRANSFORM else "batch_assembly"
+
+    @cached_property
+    def _items_are_lookups(self) -> bool:
+        items = [site for site in self.fetch_sites if site.stage == stages.ITEM]
+        cpu = sum(site.cpu for site in items)
+        in_libraries = sum(s.cpu for s in items if set(s.libraries) - {"torch", "numpy"})
+        cheap = cpu / max(1, self.tally.samples) < thresholds.CHEAP_ITEM
+        return cheap and in_libraries < cpu / 2 and self.main.kind != "iterable"
+
+    def _split_with_workers(self, lost: dict[str, float]) -> None:
+        idle = (stages.WORKER_WAIT, stages.WORKER_START)
+        own = [s for s in self.fetch_sites if not s.in_worker and s.stage not in idle]
+        waited = self.tally.wait - self.startup
+        own_seconds = min(waited, sum(site.seconds for site in own))
+        self._spread(lost, own, own_seconds)
+        waited -= own_seconds
+        if self.too_many_workers:
+            # With a worker per core, items would still have taken this long.
+            making = min(waited + self.contention, self.worker_cpu / self.recording.machine.cores)
+            lost["oversubscribed"] = self.startup + waited + self.contention - making
+        else:
+            # Waiting longer than the workers worked is the price of passing batches between them.
+            worked = sum(site.seconds for site in self.worker_sites)
+            making = min(waited, worked if self.worker_sites else waited) + self.contention
+            lost["worker_startup"] = self.startup
+            lost["batch_assembly"] += waited + self.contention - making
+        self._spread(lost, self.worker_sites, making)
+
+    def _spread(self, lost: dict[str, float], sites: list[Site], seconds: float) -> None:
+        sampled = sum(site.seconds for site in sites)
+        if not sampled:  # no line sampling here, so the likeliest cause stands for all
+            cheap = self.tally.fetch / max(1, self.tally.samples) < thresholds.CHEAP_ITEM
+            lost["batch_assembly" if cheap else "item_compute"] += seconds
+        for site in sites if sampled else ():
+            blocked_on = "item_io" if site.stage == stages.ITEM else self.cause_of(site)
+            lost[self.cause_of(site)] += seconds * site.cpu / sampled
+            lost[blocked_on] += seconds * site.blocked / sampled
+
+
+class Costs:
+    """Seconds, unless a name says share."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.seconds = max(1e-9, recording.seconds - recording.one_off_seconds)
+        groups: dict[object, list[int]] = {}
+        for index, note in enumerate(recording.loaders):
+            key = (note.binding.name, note.binding.function) if note.binding else index
+            groups.setdefault(key, []).append(index)
+        self.feeds = [
+            Feed(
+                [recording.loaders[index] for index in indexes],
+                [site for site in recording.sites if site.loader in indexes],
+                recording,
+            )
+            for indexes in groups.values()
+        ]
+        self.data = sum(feed.seconds for feed in self.feeds)
+        # What ran before the first batch is set-up, not the loop.
+        self.loop_sites = [
+            site
+            for site in recording.sites
+            if site.stage not in stages.FETCH_STAGES and site.loader is not None
+        ]
+
+    def share(self, seconds: float) -> float:
+        return min(1.0, max(0.0, seconds / self.seconds))
+
+    @cached_property
+    def gpu_idle(self) -> float | None:
+        """Time for which the GPU had nothing to do although its batch had arrived."""
+        utilization = self.recording.gpu_utilization
+        if utilization is None:
+            return None
+        in_steps = self.recording.training.step + self.recording.validation.step
+        idle = self.recording.seconds * (1 - utilization) - (self.recording.seconds - in_steps)
+        return max(0.0, idle - sum(feed.contention for feed in self.feeds))
+
+    @cached_property
+    def overhead_sites(self) -> list[Site]:
+        kinds = set(OVERHEAD_STAGES)
+        if not self.recording.on_cuda:
+            kinds.add(stages.SYNC)  # with no queue to wait for, `.item()` is plain host work
+        if not seconds_in(self.loop_sites, stages.MODEL):
+            kinds.remove(stages.HOST)  # no model was recognised, so this is the step itself
+        return [site for site in self.loop_sites if site.stage in kinds]
+
+    @cached_property
+    def loop(self) -> dict[str, float]:
+        """What host work between fetches costs, by cause.
+
+        A GPU works through its queue while the host is busy or blocked, so on CUDA these can
+        together cost no more than the time for which it stood idle.
+        """
+        claims = {
+            "debug_mode": seconds_in(self.loop_sites, stages.ANOMALY),
+            "loop_overhead": sum(site.seconds for site in self.overhead_sites),
+        }
+        if self.recording.on_cuda:
+            claims["transfer"] = seconds_in(self.loop_sites, stages.COPY)
+            # A sync costs the GPU no more than the host then needs to refill its queue.
+            launching = seconds_in(self.loop_sites, stages.MODEL)
+            claims["host_sync"] = min(seconds_in(self.loop_sites, stages.SYNC), launching)
+        if (idle := self.gpu_idle) is None:
+            # Without utilization, blocking on a busy GPU cannot be told from stalling it.
+            return {**claims, "transfer": 0.0, "host_sync": 0.0, "small_steps": 0.0}
+        for cause, seconds in claims.items():
+            claims[cause] = min(seconds, idle)
+            idle -= claims[cause]
+        return {**claims, "small_steps": idle}

@@ -1,0 +1,145 @@
+"""Rules for time lost to loaders."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from nbgpu._explain import classics, thresholds
+from nbgpu._explain.blame import Culprit, culprit_among, pin
+from nbgpu._explain.costs import Costs, Feed
+from nbgpu._explain.finding import Finding
+from nbgpu._explain.prescription import prescribe
+from nbgpu._record.lines import stages
+from nbgpu._units import format_seconds, plural
+
+# Each gives a cause's message, its evidence and its line, from the loader where it costs most.
+Account = tuple[str, str, Culprit | None]
+
+
+def slow_loaders(costs: Costs) -> Iterator[Finding]:
+    """The causes share one fix, so they are judged together."""
+    copies = costs.loop["transfer"]
+    if costs.share(costs.data + copies) < thresholds.MATTERS:
+        return
+    lost = {cause: sum(feed.causes[cause] for feed in costs.feeds) for cause in _ACCOUNTS}
+    lost["transfer"] += copies
+    busiest = max(costs.feeds, key=lambda feed: feed.tally.batches)
+    feeds = [
+        feed
+        for feed in costs.feeds
+        if costs.share(feed.seconds + copies * (feed is busiest)) >= thresholds.LOADER_MATTERS
+    ]
+    cure = prescribe(costs, feeds or [busiest], copies)
+    for cause, seconds in lost.items():
+        if seconds == max(lost.values()) or costs.share(seconds) >= thresholds.MENTION:
+            feed = max(costs.feeds, key=lambda feed: (feed.causes[cause], feed is busiest))
+            message, evidence, culprit = _ACCOUNTS[cause](feed)
+            if costs.share(feed.contention) >= thresholds.MENTION and cause != "worker_startup":
+                evidence += " The workers also slow each step, by taking its cores."
+            finding = Finding(cause, costs.share(seconds), message, evidence.strip())
+            finding = replace(finding, fix=cure.fix, advice=cure.advice, speedup=cure.speedup)
+            yield pin(replace(finding, _edits=cure.edits), culprit)
+
+
+def repeated_stream(costs: Costs) -> Iterator[Finding]:
+    for feed in costs.feeds:
+        note, workers = feed.main, feed.main.workers
+        served = feed.tally.samples / max(1, feed.tally.passes)
+        if (
+            note.streamed
+            and workers > 1
+            and (note.repeated or served > 1.5 * (note.length or served))
+        ):
+            name = note.binding.name if note.binding and not note.binding.function else None
+            yield Finding(
+                "oversubscribed",
+                costs.share((feed.tally.wait + feed.tally.step) * (1 - 1 / workers)),
+                f"Each of the {workers} workers yields the whole IterableDataset.",
+                f"Every sample is repeated {workers} times an epoch.",
+                fix=f"{name}.num_workers = 1" if name and not note.persistent else None,
+                advice="Use one worker, or have __iter__ take only its worker's part, by "
+                "torch.utils.data.get_worker_info(). This changes training: an epoch then "
+                "holds each sample once.",
+            )
+
+
+def _item_compute(feed: Feed) -> Account:
+    sites = [site for site in feed.fetch_sites if feed.cause_of(site) == "item_compute"]
+    culprit = culprit_among(sites, lambda site: site.cpu)
+    site = culprit.site if culprit else None
+    if site and site.stage == stages.BATCH_TRANSFORM:
+        return "The batch transforms are slow.", "", culprit
+    if not sites:
+        return "Making batches is slow.", "Lines cannot be sampled here.", None
+    unit = "batch" if feed.main.kind == "iterable" else "item"
+    each = sum(site.cpu for site in sites) / max(1, _count(feed, unit))
+    cost = f"Each {unit} takes {format_seconds(each)} of CPU time."
+    return classics.about_compute(site) or "Making items keeps the CPU busy.", cost, culprit
+
+
+def _item_io(feed: Feed) -> Account:
+    sites = [site for site in feed.fetch_sites if site.stage == stages.ITEM]
+    culprit = culprit_among(sites, lambda site: site.blocked)
+    unit = "batch" if feed.main.kind == "iterable" else "item"
+    each = sum(site.blocked for site in sites) / max(1, _count(feed, unit))
+    message = classics.about_io(culprit.site if culprit else None, feed.main)
+    cost = f"Each {unit} is blocked for {format_seconds(each)}."
+    return message or "Making items waits for a disk or network.", cost, culprit
+
+
+def _batch_assembly(feed: Feed) -> Account:
+    idle = (stages.WORKER_WAIT, stages.WORKER_START)
+    sites = [
+        site
+        for site in feed.fetch_sites
+        if feed.cause_of(site) == "batch_assembly" and site.stage not in idle
+    ]
+    culprit = culprit_among(sites)
+    stage = max(
+        (stages.ITEM, stages.COLLATE, stages.HANDOVER),
+        key=lambda stage: sum(site.seconds for site in sites if site.stage == stage),
+    )
+    message = {
+        stages.ITEM: "Rows that are already in memory are fetched one by one, then stacked.",
+        stages.COLLATE: "Collating items into batches is slow.",
+        stages.HANDOVER: "Handing batches over from the workers is slow.",
+    }[stage]
+    each = feed.causes["batch_assembly"] / max(1, feed.tally.batches)
+    return message, f"It costs {format_seconds(each)} a batch.", culprit
+
+
+def _worker_startup(feed: Feed) -> Account:
+    each = format_seconds(feed.startup / max(1, feed.tally.passes))
+    evidence = f"Starting {plural(feed.main.workers, 'worker')} takes {each}"
+    if feed.tally.passes > 1 and not feed.main.persistent:
+        return (
+            "Workers are restarted for every pass.",
+            f"{evidence}, {feed.tally.passes} times.",
+            None,
+        )
+    return "Workers are slow to start.", f"{evidence}.", None
+
+
+def _oversubscribed(feed: Feed) -> Account:
+    cores = plural(feed.recording.machine.cores, "core")
+    evidence = f"Starting them took {format_seconds(feed.startup)} in all."
+    return f"{feed.main.workers} workers compete for {cores}.", evidence, None
+
+
+def _transfer(feed: Feed) -> Account:
+    sites = [site for site in feed.sites if site.stage in (stages.COPY, stages.BATCH_COPY)]
+    evidence = "" if feed.main.pinned else "The batches are not in pinned memory."
+    return "The GPU stands idle while each batch is copied to it.", evidence, culprit_among(sites)
+
+
+def _count(feed: Feed, unit: str) -> int:
+    return feed.tally.batches if unit == "batch" else feed.tally.samples
+
+
+_ACCOUNTS: dict[str, Callable[[Feed], Account]] = {
+    "item_compute": _item_compute,
+    "item_io": _item_io,
+    "batch_assembly": _batch_assembly,
+    "worker_startup": _worker_startup,
+    "oversubscribed": _oversubscribed,
+    "transfer": _transfer,
+}

@@ -1,0 +1,86 @@
+"""Writes a fix into the user's own source."""
+
+import ast
+import re
+
+from nbgpu._explain.finding import Edit
+from nbgpu._record.recording import Excerpt, Site
+from nbgpu._record.user_code import parse
+
+CACHED_READER = "read_once"
+
+
+def insert_after(excerpt: Excerpt, statements: list[tuple[int, str]]) -> Edit:
+    """Each `(line, statement)` goes below the assignment that ends on that line."""
+    lines = excerpt.source.split("\n")
+    begins = {
+        node.end_lineno: node.lineno
+        for node in ast.walk(parse(excerpt.source))
+        if isinstance(node, ast.Assign | ast.AnnAssign)
+    }
+    for line, statement in sorted(statements, key=lambda each: each[0])[::-1]:
+        end = line - excerpt.line + 1
+        first = lines[begins.get(end, end) - 1]
+        lines.insert(end, first[: len(first) - len(first.lstrip())] + statement)
+    return Edit(excerpt.source, "\n".join(lines))
+
+
+def cache_the_read(site: Site) -> Edit | None:
+    """Move the call that reads a file into a cached function, which every fold then shares."""
+    if not site.excerpt or not site.line:
+        return None
+    source, line = site.excerpt.source, site.line - site.excerpt.line + 1
+    tree = parse(source)
+    local = _local_names(tree)
+    calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and n.lineno == line]
+    reads = [n for n in calls if _is_read(n, local)]
+    if not reads or not isinstance(tree.body[0], ast.ClassDef | ast.FunctionDef):
+        return None
+    read = whole = reads[0]
+    # Take in what is chained on, as in `Image.open(path).convert("RGB")`, which does the decoding.
+    while chained := [
+        n
+        for n in calls
+        if isinstance(n.func, ast.Attribute)
+        and n.func.value is whole
+        and not any(_uses(part, local) for part in (*n.args, *n.keywords))
+    ]:
+        whole = chained[0]
+    varying = [
+        part for part in (*read.args, *(k.value for k in read.keywords)) if _uses(part, local)
+    ]
+    if not varying or any(isinstance(part, ast.Starred) for part in varying):
+        return None
+    names = ["path", *(f"option{number}" for number in range(1, len(varying)))]
+    body = _segment(source, whole)
+    arguments = [_segment(source, part) for part in varying]
+    call = f"{CACHED_READER}({', '.join(arguments)})"
+    lines = source.split("\n")
+    edited = "\n".join([*lines[: line - 1], "\n".join(lines[line - 1 :]).replace(body, call, 1)])
+    head, tail = _segment(source, read.func), body[len(_segment(source, read.func)) :]
+    for argument, name in zip(arguments, names, strict=True):
+        before, _, tail = tail.partition(argument)
+        head += before + name
+    reader = f"@nbgpu.cache\ndef {CACHED_READER}({', '.join(names)}):\n    return {head}{tail}"
+    return Edit(source, f"{reader}\n\n\n{edited}")
+
+
+def _is_read(call: ast.Call, local: set[str]) -> bool:
+    """A library's reader; the built-in `open` gives a handle, which cannot be kept."""
+    name = ast.unparse(call.func)
+    reads = re.fullmatch(r"[\w.]*(open|read|load|decode)\w*", name)
+    return bool(reads) and name != "open" and not _uses(call.func, local)
+
+
+def _local_names(tree: ast.AST) -> set[str]:
+    names = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    stored = (n for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return names | {node.id for node in stored}
+
+
+def _uses(node: ast.AST, names: set[str]) -> bool:
+    return any(isinstance(each, ast.Name) and each.id in names for each in ast.walk(node))
+
+
+def _segment(source: str, node: ast.AST) -> str:
+    return ast.get_source_segment(source, node) or ""

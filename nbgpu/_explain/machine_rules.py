@@ -1,0 +1,128 @@
+"""Rules for the GPU and for memory."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from nbgpu._explain import thresholds
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.finding import Finding
+from nbgpu._record.recording import Point
+from nbgpu._units import format_bytes, format_seconds
+
+
+def not_on_gpu(costs: Costs) -> Iterator[Finding]:
+    recording = costs.recording
+    share = costs.share(recording.training.step + recording.validation.step)
+    if recording.on_cuda or share < thresholds.MATTERS:
+        return
+    usable = [gpu for gpu in recording.gpus if gpu.visible and not gpu.problem]
+    problems = [gpu for gpu in recording.gpus if gpu.problem]
+    if usable:
+        message = f"The model runs on the CPU, while a {usable[0].name} stands idle."
+        advice = 'Move the model and each batch to it with .to("cuda").'
+    elif problems:
+        message = f"The {problems[0].name} cannot be used: {problems[0].problem}."
+        advice = "Install a build of torch for this GPU, or choose another GPU."
+    elif recording.gpus:
+        message = "CUDA_VISIBLE_DEVICES hides every GPU from this process."
+        advice = "Unset it and restart the kernel."
+    elif recording.machine.host:
+        message = f"This is a CPU runtime: {recording.machine.host} has attached no GPU."
+        advice = "Choose a GPU in the notebook's settings, and run it again."
+    else:
+        return
+    yield Finding("not_on_gpu", share, message, advice=advice)
+
+
+def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
+    """Only worth a word when the first GPU is full."""
+    recording = costs.recording
+    idle = [
+        gpu
+        for gpu in recording.gpus
+        if gpu.visible and not (gpu.used or gpu.problem) and (gpu.utilization or 0) < 0.05
+    ]
+    if idle and recording.ranks == 1 and (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU:
+        yield Finding(
+            "not_on_gpu",
+            costs.share(recording.training.step) / 2,
+            f"A second GPU is idle: GPU {idle[0].index}, a {idle[0].name}.",
+            advice="Train one fold on each GPU, or use both with DistributedDataParallel, which "
+            "changes training by doubling the batch.",
+        )
+
+
+def small_steps(costs: Costs) -> Iterator[Finding]:
+    recording, share = costs.recording, costs.share(costs.loop["small_steps"])
+    blocking = "blocking launches" in recording.debug_modes
+    if share >= 1 - thresholds.BUSY_GPU and not blocking:
+        step = recording.training.step / max(1, recording.training.batches)
+        yield Finding(
+            "small_steps",
+            share,
+            "The GPU is under-filled, not starved: each step gives it too little to do.",
+            f"A step takes {format_seconds(step)}, mostly in Python, launching small kernels.",
+            advice="Raise the batch size, which changes training, or cut the launches with "
+            'model = torch.compile(model, mode="reduce-overhead").',
+        )
+
+
+def throttled(costs: Costs) -> Iterator[Finding]:
+    for gpu in costs.recording.gpus:
+        # Cards in data centres sit at their power cap whenever they are full, by design.
+        reasons = [reason for reason in gpu.throttle_reasons if reason != "power cap"]
+        if gpu.used and reasons and (gpu.throttled or 0) >= thresholds.THROTTLED:
+            yield Finding(
+                "throttled",
+                (gpu.throttled or 0) * (gpu.utilization or 1),
+                f"GPU {gpu.index} is slowed by {' and '.join(gpu.throttle_reasons)}.",
+                f"Its clock was lowered for {gpu.throttled:.0%} of the time.",
+                advice="Check its cooling and power supply; on a hosted notebook, restart to "
+                "get another machine.",
+            )
+
+
+def memory_pressure(costs: Costs) -> Iterator[Finding]:
+    """Its share is the time that the kernel counts as stalled; a leak costs little at first."""
+    recording, points = costs.recording, costs.recording.points
+    stalled = recording.mean_level("memory_stall") or 0.0
+    swap, shm = _levels(points, "swap"), _levels(points, "shm")
+    shm_total = recording.machine.shm_total or 0
+    filling = any("cache" in note.fixes for note in recording.loaders) or recording.one_off_seconds
+    if swap and max(swap) - swap[0] > thresholds.SWAP_GROWTH:
+        message = f"The machine is swapping: {format_bytes(max(swap))} of swap is in use."
+        advice = "Use fewer workers, and keep big lists as NumPy arrays, which workers share."
+    elif stalled >= thresholds.MATTERS:
+        message = f"RAM is short: work stalls for memory {stalled:.0%} of the time."
+        advice = "Use fewer workers, and free what the notebook no longer needs."
+    elif shm and max(shm) > thresholds.FULL_SHARED_MEMORY * shm_total > 0:
+        message = f"Shared memory is nearly full ({format_bytes(shm_total)}): workers may crash."
+        advice = "Use fewer workers or a lower prefetch_factor, or enlarge /dev/shm."
+    elif not filling and (leak := _leak(points)):
+        message = leak
+        advice = (
+            "Something kept at each step holds its tensors or graph: "
+            "write total += loss.item(), and detach what goes into lists."
+        )
+    else:
+        return
+    yield Finding("memory_pressure", stalled, message, advice=f"{advice} Training stays the same.")
+
+
+def _leak(points: list[Point]) -> str | None:
+    running = [point for point in points if point.batches]
+    if len(running) < 6 or running[-1].time - running[0].time < thresholds.GROWTH_SECONDS:
+        return None
+    for level, name in (("allocated", "GPU memory"), ("process", "RAM use")):
+        if levels := _levels(running, level):
+            marks = [levels[fifth * (len(levels) - 1) // 5] for fifth in range(6)]
+            growth = marks[-1] - marks[0]
+            steady = all(after - before > growth / 25 for before, after in pairwise(marks))
+            if steady and growth > thresholds.STEADY_GROWTH:
+                seconds = format_seconds(running[-1].time - running[0].time)
+                return f"{name} keeps growing: by {format_bytes(growth)} in {seconds}."
+    return None
+
+
+def _levels(points: list[Point], name: str) -> list[float]:
+    return [point.levels[name] for point in points if name in point.levels]

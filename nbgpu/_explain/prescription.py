@@ -1,0 +1,192 @@
+"""The fix for a run's slow loaders: which one, as what code, and for what gain."""
+
+import math
+from dataclasses import dataclass, field
+
+from nbgpu._explain import classics, edits, thresholds
+from nbgpu._explain.costs import Costs, Feed, seconds_in
+from nbgpu._explain.finding import Edit
+from nbgpu._feed.budget import room_for_data
+from nbgpu._feed.choose import Fix, Situation, choose_fix
+from nbgpu._record.lines import stages
+from nbgpu._record.recording import Excerpt, Recording, Site
+from nbgpu._units import format_bytes
+
+_AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
+_WHAT_IT_DOES: dict[Fix | None, str] = {
+    "preload": "Reads the data once and keeps it in {memory}",
+    "cache": "The data does not fit in {memory}, so this keeps what fits in RAM as training goes",
+    "tune": "Tries worker settings for a few seconds, and keeps the best for these {cores} cores",
+    "prefetch": "Fetches and copies the next batch while the GPU works on this one",
+}
+
+
+@dataclass
+class Prescription:
+    advice: str
+    fix: str | None = None
+    speedup: float | None = None
+    edits: list[Edit] = field(default_factory=list)
+
+
+def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescription:
+    """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
+    room = _Room(costs.recording)
+    chosen: list[tuple[Feed, Fix]] = []
+    for feed in sorted(feeds, key=lambda feed: -feed.seconds):
+        if fix := choose_fix(_situation(feed, room)):
+            chosen.append((feed, fix))
+            room.device -= (_size(feed) or 0) if fix == "preload" else 0
+    if not chosen:
+        return Prescription("No safe fix applies: make the work itself cheaper, or do it offline.")
+    named = [(feed, fix) for feed, fix in chosen if _can_edit(feed)]
+    result = Prescription(_advice(costs, named or chosen, _Room(costs.recording)))
+    if not named:
+        result.advice = (
+            f"Wrap the loader in nbgpu.{chosen[0][1]}() where it is built. {result.advice}"
+        )
+        return result
+    _write_code(result, named)
+    savings = [_saving(feed, fix, room) for feed, fix in named]
+    if savings[0] is not None:
+        saved = sum(each or 0 for each in savings) + (copies if named[0][1] == "preload" else 0)
+        result.speedup = costs.seconds / max(costs.seconds - saved, costs.seconds / 1000)
+    return result
+
+
+class _Room:
+    """The bytes that a fix may take."""
+
+    def __init__(self, recording: Recording) -> None:
+        machine = recording.machine
+        self.ram: float = room_for_data(machine.ram_free, machine.ram_total)
+        self.device, self.total, self.name = self.ram, machine.ram_total, "RAM"
+        gpu = next((gpu for gpu in recording.gpus if gpu.used), None)
+        if gpu and gpu.memory_total:
+            self.total, self.name = gpu.memory_total, "GPU memory"
+            self.device = room_for_data(self.total - (gpu.memory_peak or 0), self.total)
+
+
+def _situation(feed: Feed, room: _Room) -> Situation:
+    note, recording, causes = feed.main, feed.recording, feed.causes
+    items = causes["item_compute"] + causes["item_io"]
+    spare_cores = recording.machine.cores - (1 if recording.on_cuda else recording.torch_threads)
+    workers_wrong = (
+        causes["worker_startup"] + causes["oversubscribed"] + causes["item_io"] > feed.seconds / 3
+        or (items > feed.seconds / 3 and note.workers < spare_cores)
+        or (note.workers > 0 and causes["batch_assembly"] > feed.seconds / 2)
+    )
+    return Situation(
+        nbytes=_size(feed),
+        device_room=room.device,
+        ram_room=room.ram,
+        items_matter=items > feed.seconds / 3,
+        workers_wrong=workers_wrong and note.kind != "iterable" and not note.streamed,
+        on_cuda=recording.on_cuda,
+        applied=frozenset(note.fixes),
+    )
+
+
+def _size(feed: Feed) -> float | None:
+    """The data as it is served. Images are stored in a quarter of that, so it errs high."""
+    if any(note.streamed or note.kind == "iterable" for note in feed.notes):
+        return None
+    if any(map(classics.decodes_whole_file, feed.fetch_sites)) and _is_random(feed):
+        return None  # what would be kept is the whole recordings, whose size was not seen
+    sizes = [(note.sample_bytes or 0) * (note.length or 0) for note in feed.notes]
+    # Folds come one after another; fastai's two loaders are there at once.
+    return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
+
+
+def _is_random(feed: Feed) -> bool:
+    augments = any(_AUGMENTERS.intersection(site.libraries) for site in feed.fetch_sites)
+    return augments or any(note.random for note in feed.notes)
+
+
+def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
+    """The seconds that a fix would have saved, where that can be known."""
+    if fix not in ("preload", "cache"):
+        return None
+    sites = feed.fetch_sites
+    kept = seconds_in(sites, stages.BATCH_TRANSFORM)
+    kept += sum(site.seconds for site in sites if site.stage == stages.COLLATE and site.line)
+    if _is_random(feed):
+        # Reading files goes. Whether other work lies before the first draw, and goes too, is
+        # not seen from outside, so there is an estimate only where reading is nearly all.
+        other = sum(s.seconds for s in sites if s.stage == stages.ITEM and not _reads_file(s))
+        if other > 0.2 * seconds_in(sites, stages.ITEM):
+            return None
+        kept += other
+    if fix == "cache":
+        held = min(1.0, room.ram / (_size(feed) or 1))
+        return max(0.0, held * (feed.causes["item_compute"] + feed.causes["item_io"] - kept))
+    kept += feed.tally.batches * thresholds.RESIDENT_BATCH
+    if not feed.recording.on_cuda:
+        kept += feed.tally.samples * (feed.main.sample_bytes or 0) / thresholds.RESIDENT_CPU_RATE
+    return max(0.0, feed.seconds - kept)
+
+
+def _reads_file(site: Site) -> bool:
+    return site.excerpt is not None or site.blocked > site.cpu
+
+
+def _advice(costs: Costs, chosen: list[tuple[Feed, Fix]], room: _Room) -> str:
+    feed, fix = chosen[0]
+    words = _WHAT_IT_DOES[fix].format(memory=room.name, cores=costs.recording.machine.cores)
+    if fix == "preload":
+        size = sum(_size(each) or 0 for each, its_fix in chosen if its_fix == "preload")
+        words += f": {'about' if _is_random(feed) else 'at most'} {format_bytes(size)}"
+        words += f" of {format_bytes(room.total)}. It pays back in epoch {_payback(feed)}"
+    elif fix == "cache":
+        size = _size(feed) or 0
+        words += f": up to {format_bytes(min(size, room.ram))} of the {format_bytes(size)}"
+        words += ". It pays back in epoch 2"
+    else:
+        words += ". It needs memory for a few batches"
+    if fix == "tune":
+        return f"{words}. The samples stay the same; random augmentation gets other draws."
+    fresh = ", and augmentation stays fresh" if _is_random(feed) and fix != "prefetch" else ""
+    return f"{words}. Training stays the same{fresh}."
+
+
+def _payback(feed: Feed) -> int:
+    """The epoch by whose end the loading has been won back."""
+    lost_per_item = feed.seconds / max(1, feed.tally.samples)
+    loading_per_item = feed.item_seconds / feed.recording.machine.cores
+    return min(99, math.floor(1.5 * loading_per_item / max(lost_per_item, 1e-9)) + 1)
+
+
+def _can_edit(feed: Feed) -> bool:
+    binding = feed.main.binding
+    return bool(binding and (binding.excerpt or not binding.function))
+
+
+def _write_code(result: Prescription, chosen: list[tuple[Feed, Fix]]) -> None:
+    """The lines alone for variables that stay; edited source for those that are built anew."""
+    lines: list[str] = []
+    inserts: dict[tuple[str, int], list[tuple[int, str]]] = {}
+    rebuilt = False
+    bindings = [(feed.main.binding, feed, fix) for feed, fix in chosen if feed.main.binding]
+    for binding, feed, fix in bindings:
+        own = [f"{binding.name} = nbgpu.{fix}({binding.name})"]
+        own += [f"{binding.learner}.dls = {binding.name}"] if binding.learner else []
+        if binding.excerpt and binding.line:
+            key = binding.excerpt.source, binding.excerpt.line
+            inserts.setdefault(key, []).extend((binding.line, line) for line in own)
+        if binding.function or (binding.excerpt and _builds(feed) > 1):
+            rebuilt = True
+        else:
+            lines += own
+    result.edits = [edits.insert_after(Excerpt(*key), each) for key, each in inserts.items()]
+    if rebuilt and chosen[0][1] in ("preload", "cache"):
+        reads = (edits.cache_the_read(site) for site in chosen[0][0].fetch_sites)
+        if shared := next(filter(None, reads), None):
+            result.edits.insert(0, shared)
+            result.advice += f" {edits.CACHED_READER} keeps the files in RAM for every fold."
+    imports = [] if bindings[0][0].imported else ["import nbgpu"]
+    code = ["\n".join(imports + lines)] + [edit.new for edit in result.edits if rebuilt]
+    result.fix = "\n\n\n".join(filter(None, code))
+
+
+def _builds(feed: Feed) -> float:
+    return sum(note.built for note in feed.notes) / (2 if feed.main.kind == "fastai" else 1)

@@ -1,0 +1,27 @@
+"""Every threshold that the rules use. Shares are of the run's time unless they say otherwise."""
+
+# A run is judged once it has this much time, and either enough steps or ten seconds.
+MIN_SECONDS = 0.5
+MIN_STEPS = 10
+LONG_SECONDS = 10.0
+
+MATTERS = 0.15  # a cost below this is not worth the user's attention
+MENTION = 0.10  # but a part of a cost that matters is listed from this size
+LOADER_MATTERS = 0.03  # a loader that costs less is left out of a fix
+VALIDATION = 0.30
+LINE = 0.15  # of a cause: a line that holds less does not explain it
+
+CHEAP_ITEM = 40e-6  # seconds: below this an item is a lookup, and the cost is Python's loop
+WORKERS_PER_CORE = 2  # more than this, and they get in each other's way
+STEP_JITTER = 1.15  # an undisturbed loop's mean step over its quick ones
+
+BUSY_GPU = 0.75  # utilization from which a GPU counts as filled
+THROTTLED = 0.5  # of the time
+FULL_SHARED_MEMORY = 0.9  # of its size
+SWAP_GROWTH = 200e6  # bytes
+STEADY_GROWTH = 200e6  # bytes, over at least GROWTH_SECONDS, some of it in every fifth of the run
+GROWTH_SECONDS = 2.0
+
+# What a resident loader still costs, from `python -m benchmarks.preload_loader`.
+RESIDENT_BATCH = 40e-6  # seconds
+RESIDENT_CPU_RATE = 3e9  # bytes a second

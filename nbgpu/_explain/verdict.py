@@ -1,0 +1,44 @@
+"""Runs every rule, and ranks what they find."""
+
+from nbgpu._explain import data_rules, loop_rules, machine_rules, thresholds
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.finding import Finding
+from nbgpu._record.recording import Recording
+
+RULES = (
+    data_rules.slow_loaders,
+    data_rules.repeated_stream,
+    loop_rules.loop_overhead,
+    loop_rules.host_sync,
+    loop_rules.debug_mode,
+    loop_rules.validation,
+    loop_rules.too_many_threads,
+    loop_rules.straggler,
+    machine_rules.not_on_gpu,
+    machine_rules.small_steps,
+    machine_rules.throttled,
+    machine_rules.memory_pressure,
+)
+
+
+def explain(recording: Recording) -> list[Finding]:
+    """The findings, largest first; none for a run that is too short to judge."""
+    costs = Costs(recording)
+    enough = recording.training.batches >= thresholds.MIN_STEPS
+    if not (enough or (recording.loaders and costs.seconds >= thresholds.LONG_SECONDS)):
+        return []
+    if recording.seconds < thresholds.MIN_SECONDS:
+        return []
+    findings = [finding for rule in RULES for finding in rule(costs)]
+    findings = findings or [_healthy(costs), *machine_rules.idle_second_gpu(costs)]
+    return sorted(findings, key=lambda finding: -finding.share)
+
+
+def _healthy(costs: Costs) -> Finding:
+    recording = costs.recording
+    return Finding(
+        "compute_bound",
+        costs.share(recording.training.step + recording.validation.step),
+        "The model's own work is the limit.",
+        f"Loading data costs {costs.share(costs.data):.0%} of the time.",
+    )
