@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,16 @@ def fashion_mnist():
     if not FASHION_MNIST.is_dir():
         missing("Debian's dataset-fashion-mnist is not installed")
     return FASHION_MNIST
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    """JupyterLab and a browser: see tests/lab.py."""
+    from tests.lab import running_lab
+
+    names = (os.environ.get("NBGPU_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    chromium = next(filter(None, map(shutil.which, names)), None)
+    if not chromium:
+        missing("Chromium is not on the PATH; NBGPU_CHROMIUM can name it")
+    with running_lab(tmp_path_factory.mktemp("lab"), chromium) as running:
+        yield running

@@ -1,0 +1,77 @@
+"""Running one cell, or every cell, under a watch."""
+
+import ast
+from typing import Any
+
+from nbgpu._run.watch import Watch
+
+
+def run_cell(shell: Any, cell: str, watch: Watch) -> Any:
+    """Run a `%%gpu` cell's body as the shell would, and give its last expression's value.
+
+    `shell.run_cell` would swallow errors, and "Run All" would carry on past them.
+    """
+    __tracebackhide__ = True
+    # Lines are numbered as in the cell, where the magic is the first and blank ones count.
+    blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
+    source = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
+    file = shell.compile.cache(source, _cell_number(shell))
+    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+    value = None
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        rest_of_line = source.split("\n")[(last.end_lineno or 1) - 1].encode()[
+            last.end_col_offset :
+        ]
+        if not rest_of_line.strip().startswith(b";"):
+            tree.body.pop()
+            value = shell.compile(ast.Expression(last.value), file, "eval")
+    body = shell.compile(tree, file, "exec")
+    with watch:
+        exec(body, shell.user_global_ns, shell.user_ns)
+        return eval(value, shell.user_global_ns, shell.user_ns) if value else None
+    return None  # a trial ended
+
+
+def _cell_number(shell: Any) -> int:
+    # IPython versions differ on whether `execution_count` has moved on by now.
+    return len(shell.history_manager.input_hist_raw) - 1
+
+
+class EveryCell:
+    """`%gpu on`."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._show: bool | str = False
+        self._watch: Watch | None = None
+        self._depth = 0  # magics such as %%capture run cells within cells
+        self._events = {"pre_run_cell": self._begin, "post_run_cell": self._end}
+
+    def turn_on(self, show: bool | str) -> None:
+        if not self._show:
+            for event, callback in self._events.items():
+                self._shell.events.register(event, callback)
+        self._show = show
+
+    def turn_off(self) -> None:
+        if self._show:
+            for event, callback in self._events.items():
+                self._shell.events.unregister(event, callback)
+        self._show, self._depth = False, 0
+        self._close(None)
+
+    def _begin(self, info: Any) -> None:
+        self._depth += 1
+        if self._depth == 1 and not info.raw_cell.lstrip().startswith("%%gpu"):
+            self._watch = Watch(None, self._show, None, lazy=True)
+            self._watch.__enter__()
+
+    def _end(self, result: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        if not self._depth:
+            self._close(result.error_in_exec if result else None)
+
+    def _close(self, error: BaseException | None) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.__exit__(type(error) if error else None, error, None)

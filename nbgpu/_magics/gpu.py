@@ -1,0 +1,127 @@
+"""The magic's commands."""
+
+import argparse
+import shlex
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from nbgpu._errors import NbgpuError
+from nbgpu._magics.cells import EveryCell, run_cell
+from nbgpu._magics.fix import fixed_cell
+from nbgpu._run import Run, compare, runs, watch
+from nbgpu._show.hosts import WAYS
+from nbgpu._show.machine import machine_text
+
+USAGE = """\
+%%gpu [name] [--seconds N] [--show widget|picture|text]   watch this cell
+%gpu on [--show ...], %gpu off                            watch every cell
+%gpu                                                      describe this machine
+%gpu report [name]                                        show a run again
+%gpu compare [names]                                      show runs side by side
+%gpu fix [name]                                           write a run's fix into a new cell
+%gpu load [name or path]                                  put a dataset on the GPU"""
+
+
+class _Refusal(UsageError, NbgpuError):
+    """IPython shows a UsageError without a traceback."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _Refusal(f"{message}. Usage:\n{USAGE}")
+
+    def read(self, line: str) -> argparse.Namespace:
+        try:
+            words = shlex.split(line)
+        except ValueError:  # a name with an apostrophe
+            words = line.split()
+        return self.parse_intermixed_args(words)
+
+
+def _parser(*options: str) -> _Parser:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    known: dict[str, dict[str, Any]] = {
+        "names": {"nargs": "*"},
+        "--seconds": {"type": float},
+        "--show": {"choices": WAYS, "default": True},
+    }
+    for option in options:
+        parser.add_argument(option, **known[option])
+    return parser
+
+
+@magics_class
+class GpuMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.every_cell = EveryCell(shell)
+        self._shell = shell
+
+    @no_var_expand
+    @line_cell_magic
+    def gpu(self, line: str, cell: str | None = None) -> Any:
+        __tracebackhide__ = True
+        if cell is not None:
+            options = _parser("names", "--seconds", "--show").read(line)
+            name = " ".join(options.names) or None
+            return run_cell(
+                self._shell, cell, watch(name, show=options.show, seconds=options.seconds)
+            )
+        command, _, rest = line.strip().partition(" ")
+        match command:
+            case "":
+                print(machine_text())
+            case "on":
+                self.every_cell.turn_on(_parser("--show").read(rest).show)
+            case "off":
+                _parser().read(rest)
+                self.every_cell.turn_off()
+            case "report":
+                display(_find(" ".join(_parser("names").read(rest).names)))
+            case "compare":
+                display(compare(*_pair(_parser("names").read(rest).names)))
+            case "fix":
+                run = _find(" ".join(_parser("names").read(rest).names))
+                self._write_fix(run)
+            case "load":
+                from nbgpu._magics.picker import pick
+
+                pick(self._shell, rest.strip())
+            case _:
+                raise _Refusal(f"%gpu has no command {command!r}. Usage:\n{USAGE}")
+        return None
+
+    gpu.__doc__ = f"See why the GPU is idle.\n\n{USAGE}"
+
+    def _write_fix(self, run: Run) -> None:
+        findings = run.findings
+        if finding := next((each for each in findings if each.fix), None):
+            self._shell.set_next_input(fixed_cell(self._shell, finding), replace=False)
+        elif not findings:
+            print("That run was too short to judge, so there is no fix.")
+        else:
+            print(f"There is no code to write. {findings[0].message} {findings[0].advice or ''}")
+
+
+def _find(name: str) -> Run:
+    """The latest run, or the latest of that name."""
+    if not runs:
+        raise _Refusal("Nothing has been watched yet. Put %%gpu on a training cell's first line.")
+    for run in reversed(runs):
+        if not name or run.name == name:
+            return run
+    names = ", ".join(sorted({repr(run.name) for run in runs if run.name})) or "none"
+    raise _Refusal(f"No run is named {name!r}. Named runs: {names}. Name one with %%gpu name.")
+
+
+def _pair(names: list[str]) -> list[Run]:
+    """The named runs; one name is compared with the latest run, and none means the last two."""
+    chosen = [_find(name) for name in names]
+    if len(chosen) == 1 and chosen[0] is not runs[-1]:
+        return [*chosen, runs[-1]]
+    if len(chosen) < 2 and len(runs) < 2:
+        raise _Refusal("Comparing takes two runs. Watch the cell before a change, and after it.")
+    return chosen if len(chosen) > 1 else runs[-2:]

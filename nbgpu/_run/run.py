@@ -1,0 +1,139 @@
+"""A run's figures, verdict and views."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nbgpu._errors import NbgpuError
+from nbgpu._explain import Finding, explain
+from nbgpu._record.recording import Gpu, Recording
+from nbgpu._run import files
+from nbgpu._show import markup, plain
+from nbgpu._show.chart import describe_chart
+from nbgpu._show.comparison import Comparison, Entry
+from nbgpu._show.displays import bundle
+from nbgpu._show.report import describe_run
+
+
+class Run:
+    """What a watch measured. While the watch lasts, its figures are those so far.
+
+    What was not measured is None. Runs come from `watch`, `runs` and `load_run`.
+    """
+
+    __module__ = "nbgpu"
+
+    def __init__(self, read: Callable[[], Recording]) -> None:
+        self._read = read
+        self._findings: list[Finding] | None = None
+
+    @classmethod
+    def _of(cls, recording: Recording, findings: list[Finding] | None = None) -> "Run":
+        run = cls(lambda: recording)
+        run._findings = findings
+        return run
+
+    def _close(self, recording: Recording) -> None:
+        self._read = lambda: recording
+
+    @property
+    def name(self) -> str | None:
+        return self._read().name
+
+    @property
+    def steps(self) -> int:
+        """Training batches; validation is not counted."""
+        return self._read().training.batches
+
+    @property
+    def samples(self) -> int:
+        """The samples in those batches."""
+        return self._read().training.samples
+
+    @property
+    def seconds(self) -> float:
+        return self._read().seconds
+
+    @property
+    def samples_per_second(self) -> float | None:
+        return self._read().samples_per_second
+
+    @property
+    def data_wait(self) -> float | None:
+        """The share of the time, from 0 to 1, that was lost to fetching batches."""
+        return self._read().data_wait
+
+    @property
+    def gpu_utilization(self) -> float | None:
+        """From 0 to 1: the mean over the GPUs that the run used."""
+        return self._read().gpu_utilization
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """Every card, used or not."""
+        return self._read().gpus
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The causes, largest first. Empty if the run was too short to judge."""
+        return explain(self._read()) if self._findings is None else list(self._findings)
+
+    def summary(self) -> dict[str, str | float | None]:
+        """The main figures as a flat dict, for loggers."""
+        run = Run._of(self._read(), self._findings)  # one moment, even of a live run
+        figures = "name steps samples seconds samples_per_second data_wait gpu_utilization"
+        return {name: getattr(run, name) for name in figures.split()} | {
+            "cause": next((finding.cause for finding in run.findings), None)
+        }
+
+    def plot(self) -> Any:
+        """The chart as a plotly `Figure`."""
+        from nbgpu._show.figure import make_figure
+
+        return make_figure(describe_chart(self._read()))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write `.json` for `load_run`, or `.html`: one page to share, which loads nothing."""
+        path = Path(path).expanduser()
+        match path.suffix.lower():
+            case ".json":
+                text = files.to_json(self._read(), self.findings)
+            case ".html" | ".htm":
+                text = markup.page(self.name or "nbgpu run", self._repr_html_())
+            case _:
+                raise NbgpuError(f"Cannot tell a format from {str(path)!r}. Use .json or .html.")
+        files.write(path, text)
+        return path
+
+    def __repr__(self) -> str:
+        return plain.report_text(describe_run(self._read(), self.findings))
+
+    def _repr_html_(self) -> str:
+        return bundle(self._read(), self.findings)["text/html"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run._of, (self._read(), self._findings)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """A run that was saved as `.json`."""
+    return Run._of(*files.read(Path(path).expanduser()))
+
+
+def compare(*runs: Run) -> Comparison:
+    """Runs side by side: time, throughput, wait, and predicted against actual gain."""
+    if len(runs) < 2 or not all(isinstance(run, Run) for run in runs):
+        given = ", ".join(type(run).__name__ for run in runs) or "nothing"
+        raise NbgpuError(
+            f"compare needs two or more runs, and was given {given}. "
+            "Try nbgpu.compare(*nbgpu.runs[-2:])."
+        )
+    names = [run.name for run in runs]
+    entries = []
+    for number, run in enumerate(runs, start=1):
+        unique = run.name and names.count(run.name) == 1
+        label = str(run.name) if unique else f"{run.name or 'run'} {number}"
+        predicted = next((finding.speedup for finding in run.findings if finding.fix), None)
+        entries.append(Entry(label, run._read(), predicted))
+    return Comparison(entries)

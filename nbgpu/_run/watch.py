@@ -1,0 +1,170 @@
+"""Watching a block of code."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TypeVar
+
+from nbgpu._errors import NbgpuError
+from nbgpu._explain import explain
+from nbgpu._record.hooks import Tracked
+from nbgpu._record.recorder import Recorder, TrialOver
+from nbgpu._run.run import Run
+from nbgpu._show.displays import DISPLAYS, Display, warm_up
+from nbgpu._show.hosts import choose_way
+
+Batch = TypeVar("Batch")
+
+MAX_RUNS = 50
+DRAWING_SHARE = 0.008  # of the run's time, at most
+
+runs: list[Run] = []
+"""The latest finished runs, oldest first."""
+
+_active: list["Watch"] = []  # outermost first
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_active.clear)
+
+
+def watch(
+    name: str | None = None, *, show: bool | str = True, seconds: float | None = None
+) -> "Watch":
+    """Measure the training inside a `with` block, which gives a `Run`.
+
+    Args:
+        name: What reports and comparisons call the run.
+        show: False draws nothing; "widget", "picture" or "text" overrides the host's way.
+        seconds: Leave the block at the first batch after this long, as a trial.
+    """
+    return Watch(name, show, seconds)
+
+
+def track(iterable: Iterable[Batch]) -> Tracked[Batch]:
+    """Let a watch see a loop that has no DataLoader: `for batch in track(batches)`."""
+    if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+        raise NbgpuError(
+            f"track needs what the loop iterates over, and was given {type(iterable).__name__}. "
+            "Write: for batch in nbgpu.track(batches)"
+        )
+    return Tracked(iterable)
+
+
+def declare(role: str | None) -> None:
+    """Pass on a framework's word on whether the next passes are training or validation."""
+    for each in _on_this_thread():
+        each._recorder.declared = role
+
+
+def _on_this_thread() -> list["Watch"]:
+    return [each for each in _active if each._thread is threading.current_thread()]
+
+
+class Watch:
+    """Watches may nest. Each measures for itself, and only the outermost one draws.
+
+    A `lazy` watch leaves no trace unless a loader is used.
+    """
+
+    def __init__(
+        self, name: str | None, show: bool | str, seconds: float | None, *, lazy: bool = False
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise NbgpuError(
+                f"A run's name is text, not {type(name).__name__}. watch finds loaders and models "
+                "by itself: put the training loop inside `with nbgpu.watch():`."
+            )
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise NbgpuError(f"seconds must be a positive number, not {seconds!r}.")
+        self._name, self._seconds, self._lazy = name, seconds, lazy
+        self._way = choose_way(show)
+        self._drawing = threading.Lock()
+
+    def __enter__(self) -> Run:
+        if self in _active:
+            raise NbgpuError("This watch is already running. Call nbgpu.watch() for another.")
+        self._thread = threading.current_thread()
+        outer = _on_this_thread()
+        self._listed = self._name is not None or not outer
+        self._draws = self._way is not None and not any(each._draws for each in outer)
+        self._display: Display | None = None
+        self._next_draw = 0.0
+        self._recorder = Recorder(self._name, limit=self._seconds, on_tick=self._draw)
+        self._run = Run(self._recorder.snapshot)
+        if self._draws and not self._lazy:
+            self._open_display()
+        self._recorder.start()
+        try:
+            _active.append(self)
+            self._draw()
+        except BaseException as interrupt:
+            self.__exit__(type(interrupt), interrupt, None)
+            raise
+        return self._run
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        ours = isinstance(error, TrialOver) and error.args[0] is self._recorder
+        if self not in _active:  # a forked child leaves its parent's block
+            return False
+        _active.remove(self)
+        recording = self._recorder.stop(_outcome(error))
+        self._run._close(recording)
+        if self._listed and (recording.loaders or not self._lazy):
+            runs.append(self._run)
+            del runs[:-MAX_RUNS]
+        try:
+            self._run._findings = []
+            self._run._findings = explain(recording)
+        except Exception as failure:
+            self._recorder.warn(failure)
+        try:
+            if self._display:
+                self._display.finish(recording, self._run.findings)
+        except Exception as failure:
+            self._recorder.warn(failure)
+        return ours
+
+    def _open_display(self) -> None:
+        assert self._way
+        try:
+            warm_up(self._way)
+            self._display = DISPLAYS[self._way]()
+        except Exception as error:
+            self._recorder.warn(error)
+            self._way = "picture" if self._way == "widget" else "text"
+            self._display = DISPLAYS[self._way]()
+
+    def _draw(self) -> None:
+        if not self._draws or time.monotonic() < self._next_draw:
+            return
+        if self._display is None:
+            if not self._recorder.saw_loader or threading.current_thread() is not self._thread:
+                return
+            self._open_display()
+        if self._display and self._drawing.acquire(blocking=False):
+            began = time.thread_time()
+            try:
+                recording = self._recorder.snapshot()
+                self._display.update(recording, explain(recording))
+                cost = time.thread_time() - began
+                pause = max(self._display.pause(recording.seconds), min(2.0, cost / DRAWING_SHARE))
+                self._next_draw = time.monotonic() + (pause if recording.points else 0)
+            except Exception as error:
+                self._next_draw = time.monotonic() + 5
+                self._recorder.warn(error)
+            finally:
+                self._drawing.release()
+
+
+def _outcome(error: BaseException | None) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    if isinstance(error, TrialOver):
+        return "trial"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

@@ -1,0 +1,156 @@
+"""What the chart shows, whichever way it is drawn."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from nbgpu._record.recording import Point, Recording
+from nbgpu._units import format_bytes, format_count
+
+# After Okabe and Ito's palette for colour-blind readers, at a lightness that has contrast on
+# both white and near-black. Lines in one panel also differ in dash or fill.
+BLUE, ORANGE, GREEN, PURPLE, GREY = "#2b8cd6", "#d97400", "#00996f", "#c4679c", "#7b7f87"
+DASHES = ("solid", "dash", "dashdot", "dot")
+MAX_EPOCH_MARKS = 30
+
+Ticks = list[tuple[float, str]]
+_PERCENT: Ticks = [(0, "0"), (0.5, "50%"), (1, "100%")]
+_TIME_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200)
+
+
+@dataclass
+class Series:
+    label: str
+    color: str
+    values: list[float | None]  # None where nothing was measured
+    dash: str = "solid"
+    filled: bool = False
+
+
+@dataclass
+class Panel:
+    series: list[Series]
+    ticks: Ticks  # the last one is the top
+
+    @property
+    def top(self) -> float:
+        return self.ticks[-1][0]
+
+
+@dataclass
+class Chart:
+    """Three panels over one time axis: shares of the time, throughput, and memory."""
+
+    times: list[float]
+    span: float
+    time_ticks: Ticks
+    panels: list[Panel]
+    epochs: list[float] = field(default_factory=list)  # when each after the first began
+    validations: list[tuple[float, float]] = field(default_factory=list)
+
+
+def describe_chart(recording: Recording) -> Chart:
+    points = recording.points
+    span, time_ticks = _time_axis(recording.seconds, grow=recording.outcome == "running")
+    wait, throughput = _rates(recording)
+    top = _round_up(max((rate or 0 for rate in throughput), default=0))
+    shares = [
+        Series("Data wait", ORANGE, wait, filled=True),
+        *_gpu_series(recording, "utilization"),
+        Series("CPU", GREY, _levels(points, "cpu"), dash="dot"),
+    ]
+    panels = [
+        Panel(shares, _PERCENT),
+        Panel([Series("Samples/s", GREEN, throughput, filled=True)], [(0, "0"), (top, _si(top))]),
+        Panel([*_gpu_series(recording, "memory"), *_host_memory(recording)], _PERCENT[::2]),
+    ]
+    for series in (series for panel in panels for series in panel.series):
+        series.values[:0] = series.values[:1]  # the first point speaks for the time before it
+    times = [0.0, *(round(point.time, 3) for point in points)] if points else []
+    chart = Chart(times, span, time_ticks, panels)
+    # The recording keeps only some spans of a run with very many, so those go unmarked.
+    if recording.training.passes <= MAX_EPOCH_MARKS:
+        chart.epochs = [each.start for each in recording.spans if not each.validation][1:]
+    if recording.validation.passes <= 3 * MAX_EPOCH_MARKS:
+        chart.validations = [(each.start, each.end) for each in recording.spans if each.validation]
+    return chart
+
+
+def _rates(recording: Recording) -> tuple[list[float | None], list[float | None]]:
+    """Wait share and throughput, over a trailing window that holds several batches."""
+    if not recording.loaders or not recording.points:
+        return [None] * len(recording.points), [None] * len(recording.points)
+    points = [Point(0.0, 0.0, 0, 0), *recording.points]
+    times = [point.time for point in points]
+    per_batch = times[-1] / max(1, points[-1].batches)
+    window = max(0.2, times[-1] / 100, min(6 * per_batch, times[-1] / 5))
+    waits: list[float | None] = []
+    throughputs: list[float | None] = []
+    for point in recording.points:
+        earlier = points[max(0, bisect_right(times, point.time - window) - 1)]
+        seconds = max(point.time - earlier.time, 1e-9)
+        waits.append(round(min(1.0, max(0.0, (point.wait - earlier.wait) / seconds)), 3))
+        throughputs.append(round((point.samples - earlier.samples) / seconds, 2))
+    return waits, throughputs
+
+
+def _gpu_series(recording: Recording, metric: str) -> list[Series]:
+    cards = [gpu for gpu in recording.gpus if gpu.visible or gpu.used]
+    series = []
+    for position, gpu in enumerate(cards):
+        name = "GPU" if len(cards) == 1 else f"GPU {gpu.index}"
+        capacity = gpu.memory_total if metric == "memory" else 1
+        values = _levels(recording.points, f"gpu{gpu.index}.{metric}", capacity)
+        if any(value is not None for value in values):
+            if metric == "utilization":
+                name += " busy"
+            elif len(cards) == 1:
+                name += f" {format_bytes(gpu.memory_peak or 0)}"
+            series.append(Series(name, BLUE, values, DASHES[position % len(DASHES)]))
+    return series
+
+
+def _host_memory(recording: Recording) -> list[Series]:
+    machine, points = recording.machine, recording.points
+    peak = max((point.levels.get("ram", 0) for point in points), default=0)
+    label = f"RAM {format_bytes(peak)}" if peak else "RAM"
+    series = [Series(label, PURPLE, _levels(points, "ram", machine.ram_total), filled=True)]
+    # Swap is drawn against RAM's size. These two appear only when they matter.
+    for name, capacity, dash in (
+        ("swap", machine.ram_total, "dash"),
+        ("shm", machine.shm_total, "dot"),
+    ):
+        values = _levels(points, name, capacity)
+        if any(value and value > 0.1 for value in values):
+            series.append(Series(name, GREY, values, dash))
+    return series
+
+
+def _levels(points: list[Point], name: str, capacity: float | None = 1) -> list[float | None]:
+    return [
+        round(min(1.0, point.levels[name] / capacity), 3)
+        if capacity and name in point.levels
+        else None
+        for point in points
+    ]
+
+
+def _time_axis(seconds: float, grow: bool) -> tuple[float, Ticks]:
+    """A live axis grows in rare jumps, so that the lines hold still between them."""
+    span = 10 * 2 ** math.ceil(math.log2(max(1, seconds / 10))) if grow else max(seconds, 0.01)
+    step = next((step for step in _TIME_STEPS if span / step <= 6), 3600 * math.ceil(span / 21600))
+    unit, scale = ("h", 3600) if step >= 3600 else ("min", 60) if step >= 60 else ("s", 1)
+    ticks = [index * step for index in range(int(span / step) + 1)]
+    return span, [(tick, f"{tick / scale:g} {unit}" if tick else "0") for tick in ticks]
+
+
+def _round_up(value: float) -> float:
+    scale = 10 ** math.floor(math.log10(value)) if value > 0 else 1
+    return float(next(step * scale for step in (1, 2, 3, 5, 10) if step * scale >= value))
+
+
+def _si(value: float) -> str:
+    for suffix, scale in (("M", 1e6), ("k", 1e3)):
+        if value >= scale:
+            return format_count(value / scale) + suffix
+    return f"{value:g}"

@@ -1,0 +1,110 @@
+"""Runs side by side. The first is the baseline, and throughput alone decides which is better."""
+
+from dataclasses import dataclass
+from html import escape
+
+from nbgpu._record.recording import Recording
+from nbgpu._show import markup, plain, svg
+from nbgpu._show.chart import BLUE, ORANGE
+from nbgpu._units import format_count, format_seconds
+
+NOISE = 1.05  # identical runs differ by about this much
+_BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
+
+
+@dataclass
+class Entry:
+    label: str
+    recording: Recording
+    predicted: float | None  # the gain that its verdict promised for the next run
+
+    @property
+    def seconds(self) -> float:
+        return self.recording.seconds - self.recording.one_off_seconds
+
+    @property
+    def rate(self) -> float:
+        return self.recording.training.samples / self.seconds if self.seconds > 0 else 0.0
+
+
+class Comparison:
+    """Shows as a table and a chart in a notebook, and prints as a table."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+
+    def __repr__(self) -> str:
+        return f"{plain.printable(self._conclusion())}\n{plain.table_text(self._table())}"
+
+    def _repr_html_(self) -> str:
+        conclusion = self._conclusion()
+        return markup.block(
+            markup.title(escape(conclusion)),
+            markup.table(self._table()),
+            markup.image(self._bars(), conclusion),
+        )
+
+    def _conclusion(self) -> str:
+        first, *others = self._entries
+        best = max(others, key=lambda entry: entry.rate)
+        if not (first.rate and best.rate):
+            return "These runs cannot be compared: one of them trained on no batches."
+        gain = best.rate / first.rate
+        if gain > NOISE:
+            return f"{best.label} is {_times(gain)} as fast as {first.label}."
+        if gain < 1 / NOISE:
+            verdict = f"{best.label} is slower than {first.label} ({_times(gain)} its throughput)"
+        else:
+            verdict = f"{best.label} is no faster than {first.label}"
+        before, after = first.recording.gpu_utilization, best.recording.gpu_utilization
+        busier = before is not None and after is not None and after > before + 0.05
+        return verdict + (": the GPU is busier, but gets no more done." if busier else ".")
+
+    def _table(self) -> list[list[str]]:
+        heads = ["Run", "Time", "Samples/s", "Data wait", "GPU busy", "Predicted", "Actual"]
+        rows = [heads]
+        for previous, entry in zip([None, *self._entries], self._entries, strict=False):
+            recording, loading = entry.recording, entry.recording.one_off_seconds
+            extra = f" + {format_seconds(loading)} loading" if loading > 0.05 else ""
+            rows.append(
+                [
+                    entry.label,
+                    format_seconds(entry.seconds) + extra,
+                    format_count(entry.rate) if recording.loaders else "–",
+                    _percent(recording.data_wait),
+                    _percent(recording.gpu_utilization),
+                    _times(previous.predicted if previous else None),
+                    _times(entry.rate / previous.rate if previous and previous.rate else None),
+                ]
+            )
+        return rows
+
+    def _bars(self) -> str:
+        """Time per thousand samples, so that a trial can stand beside a whole run."""
+        entries = [entry for entry in self._entries if entry.rate]
+        slowest = min((entry.rate for entry in entries), default=0)
+        parts = [
+            svg.text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
+            svg.text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
+            svg.text(_BAR_LEFT + _BAR_WIDTH, 14, "time per 1,000 samples", "end"),
+        ]
+        for row, entry in enumerate(entries, start=1):
+            top, width = row * _ROW_HEIGHT, _BAR_WIDTH * slowest / entry.rate
+            recording = entry.recording
+            wait = width * (recording.training.wait + recording.validation.wait) / entry.seconds
+            label = entry.label if len(entry.label) <= 20 else f"{entry.label[:19]}…"
+            parts += [
+                svg.text(_BAR_LEFT - 8, top + 13, plain.printable(label), "end"),
+                svg.rectangle(svg.Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
+                svg.rectangle(svg.Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9),
+                svg.text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),
+            ]
+        return svg.picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
+
+
+def _percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.0%}"
+
+
+def _times(gain: float | None) -> str:
+    return "–" if not gain else f"{gain:.2f}×" if gain < 2 else f"{format_count(gain)}×"

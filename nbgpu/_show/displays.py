@@ -1,0 +1,130 @@
+"""The three ways of showing a run while it lasts."""
+
+import functools
+import sys
+from abc import ABC, abstractmethod
+
+from tqdm import tqdm
+
+from nbgpu._explain import Finding
+from nbgpu._machine import platform
+from nbgpu._record.recording import Machine, Recording
+from nbgpu._show import markup, plain, svg
+from nbgpu._show.chart import describe_chart
+from nbgpu._show.report import describe_run
+
+
+def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
+    """A notebook output that needs no script, widget or trust."""
+    report = describe_run(recording, findings)
+    picture = svg.draw_chart(describe_chart(recording))
+    html = markup.report_html(report, picture, live=recording.outcome == "running")
+    return {"text/html": html, "text/plain": plain.report_text(report)}
+
+
+class Display(ABC):
+    """The first `update` comes on the main thread, which ties the output to its cell."""
+
+    @abstractmethod
+    def update(self, recording: Recording, findings: list[Finding]) -> None: ...
+
+    @abstractmethod
+    def finish(self, recording: Recording, findings: list[Finding]) -> None: ...
+
+    def pause(self, elapsed: float) -> float:
+        """Seconds to the next update. Late in a long run, little changes between two."""
+        return min(5.0, max(0.45, elapsed / 200))
+
+
+class Text(Display):
+    """Whole lines, ever rarer: a line redrawn in place would fight other progress bars."""
+
+    def update(self, recording: Recording, findings: list[Finding]) -> None:
+        if recording.seconds >= 0.4:
+            _print_above_bars(plain.status_line(describe_run(recording, findings)))
+
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        _print_above_bars(plain.report_text(describe_run(recording, findings)))
+
+    def pause(self, elapsed: float) -> float:
+        return min(30.0, max(0.45, 2 * elapsed))
+
+
+class Picture(Display):
+    """Updated through its display id, which leaves the rest of the cell's output alone."""
+
+    def __init__(self) -> None:
+        from IPython.display import DisplayHandle
+
+        self._handle = DisplayHandle()
+        self._shown = False
+
+    def update(self, recording: Recording, findings: list[Finding]) -> None:
+        self._show(bundle(recording, findings), raw=True)
+
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        output = bundle(recording, findings)
+        self._show(output, raw=True)
+        if platform.in_kaggle_batch():
+            _print_above_bars(output["text/plain"])
+
+    def _show(self, output: object, raw: bool) -> None:
+        (self._handle.update if self._shown else self._handle.display)(output, raw=raw)
+        self._shown = True
+
+
+class Widget(Picture):
+    """A plotly widget, which gives way to the picture at the end: widgets are not saved."""
+
+    def __init__(self) -> None:
+        import ipywidgets
+
+        from nbgpu._show import figure
+
+        super().__init__()
+        self._update_figure = figure.update_figure
+        self._words = ipywidgets.HTML()
+        self._figure = figure.make_figure(describe_chart(_blank()), widget=True)
+        self._figure._config = {"displayModeBar": False, "responsive": True}
+        # plotly brings a widget's first state up to date only when it is displayed alone.
+        getattr(self._figure, "_repr_mimebundle_", dict)()
+        layout = {"max_width": f"{svg.WIDTH}px"}
+        self._box = ipywidgets.VBox([self._words, self._figure], layout=layout)
+
+    def update(self, recording: Recording, findings: list[Finding]) -> None:
+        self._words.value = markup.report_html(describe_run(recording, findings), None, live=True)
+        self._update_figure(self._figure, describe_chart(recording))
+        if not self._shown:
+            self._show(self._box, raw=False)
+
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        super().finish(recording, findings)
+        for widget in (self._box, self._box.layout, self._words.layout, self._words.style):
+            widget.close()
+        self._words.close()
+        self._figure.close()
+
+
+DISPLAYS: dict[str, type[Display]] = {"widget": Widget, "picture": Picture, "text": Text}
+
+
+@functools.cache
+def warm_up(way: str | None) -> None:
+    """plotly's first figure imports for seconds, which must not happen during a run."""
+    if way == "widget":
+        from nbgpu._show import figure
+
+        chart = describe_chart(_blank())
+        figure.update_figure(figure.make_figure(chart), chart)
+
+
+def _blank() -> Recording:
+    return Recording(Machine(cores=1, ram_total=0, ram_free=0), outcome="running")
+
+
+def _print_above_bars(text: str) -> None:
+    stream = sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    clear = "\r\x1b[K" if stream.isatty() else ""  # fastai's bar redraws itself on the next row
+    tqdm.write(clear + text.encode(encoding, "replace").decode(encoding), file=stream)
+    stream.flush()

@@ -1,0 +1,114 @@
+"""What is said about a run, whichever way it is drawn."""
+
+from dataclasses import dataclass
+
+from nbgpu._explain import Finding
+from nbgpu._record.recording import Recording
+from nbgpu._units import format_bytes, format_count, format_seconds, plural
+
+_OUTCOMES = {"trial": "stopped after the trial", "interrupted": "interrupted", "failed": "failed"}
+
+
+@dataclass
+class Row:
+    """A labelled line of the verdict: words, then perhaps code."""
+
+    label: str
+    words: str
+    code: str | None = None
+
+
+@dataclass
+class Report:
+    name: str | None
+    headline: str
+    rows: list[Row]
+    details: str
+
+
+def describe_run(recording: Recording, findings: list[Finding]) -> Report:
+    rows = _live_rows(findings) if recording.outcome == "running" else _rows(recording, findings)
+    return Report(recording.name, headline(recording), rows, " · ".join(_details(recording)))
+
+
+def headline(recording: Recording) -> str:
+    wait, rate = recording.data_wait, recording.samples_per_second
+    if wait is None or rate is None:
+        return (
+            f"No batches {'yet' if recording.outcome == 'running' else 'seen'} · {_gpu(recording)}"
+        )
+    waiting = f"Waiting for data {wait:.0%} of the time"
+    return f"{waiting} · {_gpu(recording)} · {format_count(rate)} samples/s"
+
+
+def _gpu(recording: Recording) -> str:
+    used = [gpu for gpu in recording.gpus if gpu.used]
+    if (utilization := recording.gpu_utilization) is not None:
+        return f"{f'{len(used)} GPUs' if len(used) > 1 else 'GPU'} {utilization:.0%} busy"
+    if recording.on_cuda:
+        return "GPU utilization unknown"
+    return "GPU not used" if recording.gpus else "no GPU"
+
+
+def _live_rows(findings: list[Finding]) -> list[Row]:
+    """Always one row, so that the chart does not jump when the cause becomes known."""
+    if not findings:
+        return [Row("Cause", "measuring…")]
+    top = findings[0]
+    where = f" ({top.file}, line {top.line})" if top.line else ""
+    return [Row(_label(top), top.message.removesuffix(".") + where)]
+
+
+def _rows(recording: Recording, findings: list[Finding]) -> list[Row]:
+    if not recording.loaders:
+        return [Row("Note", "No loader was used. Wrap the loop's iterable in nbgpu.track().")]
+    if not findings:
+        return [Row("Note", "Too short to judge: a verdict needs ten steps and half a second.")]
+    rows, advised = [], set()
+    for finding in findings:
+        label = "Also" if rows else _label(finding)
+        rows.append(Row(label, f"{finding.message} {finding.evidence}".strip(), finding.source))
+        if finding.advice and finding.advice not in advised:  # several causes can share a fix
+            advised.add(finding.advice)
+            gain = f"About {format_count(finding.speedup)}× faster. " if finding.speedup else ""
+            rows.append(Row("Fix", gain + finding.advice, finding.fix))
+    return rows
+
+
+def _label(finding: Finding) -> str:
+    return "Healthy" if finding.cause == "compute_bound" else "Cause"
+
+
+def _details(recording: Recording) -> list[str]:
+    training, machine = recording.training, recording.machine
+    parts = [f"{plural(training.batches, 'step')} in {format_seconds(recording.seconds)}"]
+    if outcome := _OUTCOMES.get(recording.outcome):
+        parts[0] += f", {outcome}"
+    if training.batches:
+        wait, step = (format_seconds(t / training.batches) for t in (training.wait, training.step))
+        parts.append(f"per batch {wait} waiting, {step} in the step")
+    if recording.outcome != "finished" and (epoch := _epoch_seconds(recording)):
+        parts.append(f"about {format_seconds(epoch)} an epoch")
+    if recording.one_off_seconds > 0.05:
+        parts.append(f"{format_seconds(recording.one_off_seconds)} of one-off loading")
+    parts.append(f"{plural(machine.cores, 'core')}, {format_bytes(machine.ram_total)} RAM")
+    for gpu in recording.gpus:
+        if gpu.used:
+            parts.append(gpu.name)
+            parts += [f"slowed by {' and '.join(gpu.throttle_reasons)}"] * bool(gpu.throttled)
+            parts += ["NVML gives no utilization"] * (gpu.utilization is None)
+            parts += ["NVML gives no memory use"] * (gpu.memory_peak is None)
+    return parts + ([machine.gpu_absence] if machine.gpu_absence else [])
+
+
+def _epoch_seconds(recording: Recording) -> float | None:
+    """A training pass's time, projected from the batches so far."""
+    loader = max(recording.loaders, key=lambda note: note.training.batches, default=None)
+    if loader is None or not loader.pass_batches or loader.training.batches < 2:
+        return None
+    tally = loader.training
+    later_batches = tally.batches - tally.passes
+    if later_batches < 1:
+        return None
+    per_batch = (tally.fetch - tally.startup) / later_batches + tally.step / tally.batches
+    return tally.startup / tally.passes + per_batch * loader.pass_batches
