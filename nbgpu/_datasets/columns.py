@@ -49,7 +49,15 @@ def assign(table: TextTable, request: Request, held_out: Columns | None = None) 
         features = [index for index in features if index != label]
     if not features:
         raise NbgpuError(f"{table.path} has no columns of numbers besides {some(names)}. Add some.")
-    side = _image_side(table, features)
+    named_pixels = all(_PIXEL.fullmatch(plain(names[index])) for index in features)
+    if named_pixels:  # some tools sort columns as text: pixel1, pixel10, pixel100
+        features.sort(key=lambda index: [int(n) for n in re.findall(r"\d+", names[index])])
+    side = _image_side(table, features, named_pixels)
+    if named_pixels and not side:
+        notes.append(
+            f"{table.path} has {len(features):,} pixel columns, which make no square image. "
+            "They are served as they stand, one row of numbers for each sample."
+        )
     if not side:
         ids = [
             repr(names[i]) for i in skipped if not re.fullmatch(r"(unnamed\d+)?", plain(names[i]))
@@ -147,13 +155,13 @@ def _unnamed_label(table: TextTable, features: list[int], held_out: Columns | No
     return likely[0]
 
 
-def _image_side(table: TextTable, features: list[int]) -> int | None:
-    side, names = math.isqrt(len(features)), table.names
+def _image_side(table: TextTable, features: list[int], named_pixels: bool) -> int | None:
+    side = math.isqrt(len(features))
     if side < 2 or side * side != len(features):
         return None
-    cells = {row[index] for _, row in table.sample for index in features}
-    if all(_PIXEL.fullmatch(plain(names[index])) for index in features):
+    if named_pixels:
         return side
+    cells = {row[index] for _, row in table.sample for index in features}
     like_pixels = all(re.fullmatch(r"\d{1,3}(\.0+)?", cell) and float(cell) < 256 for cell in cells)
     bright = like_pixels and max(map(float, cells)) > 1
     return side if len(features) == _DIGIT_PIXELS and bright else None

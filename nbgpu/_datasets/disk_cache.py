@@ -8,7 +8,7 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
@@ -21,7 +21,11 @@ from nbgpu._units import format_bytes
 
 VERSION = "1"
 LIMIT_BYTES = 20_000_000_000  # beyond this, the entries used longest ago are deleted
-_DTYPES = {"U8": np.dtype("u1"), "F32": np.dtype("<f4"), "I64": np.dtype("<i8")}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "U8": np.dtype("u1"),
+    "F32": np.dtype("<f4"),
+    "I64": np.dtype("<i8"),
+}
 _CLOCK_TICK_NS = 20_000_000
 
 
@@ -84,11 +88,11 @@ def _read_array(entry: Path, name: str) -> Array:
 
 def write(entry: Path, contents: Contents) -> None:
     """Save an entry whole or not at all. A cache that cannot be written only costs time."""
-    partial = entry.parent / "partial"
+    partial = entry.parent / "entry.partial"
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         # One writer at a time, so a killed writer's leftover is overwritten by the next.
-        with FileLock(entry.parent / "lock"):
+        with FileLock(entry.parent / "writer.lock"):
             _make_room(entry, sum(split.x.nbytes for split in contents.splits.values()))
             try:
                 with partial.open("wb") as file:

@@ -17,7 +17,7 @@ _IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d
 # What lies around in datasets without being data. Other files are reported as left out.
 _SIDECAR = re.compile(
     "md|rst|pdf|html?|json|xml|ya?ml|toml|ini|cfg|db|log|py|ipynb|sh|url|lnk|bak|tmp|md5|"
-    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache"
+    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache|lock|partial"
 )
 _JUNK = re.compile(
     r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$"

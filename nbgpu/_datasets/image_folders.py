@@ -95,7 +95,7 @@ def _by_class(
         generic = not folder or split_named(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
         # ImageFolder's users wrap unlabelled test images in a class of any name.
         if generic or split == "test":
-            return Listing([files.locate(name) for name in images[folder]])
+            return Listing(images[folder])
     levels = [set(names) for names in zip(*images, strict=False)]
     depth = next(
         (at for at, names in enumerate(levels) if len(names) > 1 or names <= known), len(levels)
@@ -114,6 +114,6 @@ def _by_class(
                 f"images lack (they have {some(sorted(known), 10)}). Rename or remove its folder, "
                 "or pass the path of the training folder."
             )
-        listing.paths += [files.locate(name) for name in names]
+        listing.names += names
         listing.labels += [folder[depth]] * len(names)
     return listing

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import some
+from nbgpu._datasets.files import Files, some
 from nbgpu._datasets.image_file import decode
 from nbgpu._errors import NbgpuError
 from nbgpu._machine.host import usable_cores
@@ -22,9 +22,9 @@ _SLOW_FILE_SECONDS = 300e-6  # under this, threads lose more in passing the GIL 
 
 @dataclass
 class Listing:
-    """A split's image files in order, and their labels as text."""
+    """A split's image files in order, named as in `Files`, and their labels as text."""
 
-    paths: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
 
 
@@ -32,28 +32,29 @@ class _Colour(Exception):
     """A colour image has turned up among grey ones."""
 
 
-def read(listings: dict[str, Listing], request: Request) -> Contents:
+def read(listings: dict[str, Listing], files: Files, request: Request) -> Contents:
     """The images of every split, at one size and with one number of channels."""
-    paths = [path for listing in listings.values() for path in listing.paths]
+    names = [name for listing in listings.values() for name in listing.names]
     doubts: dict[str, list[str]] = {}
-    pixels = _stack(paths, request, doubts)
+    pixels = _stack(names, files, request, doubts)
     splits = {}
     for name, listing in listings.items():
         labels = np.array(listing.labels, object) if listing.labels else None
-        splits[name] = Split(pixels[: len(listing.paths)], labels)
-        pixels = pixels[len(listing.paths) :]
+        splits[name] = Split(pixels[: len(listing.names)], labels)
+        pixels = pixels[len(listing.names) :]
     notes = [f"These images {why}: {some(sorted(set(found)))}." for why, found in doubts.items()]
     return Contents(splits, None, notes)
 
 
-def _stack(paths: list[str], request: Request, doubts: dict[str, list[str]]) -> Array:
-    width, height = decode(paths[0], request.image_size, {}).size
+def _stack(names: list[str], files: Files, request: Request, doubts: dict[str, list[str]]) -> Array:
+    first = files.locate(names[0])
+    width, height = decode(first, request.image_size, {}).size
 
-    def pixels_of(path: str, channels: int) -> bytes:
-        image = decode(path, request.image_size, doubts)
+    def pixels_of(name: str, channels: int) -> bytes:
+        image = decode(path := files.locate(name), request.image_size, doubts)
         if image.size != (width, height):
             raise NbgpuError(
-                f"The images differ in size: {paths[0]} is {width}×{height}, and {path} is "
+                f"The images differ in size: {first} is {width}×{height}, and {path} is "
                 f"{image.width}×{image.height}. Pass image_size=, such as image_size=64, "
                 "to resize them all."
             )
@@ -64,16 +65,16 @@ def _stack(paths: list[str], request: Request, doubts: dict[str, list[str]]) -> 
         return b"".join(image.tobytes("raw", band) for band in "RGB")
 
     def attempt(channels: int) -> Array:
-        for path in paths[:: max(1, len(paths) // _PROBED)]:
-            pixels_of(path, channels)
-        request.ensure_room(len(paths) * channels * height * width)
-        stack = np.empty((len(paths), channels, height, width), np.uint8)
+        for name in names[:: max(1, len(names) // _PROBED)]:
+            pixels_of(name, channels)
+        request.ensure_room(len(names) * channels * height * width)
+        stack = np.empty((len(names), channels, height, width), np.uint8)
         flat, each = stack.reshape(-1).data, stack[0].nbytes
 
         def fill(index: int) -> None:
-            flat[index * each : (index + 1) * each] = pixels_of(paths[index], channels)
+            flat[index * each : (index + 1) * each] = pixels_of(names[index], channels)
 
-        _for_each(fill, len(paths))
+        _for_each(fill, len(names))
         return stack
 
     try:

@@ -29,11 +29,11 @@ def read(files: Files, request: Request) -> Contents:
     chosen = files.path.is_file() or request.label is not None
     if lists and (chosen or _overrule(lists, index, by_folder, request)):
         listings, notes = _by_lists(lists, index, files, request)
-        contents = image_stack.read(listings, request)
+        contents = image_stack.read(listings, files, request)
         contents = numbered(contents.splits, notes + contents.notes)
     else:
         _check_nothing_is_missed(files, by_folder, request)
-        contents = image_stack.read(by_folder.listings, request)
+        contents = image_stack.read(by_folder.listings, files, request)
         numbers = {name: number for number, name in enumerate(by_folder.classes)}
         for split in contents.splits.values():
             if split.labels is not None:
@@ -161,7 +161,7 @@ def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
                 "Label them, or pass the path of the table that lists the rest."
             )
         if members:
-            listings[split] = Listing([files.locate(entry.image) for entry in members], labels)
+            listings[split] = Listing([entry.image for entry in members], labels)
     return listings
 
 

@@ -1,6 +1,7 @@
 """Which column holds the labels, and turning labels into class numbers."""
 
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -67,7 +68,16 @@ def numbered(splits: dict[str, Split], notes: list[str]) -> Contents:
     for split in splits.values():
         if split.labels is not None:
             split.labels, values = values[: len(split.labels)], values[len(split.labels) :]
-    return Contents(splits, classes, notes)
+    return Contents(splits, classes, notes + _look_alikes(classes or []))
+
+
+def _look_alikes(classes: list[str]) -> list[str]:
+    """`cat`, `Cat` and `cat.` may be slips. `a` and `A` may well be two letters."""
+    groups: dict[str, list[str]] = {}
+    for name in classes:
+        groups.setdefault(normalize("NFKC", name).casefold().strip(" ."), []).append(name)
+    alike = [" and ".join(map(repr, g)) for key, g in groups.items() if len(g) > 1 and len(key) > 1]
+    return [f"Classes that differ only in how they are written: {some(alike)}."] if alike else []
 
 
 def _number(labels: Array) -> tuple[Array, list[str] | None]:
@@ -83,7 +93,8 @@ def _number(labels: Array) -> tuple[Array, list[str] | None]:
         except ValueError:
             numbers = np.array([np.nan])
         if not np.isfinite(numbers).all():
-            return codes.astype(np.int64), [str(name) for name in distinct]
+            names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
+            return merged[codes].astype(np.int64), names.tolist()
         return _number(numbers[codes])
     if (distinct == distinct.round()).all():
         low, high = int(distinct[0]), int(distinct[-1])

@@ -30,7 +30,7 @@ DATASETS = {
     "kmnist": Named("70,000 Japanese characters, 28×28", 70_000 * (784 + 8), "KMNIST"),
     "cifar10": Named("60,000 photos in 10 classes, 32×32", 60_000 * (3072 + 8), "CIFAR10"),
     "cifar100": Named("60,000 photos in 100 classes, 32×32", 60_000 * (3072 + 8), "CIFAR100"),
-    "digits": Named("1,797 handwritten digits, 8×8, no download", 1797 * (64 + 8), None),
+    "digits": Named("1,797 handwritten digits, 8×8", 1797 * (64 + 8), None),
 }
 
 

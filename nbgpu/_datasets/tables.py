@@ -113,7 +113,7 @@ class _Parser:
                 comments=None,
                 converters={
                     i: lambda cell, to=to: to.append(cell) or 0 for i, to in others.items()
-                },  # type: ignore[misc]
+                },
                 encoding=None,
                 ndmin=2,
             )

@@ -154,5 +154,7 @@ def test_debians_fashion_mnist(fashion_mnist, monkeypatch):
     monkeypatch.setattr(contents, "CHUNK_BYTES", 10**6)
     data = load(fashion_mnist)
     x, labels = data.valid.tensors
-    assert idx(x[:, 0].numpy()) == gzip.open(fashion_mnist / "t10k-images-idx3-ubyte.gz").read()
+    assert idx(x[:, 0].numpy()) == gzip.decompress(
+        (fashion_mnist / "t10k-images-idx3-ubyte.gz").read_bytes()
+    )
     assert (len(data.train), labels.bincount().tolist()) == (60_000, [1000] * 10)

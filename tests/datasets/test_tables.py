@@ -82,7 +82,7 @@ def test_without_a_label_every_column_is_kept(tmp_path, contents, expected):
 @pytest.mark.parametrize(
     ("cells", "labels", "classes"),
     [
-        (["b", "Café", "b"], [1, 0, 1], ["Café", "b"]),
+        (["b", "Café", "Cafe\u0301"], [1, 0, 0], ["Café", "b"]),
         (["3", "1.0", "1"], [3, 1, 1], ["0", "1", "2", "3"]),
         (["-1", "1", "1"], [0, 1, 1], ["-1", "1"]),
         (["True", "False", "True"], [1, 0, 1], ["False", "True"]),
@@ -138,6 +138,10 @@ def test_the_ways_out_exist(tmp_path):
     assert "no column 'd'" in refusal(path, label="d")
 
 
+def test_labels_that_may_be_slips(tmp_path):
+    load_warned(table(tmp_path, "a,label\n1,cat\n2,Cat\n3,dog\n"), "'Cat' and 'cat'")
+
+
 def test_an_id_is_not_a_feature(tmp_path):
     data = load_warned(table(tmp_path, "Id,a,label\nx1,5,0\nx2,6,1\n"), "'Id'")
     assert data.train.tensors[0].tolist() == [[5], [6]]
@@ -190,6 +194,7 @@ def test_real_digits(real_data):
     "save",
     [
         lambda frame: frame.to_csv(),
+        lambda frame: frame[sorted(frame.columns)].to_csv(index=False),
         lambda frame: frame.to_csv(header=False, index=False),
         lambda frame: frame.iloc[:, [*range(1, 785), 0]].to_csv(header=False, index=False),
         lambda frame: frame.astype(float).to_csv(sep=";", decimal=",", index=False),

@@ -1,0 +1,146 @@
+"""`%gpu load`: choose a dataset, and one button loads it."""
+
+import base64
+import io
+import itertools
+import keyword
+import sys
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+from IPython.display import display
+from PIL import Image
+
+from nbgpu._datasets import load
+from nbgpu._datasets.loaded import Loaded
+from nbgpu._datasets.offers import Offer, offer, offers
+from nbgpu._errors import NbgpuError
+from nbgpu._feed.budget import room_for_data
+from nbgpu._machine import platform
+from nbgpu._machine.devices import device_memory, resolve_device
+from nbgpu._units import format_bytes
+
+_SAMPLES = 8
+
+
+def pick(shell: Any, argument: str) -> None:
+    """Load the name or path at once; with none, show what there is to load."""
+    variable = _free_name(shell)
+    if argument:
+        quoted = argument[0] == argument[-1] and argument[0] in "'\""
+        _load(shell, offer(argument[1:-1] if quoted else argument), variable)
+        return
+    device = resolve_device(None)
+    memory = device_memory(device)
+    place = "RAM (there is no usable GPU)" if device.type == "cpu" else "GPU memory"
+    heading = f"{format_bytes(memory.free)} of {place} is free."
+    room = room_for_data(memory.free, memory.total)
+    choices = {_describe(each, memory.free, room): each for each in offers()}
+    listing = "\n".join(
+        [heading, *(f"{text}\n    {_code(each, variable)}" for text, each in choices.items())]
+    )
+    if getattr(shell, "kernel", None) is None or platform.in_kaggle_batch():
+        print(listing)
+        return
+    panel = _panel(shell, heading, choices, variable)
+    view = {"model_id": panel.model_id, "version_major": 2, "version_minor": 0}
+    # A front end without widgets, and a saved notebook, show the listing instead.
+    display({"application/vnd.jupyter.widget-view+json": view, "text/plain": listing}, raw=True)
+
+
+def _panel(shell: Any, heading: str, choices: dict[str, Offer], variable: str) -> widgets.VBox:
+    wide = widgets.Layout(width="auto", max_width="60em")
+    menu = widgets.Select(options=list(choices.items()), rows=min(len(choices), 12), layout=wide)
+    name = widgets.Text(variable, description="Variable", layout=widgets.Layout(width="16em"))
+    button = widgets.Button(description="Load", button_style="primary")
+    output = widgets.Output()
+
+    def on_click(_: widgets.Button) -> None:
+        button.disabled, button.description = True, "Loading…"
+        output.clear_output()
+        with output:
+            try:
+                _load(shell, menu.value, name.value.strip())
+            except NbgpuError as error:
+                print(error, file=sys.stderr)
+            finally:
+                button.disabled, button.description = False, "Load"
+
+    button.on_click(on_click)
+    return widgets.VBox([widgets.Label(heading), menu, widgets.HBox([name, button]), output])
+
+
+def _describe(each: Offer, free: int, room: int) -> str:
+    size = "size unknown"
+    if each.nbytes is not None:
+        share = each.nbytes / max(1, free)
+        against = "under 1%" if share < 0.01 else f"{share:.0%}"
+        verdict = f"{against} of what is free" if each.nbytes <= room else "too large to fit"
+        size = f"about {format_bytes(each.nbytes)}, {verdict}"
+    return " · ".join(filter(None, (each.source, each.about, size)))
+
+
+def _free_name(shell: Any) -> str:
+    """`data`, unless the user keeps something else under that name."""
+    names = itertools.chain(["data"], (f"data{number}" for number in itertools.count(2)))
+    space = shell.user_ns
+    return next(name for name in names if name not in space or isinstance(space[name], Loaded))
+
+
+def _code(each: Offer, variable: str) -> str:
+    resize = f", image_size={each.image_size}" if each.image_size else ""
+    return f"{variable} = nbgpu.load({each.source!r}{resize})"
+
+
+def _load(shell: Any, each: Offer, variable: str) -> None:
+    if not variable.isidentifier() or keyword.iskeyword(variable):
+        raise NbgpuError(f"{variable!r} cannot be a variable's name. Choose another, such as data.")
+    data = shell.user_ns[variable] = load(each.source, image_size=each.image_size)
+    display(_Samples(data))
+    print(f"Loaded as `{variable}`. This code does the same:\n\nimport nbgpu")
+    print(_code(each, variable))
+
+
+class _Samples:
+    """The summary and a few samples. Holds no tensors, since notebooks keep what they show."""
+
+    def __init__(self, data: Loaded) -> None:
+        split = data.train if data.train is not None else data.test
+        assert split is not None
+        self._summary = repr(data)
+        self._figures = []
+        for index in range(0, len(split), max(1, len(split) // _SAMPLES + 1)):
+            x, *labels = split[index]
+            caption = "".join(
+                data.classes[int(label)] if data.classes else _numbers(label) for label in labels
+            )
+            self._figures.append((_picture(x) if x.ndim == 3 else escape(_numbers(x)), caption))
+
+    def __repr__(self) -> str:
+        return self._summary
+
+    def _repr_html_(self) -> str:
+        figures = "".join(
+            f'<div style="text-align:center">{body}<br><b>{escape(caption)}</b></div>'
+            for body, caption in self._figures
+        )
+        row = f'<div style="display:flex;flex-wrap:wrap;gap:8px 12px">{figures}</div>'
+        return f"<pre>{escape(self._summary)}</pre><br>{row}"
+
+
+def _numbers(values: torch.Tensor) -> str:
+    first = ", ".join(f"{value:.4g}" for value in values.flatten()[:4].tolist())
+    return first + ", …" * (values.numel() > 4)
+
+
+def _picture(x: torch.Tensor) -> str:
+    channels = x[:3] if len(x) >= 3 else x[:1]
+    pixels = (channels.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu()
+    image = Image.fromarray(pixels.numpy())
+    width = max(1, min(320, 80 * image.width // image.height))
+    filter_ = Image.Resampling.NEAREST if image.height < 80 else Image.Resampling.BILINEAR
+    image.resize((width, 80), filter_).save(png := io.BytesIO(), "PNG")
+    encoded = base64.b64encode(png.getvalue()).decode()
+    return f'<img alt="A sample" src="data:image/png;base64,{encoded}">'
