@@ -32,21 +32,18 @@ def arrays_in(batch: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
 def flatten(batch: Any, like: Structure | bool = True) -> tuple[list[Any], Structure]:
     """The leaves, depth first, and the structure around them, no deeper than `like`."""
     leaves: list[Any] = []
+    return leaves, _collect(batch, like, leaves)
 
-    def visit(value: Any, guide: Structure | bool) -> Structure:
-        opened = _open(value) if guide else None
-        if opened is None:
-            leaves.append(value)
-            return None
-        keys, parts = opened
-        guides = guide.children if isinstance(guide, Node) else [True] * len(parts)
-        children = [visit(*pair) for pair in zip(parts, guides, strict=True)]
-        return Node(type(value), keys, tuple(children))
 
-    try:
-        return leaves, visit(batch, like)
-    finally:
-        del visit  # it refers to itself, which would keep the leaves until the next collection
+def _collect(value: Any, guide: Structure | bool, leaves: list[Any]) -> Structure:
+    opened = _open(value) if guide else None
+    if opened is None:
+        leaves.append(value)
+        return None
+    keys, parts = opened
+    guides = guide.children if isinstance(guide, Node) else [True] * len(parts)
+    children = [_collect(part, like, leaves) for part, like in zip(parts, guides, strict=True)]
+    return Node(type(value), keys, tuple(children))
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

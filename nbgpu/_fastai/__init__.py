@@ -11,7 +11,9 @@ except ModuleNotFoundError as error:
         f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
     ) from error
 
-__all__ = ["DataLoader", "loaded_dls"]
+from nbgpu._fastai.preloading import is_loader, preload
+
+__all__ = ["DataLoader", "is_loader", "loaded_dls", "preload"]
 
 
 def loaded_dls(*arguments: Any) -> Any:

@@ -1,33 +1,98 @@
-"""A fastai loader that serves resident data."""
+"""A fastai loader that serves resident data, and is an ordinary loader in every other way."""
 
+import copy
+import functools
+import itertools
+import sys
+from collections.abc import Iterator, Sized
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
+from fasttransform import Pipeline
 
+from nbgpu._feed.holding import Holding
 from nbgpu._feed.order import as_indices, in_batches
+from nbgpu._feed.reading import can_fork
 from nbgpu._feed.storage.table import Column, Layout, Table
+
+_PIPELINES = ("after_item", "before_batch", "after_batch")
 
 
 class ResidentDL(DataLoader):  # type: ignore[misc]
+    """Mixed into the class of the user's loader by `serve`.
+
+    Only the making of items and batches is replaced. The order, the batch transforms, decoding and
+    showing are fastai's own, and a loader for other items (`test_dl`, `export`) is an ordinary one.
+    """
+
+    _holding: Holding
+    _recipe: list[Any]
+    _ordinary: type
+    _ordinary_workers: int
+
+    def release(self) -> None:
+        """Frees the memory now, even if a notebook's history still refers to this loader."""
+        self._holding.release()
+
+    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+        kwargs.setdefault("num_workers", self._ordinary_workers)
+        made = super().new(dataset, cls or self._ordinary, **kwargs)
+        same_items = cls is None and made.bs is not None and _same(_recipe(made), self._recipe)
+        return serve(made, self._holding) if same_items else made
+
+    def before_iter(self) -> None:
+        super().before_iter()
+        self._holding.refresh()
+        # Test-time augmentation and added transforms change the items: those are read afresh.
+        self._is_current = _same(_recipe(self), self._recipe)
+
     def sample(self) -> Any:
-        return self._DataLoader__idxs
+        return self._DataLoader__idxs if self._table() else super().sample()
 
-    def create_batches(self, samps: Any) -> Any:
-        import itertools
+    def create_batches(self, samps: Any) -> Iterator[Any]:
+        if not self._table():
+            yield from super().create_batches(samps)
+            return
+        # show_batch(unique=True) gives endless zeros.
+        order = as_indices(
+            samps if isinstance(samps, Sized) else [*itertools.islice(samps, self.n)]
+        )
+        order = order[: len(order) - len(order) % self.bs] if self.drop_last else order
+        for rows in in_batches(order.to(self._holding.device), self.bs):
+            batch = self._table().batch(rows)
+            yield _as_frame(batch, self.dataset) if is_tabular(self) else batch
 
-        order = as_indices(list(itertools.islice(samps, len(self) * self.bs)))
-        return map(self._table.batch, in_batches(order.to(self._table.device), self.bs))
+    def do_item(self, s: int | None) -> Any:
+        if not self._is_current or self._table():
+            return super().do_item(s)
+        return self._holding.store.item(s or 0)
 
-    def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
-        new = super().new(dataset, cls or type(self).__bases__[1], **kwargs)
-        return _serve(new, self._table) if new.dataset is self.dataset else new
+    def wif(self) -> None:
+        info = torch.utils.data.get_worker_info()
+        if info and self._holding.probe:
+            self._holding.probe.streams.seed_private(info.seed)
+        super().wif()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved or copied, it is the ordinary loader again, which needs no nbgpu."""
+        return object.__new__, (self._ordinary,), _ordinary_state(self)
+
+    def _table(self) -> Any:
+        store = self._holding.store
+        return store if self._is_current and isinstance(store, Table) else None
 
 
-def _serve(dl: Any, table: Table) -> Any:
-    dl.__class__ = type(type(dl).__name__, (ResidentDL, type(dl)), {})
-    dl._table = table
-    dl.fake_l.num_workers = 0
+def serve(dl: Any, holding: Holding) -> Any:
+    """Makes `dl`, an ordinary loader that nobody else has yet, serve from `holding`."""
+    dl._ordinary, dl._ordinary_workers = type(dl), dl.fake_l.num_workers
+    dl._holding, dl._recipe, dl._is_current = holding, _recipe(dl), True
+    dl.__class__ = _resident_class(type(dl))
+    if isinstance(holding.store, Table):
+        dl.pin_memory = dl.fake_l.pin_memory = dl.fake_l.persistent_workers = False
+    if isinstance(holding.store, Table) or not can_fork():
+        dl.fake_l.num_workers = 0
     return dl
 
 
@@ -37,9 +102,54 @@ def serve_tensors(dl: Any, *tensors: torch.Tensor) -> Any:
     They stand for `dl`'s items after `after_item` (uint8 CHW images, int64 labels), row for row.
     Batches get the types that `dl` gives, and go through its `after_batch`.
     """
-    item = dl.do_item(0)
+    item, device = dl.do_item(0), tensors[0].device
     layout = Layout(item)
-    table = Table(
-        [Column(t) for t in tensors], layout, Layout(dl.do_batch([item]), layout), tensors[0].device
-    )
-    return _serve(dl.new(), table)
+    batch = Layout(dl.do_batch([item]), layout)
+    table = Table([Column(tensor) for tensor in tensors], layout, batch, device)
+    return serve(ordinary_copy(dl), Holding(table, device))
+
+
+def ordinary_copy(dl: Any) -> Any:
+    """An ordinary loader in the same state. `new` would reseed it and drop a subclass's options."""
+    twin = object.__new__(getattr(dl, "_ordinary", type(dl)))
+    vars(twin).update(_ordinary_state(dl), rng=copy.copy(dl.rng), fake_l=copy.copy(dl.fake_l))
+    twin.fake_l.d = twin.fake_l.default = twin
+    twin.fake_l.dataset = twin.fake_l
+    twin.fake_l.num_workers = getattr(dl, "_ordinary_workers", dl.fake_l.num_workers)
+    for name in _PIPELINES:  # a Learner adds to them, which should not reach the original
+        if isinstance(pipeline := getattr(dl, name), Pipeline):
+            setattr(twin, name, copy.copy(pipeline))
+            getattr(twin, name).fs = copy.copy(pipeline.fs)
+    return twin
+
+
+def is_tabular(dl: Any) -> bool:
+    return isinstance(dl, getattr(sys.modules.get("fastai.tabular.core"), "TabDataLoader", ()))
+
+
+def _as_frame(batch: tuple[torch.Tensor, ...], table: Any) -> Any:
+    """What `ReadTabBatch` reads of a slice of `table`. It stays in the pipeline, to decode."""
+    names = ("cats", "conts", "targ") if table.with_cont else ("cats", "targ")
+    fields = {"targ": torch.empty(0), **dict(zip(names, batch, strict=False))}
+    shared = {name: getattr(table, name) for name in ("with_cont", "y_names", "items")}
+    return SimpleNamespace(**fields, **shared, device=None)
+
+
+@functools.cache
+def _resident_class(ordinary: type) -> type:
+    return type(f"Preloaded{ordinary.__name__}", (ResidentDL, ordinary), {})
+
+
+def _ordinary_state(dl: Any) -> dict[str, Any]:
+    ours = {*ResidentDL.__annotations__, "_is_current"}
+    return {name: value for name, value in vars(dl).items() if name not in ours}
+
+
+def _recipe(dl: Any) -> list[Any]:
+    """Everything that decides what a loader's items are."""
+    steps = (getattr(getattr(dl, name), "fs", ()) for name in ("after_item", "before_batch"))
+    return [dl.dataset, getattr(dl.dataset, "split_idx", None), *itertools.chain(*steps)]
+
+
+def _same(ours: list[Any], theirs: list[Any]) -> bool:
+    return [*map(id, ours)] == [*map(id, theirs)]

@@ -1,22 +1,113 @@
 """The loader over a preloaded dataset."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from nbgpu._batches import to_device
 from nbgpu._feed.loader import Loader
-from nbgpu._feed.order import draw_seed, in_batches, whole_epoch
+from nbgpu._feed.order import as_indices, draw_seed, in_batches, whole_epoch
+from nbgpu._feed.reading import can_fork
+from nbgpu._feed.storage.table import Table
+from nbgpu._sources.streams import Streams
+from nbgpu._sources.torch_source import TorchSource
+
+if TYPE_CHECKING:
+    from nbgpu._feed.resident import Resident
+
+BatchTransform = Callable[[Any], Any]
 
 
 class ResidentLoader(Loader):
-    def __init__(self, dataset: Any, plain: Any) -> None:
-        self.dataset, self._plain = dataset, plain
-        self.batch_size, self.sampler = plain.batch_size, plain.sampler
+    """Gathers batches from a table where it can, and else runs a DataLoader over stored items.
+
+    Attributes that it lacks, such as `drop_last`, are those of the DataLoader it stands for.
+    """
+
+    def __init__(self, dataset: "Resident", source: TorchSource) -> None:
+        assert source.loader is not None
+        self.dataset, self._source = dataset, source
+        self.batch_size, self.sampler = source.loader.batch_size, source.loader.sampler
+        self._by_item: tuple[int, DataLoader[Any]] | None = None
+        self._has_started = False
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers an epoch really uses."""
+        store = self.dataset._holding.store
+        has_work = not self._gathers(store) and store.device.type == "cpu" and can_fork()
+        return int(self._plain.num_workers) if has_work else 0
+
+    def release(self) -> None:
+        """Frees the dataset's memory, and stops any workers."""
+        self._by_item = None
+        self.dataset.release()
 
     def __len__(self) -> int:
         return len(self._plain)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"A preloaded loader has no attribute {name!r}")
+        return getattr(self._plain, name)
+
+    def __repr__(self) -> str:
+        return f"<loader of {len(self):,} batches from {self.dataset!r}>"
+
+    @property
+    def _plain(self) -> Any:
+        return self._source.loader
+
     def _batches(self) -> Iterator[Any]:
-        table = self.dataset._table()
-        draw_seed(self._plain.generator)
-        order = whole_epoch(self._plain.batch_sampler)
-        return map(table.batch, in_batches(order.to(table.device), self.batch_size))
+        holding = self.dataset._holding
+        holding.refresh()
+        if self._gathers(holding.store):
+            # A DataLoader draws a seed for its workers here, unless they are running already.
+            if not (self._has_started and self._plain.persistent_workers):
+                draw_seed(self._plain.generator)
+            self._has_started, batches = True, self._gathered()
+        else:
+            batches = map(partial(to_device, device=holding.device), self._item_loader())
+        transform = self.dataset._batch_transform
+        yield from batches if transform is None else map(transform, batches)
+
+    def _gathers(self, store: Any) -> bool:
+        source = self._source
+        return isinstance(store, Table) and None not in (source.stack, source.batch_sampler)
+
+    def _gathered(self) -> Iterator[Any]:
+        dataset, batches = self.dataset, self._source.batch_sampler
+        holding = dataset._holding
+
+        def on_device(indices: torch.Tensor) -> torch.Tensor:
+            return dataset._stored_rows(indices).to(holding.device, non_blocking=True)
+
+        if (order := whole_epoch(batches)) is not None:
+            all_rows = in_batches(on_device(order), batches.batch_size)
+        else:
+            all_rows = (on_device(as_indices(indices)) for indices in batches)
+        for rows in all_rows:
+            yield holding.store.batch(rows)  # no variable holds the store past a release
+
+    def _item_loader(self) -> DataLoader[Any]:
+        """Kept between epochs for its persistent workers, until the store changes under them."""
+        holding = self.dataset._holding
+        if self._by_item is None or self._by_item[0] != holding.version:
+            options: dict[str, Any] = {"num_workers": self.num_workers}
+            if self.num_workers:
+                streams = holding.probe and holding.probe.streams
+                options["multiprocessing_context"] = "fork"
+                options["worker_init_fn"] = partial(_start, streams, self._plain.worker_init_fn)
+            loader = self._source.rebuild(self.dataset._on_host(), **options)
+            self._by_item = holding.version, loader
+        return self._by_item[1]
+
+
+def _start(streams: Streams | None, users: Callable[[int], None] | None, worker: int) -> None:
+    if streams and (info := get_worker_info()):
+        streams.seed_private(info.seed)
+    if users:
+        users(worker)

@@ -1,6 +1,5 @@
 """Items that are all alike, as one tensor per field, from which batches are gathered."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -80,11 +79,9 @@ class Table:
     def batch(self, rows: Rows) -> Any:
         return self._batch.arrange([column.take(rows) for column in self.columns])
 
-    def batched_as(self, example: Any) -> "Table":
-        """The same storage, giving batches arranged like this one."""
-        table = copy.copy(self)
-        table._batch = Layout(example, self._item)
-        return table
+    def rows(self, rows: Rows) -> Any:
+        """Several rows, arranged as one item is: what indexing a `TensorDataset` gives."""
+        return self._item.arrange([column.take(rows) for column in self.columns])
 
 
 def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
@@ -97,13 +94,19 @@ def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
         return _to_array
     if isinstance(leaf, np.generic):
         return _to_numpy_scalar
-    return type(leaf)  # a Python number, or a batch's sequence of strings
+    if isinstance(leaf, int | float):
+        return partial(_to_number, type(leaf))
+    return type(leaf)  # a batch's sequence of strings
 
 
 def _to_subclass(kind: type[torch.Tensor], attributes: dict[str, Any], values: Any) -> Any:
     values = values.as_subclass(kind)
     vars(values).update(attributes)
     return values
+
+
+def _to_number(kind: type, values: torch.Tensor) -> Any:
+    return values if values.ndim else kind(values.item())
 
 
 def _to_array(values: Any) -> Any:

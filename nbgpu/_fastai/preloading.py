@@ -1,0 +1,75 @@
+"""`preload` for fastai's loaders."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fasttransform import ItemTransform, Pipeline, Transform
+
+from nbgpu._fastai.resident import ResidentDL, ordinary_copy, serve
+from nbgpu._fastai.sources import source_for
+from nbgpu._feed.holding import Holding
+from nbgpu._feed.plan import Plan, ensure_all_fit
+from nbgpu._machine.devices import DeviceLike, resolve_device
+
+_LAST = 1000  # fastai sorts transforms by `order`; its Normalize has 99
+
+
+def is_loader(source: Any) -> bool:
+    return isinstance(source, DataLoader | DataLoaders)
+
+
+def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool) -> Any:
+    loaders = source.loaders if isinstance(source, DataLoaders) else [source]
+    own = next((dl.device for dl in loaders if isinstance(dl, DataLoader)), None)
+    place = resolve_device(own if device is None else device)
+    kept = [_holding_to_keep(dl, place, freeze) for dl in loaders]
+    if all(kept) and batch_transform is None:
+        return source
+    plans = [
+        None if holding else Plan(source_for(dl), place, freeze=freeze)
+        for dl, holding in zip(loaders, kept, strict=True)
+    ]
+    ensure_all_fit([plan for plan in plans if plan])
+    served: list[Any] = []
+    try:
+        for dl, holding, plan in zip(loaders, kept, plans, strict=True):
+            if plan:
+                served.append(plan.probe.source.rebuild(Holding.filled(plan)))
+            elif holding:
+                served.append(serve(ordinary_copy(dl), holding))
+    except BaseException:
+        _release([dl for dl, plan in zip(served, plans, strict=False) if plan])
+        raise
+    for dl in served:
+        dl.to(place)
+        if batch_transform is not None:
+            _set_batch_transform(dl, batch_transform)
+    if not isinstance(source, DataLoaders):
+        return served[0]
+    result = copy.copy(source)
+    result.loaders, result.release = served, partial(_release, served)
+    return result.to(place)
+
+
+def _holding_to_keep(dl: Any, device: Any, freeze: bool) -> Holding | None:
+    holding = dl._holding if isinstance(dl, ResidentDL) else None
+    return holding if holding and holding.serves(device, freeze) else None
+
+
+def _set_batch_transform(dl: Any, function: Any) -> None:
+    """As the last batch transform, so that `test_dl`, `predict` and `export` have it too."""
+    step = function
+    if not isinstance(function, Transform):
+        step = ItemTransform(lambda batch: function(tuple(batch)), order=_LAST)
+    step.given_to_preload = True  # a cell that is run again replaces it
+    steps = dl.after_batch.fs if isinstance(dl.after_batch, Pipeline) else [dl.after_batch]
+    others = [other for other in steps if not getattr(other, "given_to_preload", False)]
+    dl.after_batch = Pipeline([*others, step])
+
+
+def _release(loaders: list[Any]) -> None:
+    for dl in loaders:
+        dl.release()

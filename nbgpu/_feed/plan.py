@@ -1,0 +1,178 @@
+"""Deciding from a sample how a source will be stored, then storing it."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from nbgpu._batches import arrays_in, flatten
+from nbgpu._errors import NbgpuError
+from nbgpu._feed.augment.field import AugmentedField
+from nbgpu._feed.budget import ensure_fits
+from nbgpu._feed.reading import Progress, read_runs, workers_for
+from nbgpu._feed.storage import Store
+from nbgpu._feed.storage.fields import Field, Irregular, TableWriter, decoded, layouts
+from nbgpu._feed.storage.packed import PackedWriter, Packer
+from nbgpu._feed.storage.unfinished import Unfinished
+from nbgpu._sources import guard
+from nbgpu._sources.deferring import Deferred, DeferringSplit
+from nbgpu._sources.probe import Probe
+from nbgpu._sources.source import Source
+from nbgpu._sources.torch_source import as_tensor
+
+WAY_OUT = (
+    "Make the items smaller before any random step, preload a Subset, or keep what fits with "
+    "nbgpu.cache."
+)
+_RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
+_MAX_SURPRISES = 4
+
+
+class _Drew(Exception):
+    """An item outside the sample drew a random number in what was taken for its fixed part."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Plan:
+    """Making one allocates nothing of size."""
+
+    def __init__(self, source: Source, device: torch.device, *, freeze: bool) -> None:
+        self.probe = Probe(source)
+        self.split: guard.Split | None = None
+        self._source, self.device, self.freeze = source, device, freeze
+        with self.probe.quietly():
+            source.examine(self.probe)
+            self._alike = source.stack is not None
+            self._decide()
+
+    @property
+    def needs(self) -> tuple[torch.device, int]:
+        return self._writer.device, 0 if self._shared() else self._writer.nbytes
+
+    def fill(self) -> Store:
+        """Reads everything. An item that belies the sample joins it, and reading starts over."""
+        for surprises in range(_MAX_SURPRISES + 1):
+            try:
+                return self._fill()
+            except _Drew as drew:
+                self.probe.sample.append(drew.index)
+                if surprises >= _MAX_SURPRISES - 1:
+                    with self.probe.quietly():
+                        raise guard.refusal(
+                            self.probe, drew.index, "draws random numbers"
+                        ) from None
+            except Irregular:
+                self._alike = False
+            with self.probe.quietly():
+                self._decide()
+            ensure_all_fit([self])
+        raise AssertionError("items are found unalike only once")
+
+    def _decide(self) -> None:
+        probe, self.split = self.probe, None
+        packer = Packer()
+        if not self.freeze:
+            with_parts = Packer(probe.parts.by_id)
+            self.split = guard.find_split(probe, lambda v: with_parts.loads(with_parts.dumps(v)))
+            packer = with_parts if self.split else packer
+        self._fixed = self.split.fixed if self.split else self._source.read
+        started = time.perf_counter()
+        sample = [probe.read(index, lambda i: decoded(self._fixed(i))) for index in probe.sample]
+        count = max(1, len(sample))
+        self._item_seconds = (time.perf_counter() - started) / count
+        self._writer: TableWriter | PackedWriter = self._table_writer(sample) or PackedWriter(
+            sample, packer, len(self._source)
+        )
+        raw = sum(array.nbytes for array in arrays_in(sample)) / count
+        self._item_bytes = max(1, raw, self._writer.nbytes / max(1, len(self._source)))
+
+    def _table_writer(self, sample: list[Any]) -> TableWriter | None:
+        """A writer for a table, if a table of the sample gives the sample's items back."""
+        split, stack = self.split, self._source.stack
+        if not (self._alike and sample and stack) or not isinstance(split, DeferringSplit | None):
+            return None
+        try:
+            fields = [
+                AugmentedField(leaf) if isinstance(leaf, Deferred) else Field(leaf)
+                for leaf in flatten(sample[0])[0]
+            ]
+            items = [self.probe.read(index) for index in self.probe.sample[:2]] if split else sample
+            writer = TableWriter(
+                sample, fields, layouts(items, stack), len(self._source), self.device
+            )
+            trial = writer.trial()
+            trial.batch(torch.zeros(1, dtype=torch.int64, device=self.device))
+            first = self.probe.sample[0]
+            if self.freeze or self.probe.agrees(first, lambda _: trial.item(0)):
+                return writer
+        except NbgpuError:
+            raise
+        except Exception:  # whatever a table cannot hold can still be packed
+            return None
+        return None
+
+    def _shared(self) -> list[torch.Tensor] | None:
+        """The source's own tensors, if they are where they should be."""
+        arrays = self._source.arrays() if isinstance(self._writer, TableWriter) else None
+        if arrays and all(getattr(array, "device", None) == self.device for array in arrays):
+            return [as_tensor(array) for array in arrays]
+        return None
+
+    def _fill(self) -> Store:
+        writer = self._writer
+        if isinstance(writer, TableWriter) and (tensors := self._shared()):
+            writer.share(tensors)
+            return writer.finish()
+        try:
+            with self.probe.quietly():
+                self._write_all()
+            store: Store = writer.finish()
+            if self.split and isinstance(writer, PackedWriter):
+                store = Unfinished(store, self.split, self.probe)
+            with self.probe.quietly():
+                index = None if self.freeze else guard.find_difference(self.probe, store.item)
+                if index is not None:
+                    raise guard.refusal(self.probe, index, "differs between readings")
+        except BaseException:
+            writer.discard()  # a notebook keeps the traceback, and with it every variable here
+            raise
+        return store
+
+    def _write_all(self) -> None:
+        length, writer = len(self._source), self._writer
+        arrays = self._source.arrays() if isinstance(writer, TableWriter) else None
+        size = _RUN_BYTES / self._item_bytes
+        size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self._item_seconds + 1e-9))
+        step = max(1, int(size))
+        runs = [range(start, min(start + step, length)) for start in range(0, length, step)]
+        if arrays:
+            packs = ([as_tensor(array[run.start : run.stop]) for array in arrays] for run in runs)
+        else:
+            workers = workers_for(self.probe, self._item_seconds * length)
+            packs = read_runs(self._read_run, runs, self.probe, workers)
+        with closing(packs), Progress(total=length, desc="Preloading", unit=" items") as progress:
+            for run, pack in zip(runs, packs, strict=True):
+                writer.write(run.start, pack)
+                progress.update(len(run))
+
+    def _read_run(self, run: range) -> Any:
+        probe = self.probe
+        before = probe.streams.mark()
+        items = [probe.read(index, self._keep) for index in run]
+        if not self.freeze and probe.streams.mark() != before:
+            raise _Drew(next((index for index in run if probe.draws(index, self._fixed)), run[0]))
+        return self._writer.pack(items)
+
+    def _keep(self, index: int) -> Any:
+        return self._writer.prepare(self._fixed(index))
+
+
+def ensure_all_fit(plans: list[Plan]) -> None:
+    needs = [plan.needs for plan in plans]
+    for device in {device for device, _ in needs}:
+        nbytes = sum(nbytes for place, nbytes in needs if place == device)
+        count = sum(len(plan.probe.source) for plan in plans)
+        ensure_fits(nbytes, device, f"this data ({count:,} items)", WAY_OUT)

@@ -1,0 +1,65 @@
+"""Finding the line of the user's code at which reading an item turns random."""
+
+import linecache
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nbgpu._batches import same
+from nbgpu._sources.parts import SCALARS, is_users
+from nbgpu._sources.probe import Probe, copied
+
+_MAX_STEPS = 300
+_MAX_ATTEMPTS = 50  # a rare draw takes several readings to show
+
+
+class _Step(NamedTuple):
+    line: tuple[str, int, str]
+    has_drawn: bool
+    values: dict[str, Any]
+
+
+def random_line(probe: Probe, index: int) -> str | None:
+    """The last line before a generator moves, or before two readings part ways."""
+    first = _trace(probe, index)
+    for _ in range(_MAX_ATTEMPTS if first else 0):
+        line = None
+        for step, other in zip(first, _trace(probe, index), strict=False):
+            if line and (step.has_drawn or not same(step, other)):
+                file, number, function = line
+                text = linecache.getline(file, number).strip()
+                return f"{function} ({file}, line {number})" + (f": {text}" if text else "")
+            line = step.line
+    return None
+
+
+def _trace(probe: Probe, index: int) -> list[_Step]:
+    before, steps = probe.streams.mark(), list[_Step]()
+
+    def trace(frame: FrameType, event: str, result: Any) -> Any:
+        code = frame.f_code
+        if not is_users(code) or len(steps) >= _MAX_STEPS:
+            return None
+        values = {**frame.f_locals, "return": result if event == "return" else None}
+        plain = {k: v for k, v in values.items() if k == "return" or isinstance(v, _COMPARED)}
+        line = (code.co_filename, frame.f_lineno, code.co_qualname)
+        steps.append(_Step(line, probe.streams.mark() != before, _small_copy(plain)))
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        probe.read(index)
+    finally:
+        sys.settrace(previous)
+    return steps
+
+
+_COMPARED = (*SCALARS, torch.Tensor, np.ndarray)
+
+
+def _small_copy(values: dict[str, Any]) -> dict[str, Any]:
+    return {k: copied(v) for k, v in values.items() if getattr(v, "nbytes", 0) < 1e6}
