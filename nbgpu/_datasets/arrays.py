@@ -116,7 +116,8 @@ def _same(first: StoredArray, second: StoredArray) -> bool:
 
 def _stands_out(largest_first: list[StoredArray]) -> bool:
     sizes = [math.prod(array.shape) for array in largest_first]
-    return len(sizes) == 1 or (len(sizes) == 2 and sizes[0] > sizes[1])
+    lengths = {array.shape[:1] for array in largest_first}
+    return len(sizes) == 1 or (len(sizes) == 2 and sizes[0] > sizes[1] and len(lengths) == 1)
 
 
 def _labels(array: StoredArray, samples: StoredArray) -> Array:
@@ -191,5 +192,7 @@ class _Samples:
             _check_numbers(self.array, piece, start)
             rows = result[start : start + len(piece)]
             rows[:] = np.moveaxis(piece, 3, 1) if self.channels_last else piece.reshape(rows.shape)
+            if len(self.shape) == 4 and piece.dtype.str[1:] == "u2" and dtype is np.float32:
+                rows /= 65535
             start += len(piece)
         return result

@@ -41,6 +41,18 @@ def assign(table: TextTable, request: Request, held_out: Columns | None = None) 
     """`held_out`, if given, is an unlabelled table: the column that it lacks is the label."""
     table, notes = _with_counted_header(table)
     names = table.names
+    line, first = table.sample[0]
+    if (
+        line > 1
+        and not table.header
+        and table.separator == ","
+        and len(first) == 2
+        and all(map(str.isdigit, first))
+    ):
+        notes.append(
+            f"{table.path} was read as two columns under a title. If {','.join(first)} is one "
+            "number, write it with a point."
+        )
     label = label_column(names, request.label, table.path)
     skipped = [index for index in range(len(names)) if index != label and _names_rows(table, index)]
     features = [index for index in range(len(names)) if index != label and index not in skipped]
@@ -60,7 +72,9 @@ def assign(table: TextTable, request: Request, held_out: Columns | None = None) 
         )
     if not side:
         ids = [
-            repr(names[i]) for i in skipped if not re.fullmatch(r"(unnamed\d+)?", plain(names[i]))
+            repr(names[i])
+            for i in skipped
+            if not re.fullmatch(r"(unnamed\d+|index)?", plain(names[i]))
         ]
         notes += left_out(table.path, ids, "a column that only names the rows")
     return Columns(table, features, label, side, notes)
@@ -139,13 +153,14 @@ def _unnamed_label(table: TextTable, features: list[int], held_out: Columns | No
         return None
     # Digits with the label first or last. An image's corner is blank, or brighter than a class.
     ends = {end: [cells[end] for _, cells in table.sample] for end in (features[0], features[-1])}
-    if not all(cell.isdigit() for cell in table.sample[0][1][features[1] : features[-1]]):
+    if not all(map(numerals.is_byte, table.sample[0][1][features[1] : features[-1]])):
         return None
     likely = [
         end
         for end, cells in ends.items()
-        if all(cell.isdigit() and int(cell) < 100 for cell in cells)
-        and 2 * cells.count("0") <= len(cells)
+        if all(map(numerals.is_byte, cells))
+        and max(map(_amount, cells)) < 100
+        and 2 * sum(not _amount(cell) for cell in cells) <= len(cells)
     ]
     if len(likely) != 1:
         raise NbgpuError(
@@ -162,6 +177,9 @@ def _image_side(table: TextTable, features: list[int], named_pixels: bool) -> in
     if named_pixels:
         return side
     cells = {row[index] for _, row in table.sample for index in features}
-    like_pixels = all(re.fullmatch(r"\d{1,3}(\.0+)?", cell) and float(cell) < 256 for cell in cells)
-    bright = like_pixels and max(map(float, cells)) > 1
+    bright = all(map(numerals.is_byte, cells)) and max(map(_amount, cells)) > 1
     return side if len(features) == _DIGIT_PIXELS and bright else None
+
+
+def _amount(cell: str) -> float:
+    return float(cell.replace(",", "."))

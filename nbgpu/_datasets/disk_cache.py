@@ -44,7 +44,7 @@ def entry_for(files: Files, request: Request) -> Path:
     for name in (*files.images, *files.tables, *files.arrays):
         stat = os.stat(files.locate(name))  # noqa: PTH116 - a Path per file doubles the time
         # ctime moves even when a copy or an archive puts the old mtime back.
-        state.update(repr((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+        state.update(f"{name!a} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}".encode())
         newest = max(newest, stat.st_ctime_ns)
     if abs(time.time_ns() - newest) < _CLOCK_TICK_NS:
         time.sleep(_CLOCK_TICK_NS / 1e9)  # or an edit in the same tick would keep this ctime

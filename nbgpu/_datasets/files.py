@@ -17,13 +17,12 @@ _IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d
 # What lies around in datasets without being data. Other files are reported as left out.
 _SIDECAR = re.compile(
     "md|rst|pdf|html?|json|xml|ya?ml|toml|ini|cfg|db|log|py|ipynb|sh|url|lnk|bak|tmp|md5|"
-    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache|lock|partial"
+    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache|lock|partial|identifier"
 )
 _JUNK = re.compile(
-    r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$"
-    r"|(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?$|.*:?zone\.identifier$",
-    re.IGNORECASE,
+    r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$", re.IGNORECASE
 )
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?")
 _SPLIT_WORDS = {
     "train": "train training trainset trn",
     "valid": "valid val validation validate validating valset validset dev eval evaluation",
@@ -48,12 +47,15 @@ class Files:
         return f"{self.root}{os.sep}{name}"
 
     def add(self, name: str) -> None:
+        if is_image(name):
+            self.images.append(name)
+            return
         base = name.rpartition("/")[2].lower()
         stem, _, suffix = base.rpartition(".")
         unpacked = stem.rpartition(".")[2] if suffix in _COMPRESSIONS else suffix
-        if is_image(base):
-            self.images.append(name)
-        elif unpacked in _TABLE_SUFFIXES:
+        if _PAPERWORK.fullmatch(base):
+            return
+        if unpacked in _TABLE_SUFFIXES:
             self.tables.append(name)
         elif suffix in ("npy", "npz") or (suffix != "zip" and _IDX.search(base)):
             self.arrays.append(name)

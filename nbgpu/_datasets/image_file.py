@@ -1,9 +1,7 @@
 """One image file as 8-bit grey or RGB pixels, the right way up."""
 
 import io
-import struct
-import zlib
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -14,21 +12,15 @@ MAX_PIXELS = 120_000_000
 
 # Not every format that Pillow knows: for some it starts another program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
-_PLAIN_PNG_MODES = {b"\x08\0\0\0\0": "L", b"\x08\x02\0\0\0": "RGB"}
 
 
 def decode(path: str, size: int | None, doubts: dict[str, list[str]]) -> Image.Image:
     """An `L` or `RGB` image. What deserves a warning is added to `doubts`, as `{why: paths}`."""
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - called for every file
-            data = file.read()
-        image = _plain_png(data)
-        if image is None:
-            image, doubt = _any_image(io.BytesIO(data), size)
-            if doubt:
-                doubts.setdefault(doubt, []).append(path)
+        data = Path(path).read_bytes()
+        image, doubt = _any_image(data, size)
+        if doubt:
+            doubts.setdefault(doubt, []).append(path)
         return image if size is None else fit(image, (size, size))
     except UnidentifiedImageError as error:
         raise damaged(path, "it is not an image" if data else "it is empty") from error
@@ -41,30 +33,13 @@ def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR)
 
 
-def _plain_png(data: bytes) -> Image.Image | None:
-    """A PNG that is nothing but 8-bit pixels goes straight to Pillow's decoder.
-
-    For a tiny image, `Image.open` spends several times longer on the chunks than on the pixels.
-    """
-    mode = _PLAIN_PNG_MODES.get(data[24:29])
-    if not (mode and data.startswith(_PNG_START) and data.endswith(_PNG_END)):
-        return None
-    width, height, header_sum, length = struct.unpack_from(">II5xII", data, 16)
-    if data[37:41] != b"IDAT" or len(data) != length + 57 or width * height > MAX_PIXELS:
-        return None
-    if (header_sum, int.from_bytes(data[-16:-12])) != (
-        zlib.crc32(data[12:29]),
-        zlib.crc32(data[37:-16]),
-    ):
-        raise ValueError("its checksum is wrong")
-    return Image.frombytes(mode, (width, height), data[41:-16], "zip", mode)
-
-
-def _any_image(file: BinaryIO, size: int | None) -> tuple[Image.Image, str | None]:
+def _any_image(data: bytes, size: int | None) -> tuple[Image.Image, str | None]:
     Image.init()
-    opened = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    opened = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     if opened.width * opened.height > MAX_PIXELS:
         raise ValueError(f"at {opened.width}×{opened.height} it is over {MAX_PIXELS:,} pixels")
+    if opened.format == "PNG":  # decoding alone does not check the pixels' checksum
+        Image.open(io.BytesIO(data), formats=["PNG"]).verify()
     # A phone's MPO is one photo and its previews.
     animated = opened.format != "MPO" and getattr(opened, "is_animated", False)
     if size:

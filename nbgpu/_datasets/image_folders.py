@@ -10,7 +10,7 @@ Folder = tuple[str, ...]
 
 # A lone folder with such a name holds images without saying what they show.
 _NO_CLASS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "unknown"}
-_NO_CLASS |= {"png", "jpg", "jpeg", "all"}
+_NO_CLASS |= {"png", "jpg", "jpeg", "all", "dummy", "none", "nolabel"}
 
 
 @dataclass
@@ -44,7 +44,7 @@ def sort_by_folder(files: Files) -> ByFolder:
     listings: dict[str, Listing] = {}
     for split, name in _split_folders(list(parts), files, notes).items():
         known = set(listings["train"].labels) if "train" in listings else set()
-        listings[split] = _by_class(parts[name], known, split, files)
+        listings[split] = _by_class(parts[name], known, files)
     return ByFolder(listings, notes)
 
 
@@ -55,16 +55,14 @@ def _split_depth(folders: list[Folder]) -> int | None:
         names = {folder[depth] for folder in deep}
         splits = {name: split for name in names if (split := split_named(name))}
         kinds = set(splits.values())
-        if len(kinds) > 1 and len(names) <= 2 * len(splits):
+        inside = {f[depth + 1] for f in deep if f[depth] in splits and len(f) > depth + 1}
+        if len(kinds) == 1 and len(set(filter(None, map(split_named, inside)))) > 1:
+            continue  # a wrapper around the real splits
+        # `test tube` and `steam train` are splits only if nothing else fits.
+        bare = {split for name, split in splits.items() if name.isalnum()}
+        mostly_bare = len(bare) > 1 and len(names) <= 2 * len(splits)
+        if len(inside) > 1 or mostly_bare or len(kinds) == len(names):
             return depth
-        if len(kinds) == 1:
-            classed = {f[depth + 1] for f in deep if f[depth] in splits and len(f) > depth + 1}
-            wraps_splits = len(set(filter(None, map(split_named, classed)))) > 1
-            others_flat = all(len(f) == depth + 1 for f in deep if f[depth] not in splits)
-            if not wraps_splits and (
-                len(names) == len(splits) or (len(classed) > 1 and others_flat)
-            ):
-                return depth
     return None
 
 
@@ -86,16 +84,12 @@ def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str
     return {split: chosen[split] for split in ("train", "valid", "test") if split in chosen}
 
 
-def _by_class(
-    images: dict[Folder, list[str]], known: set[str], split: str, files: Files
-) -> Listing:
+def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) -> Listing:
     """One split. The classes are the first folders that differ; deeper ones belong to them."""
     [folder, *others] = images
-    if not others and not known & set(folder):
-        generic = not folder or split_named(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
-        # ImageFolder's users wrap unlabelled test images in a class of any name.
-        if generic or split == "test":
-            return Listing(images[folder])
+    generic = not folder or split_named(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
+    if not others and generic and not known & set(folder):
+        return Listing(images[folder])
     levels = [set(names) for names in zip(*images, strict=False)]
     depth = next(
         (at for at, names in enumerate(levels) if len(names) > 1 or names <= known), len(levels)

@@ -1,12 +1,13 @@
 """Tables that list images, with or without their labels."""
 
+import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import Files, is_image, some, split_of
-from nbgpu._datasets.labels import label_column, no_such_column, plain
+from nbgpu._datasets.labels import LABEL_NAMES, label_column, no_such_column, plain
 from nbgpu._datasets.numerals import is_missing
 from nbgpu._datasets.text_table import Row, TextTable, sniff
 from nbgpu._errors import NbgpuError
@@ -70,8 +71,18 @@ class ImageList:
             raise no_such_column(self.table.path, request.label, self.table.names)
         return others[0] if found is None and request.label is None and len(others) == 1 else found
 
-    def entries(self, index: Index, label_at: int | None) -> list[Entry]:
-        return [self._entry(index, row, label_at) for row in self.table.rows()]
+    def entries(self, index: Index, label_at: int | None, decimal: str | None) -> list[Entry]:
+        entries = [self._entry(index, row, label_at) for row in self.table.rows()]
+        labels = {entry.label for entry in entries if entry.label}
+        with_comma = sorted(label for label in labels if "," in label)
+        if not with_comma or not all(re.fullmatch(r"-?\d+(,\d+)?", label) for label in labels):
+            return entries
+        if decimal != ",":
+            raise NbgpuError(
+                f"In {self.table.path}, the label {with_comma[0]!r} could be an amount or two "
+                "classes. For amounts, pass decimal=','. For classes, separate them with a space."
+            )
+        return [replace(e, label=e.label and e.label.replace(",", ".")) for e in entries]
 
     def _entry(self, index: Index, row: Row, label_at: int | None) -> Entry:
         number, cells = row
@@ -111,6 +122,7 @@ def open_list(files: Files, name: str, index: Index) -> ImageList | None:
         named = Counter(cells[column] for _, cells in table.sample if index.find(cells[column]))
         most = 2 * len(named) >= len(table.sample) or 2 * named.total() > len(table.sample) > 0
         suffixed = any("." in cell for cell in named)
+        most = most and not any(names[column] in tier for tier in LABEL_NAMES)
         return most, suffixed, any(word in names[column] for word in _FILE_WORDS), len(named)
 
     column = max(range(min(len(names), 64)), key=likelihood)

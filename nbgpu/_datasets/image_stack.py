@@ -12,12 +12,13 @@ from tqdm.auto import tqdm
 from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import Files, some
 from nbgpu._datasets.image_file import decode
+from nbgpu._datasets.tiny_pngs import decode_together
 from nbgpu._errors import NbgpuError
 from nbgpu._machine.host import usable_cores
 
 _PROBED = 16  # files looked at before allocating, to learn the size and whether there is colour
 _STEP = 32
-_SLOW_FILE_SECONDS = 300e-6  # under this, threads lose more in passing the GIL than they gain
+_SLOW_FILE_SECONDS = 400e-6  # under this, threads lose more in passing the GIL than they gain
 
 
 @dataclass
@@ -50,8 +51,8 @@ def _stack(names: list[str], files: Files, request: Request, doubts: dict[str, l
     first = files.locate(names[0])
     width, height = decode(first, request.image_size, {}).size
 
-    def pixels_of(name: str, channels: int) -> bytes:
-        image = decode(path := files.locate(name), request.image_size, doubts)
+    def pixels_of(path: str, channels: int) -> Array:
+        image = decode(path, request.image_size, doubts)
         if image.size != (width, height):
             raise NbgpuError(
                 f"The images differ in size: {first} is {width}×{height}, and {path} is "
@@ -59,22 +60,27 @@ def _stack(names: list[str], files: Files, request: Request, doubts: dict[str, l
                 "to resize them all."
             )
         if image.mode == "L":
-            return image.tobytes() * channels
+            return np.asarray(image)
         if channels == 1:
             raise _Colour
-        return b"".join(image.tobytes("raw", band) for band in "RGB")
+        return np.asarray(image).transpose(2, 0, 1)
 
     def attempt(channels: int) -> Array:
         for name in names[:: max(1, len(names) // _PROBED)]:
-            pixels_of(name, channels)
+            pixels_of(files.locate(name), channels)
         request.ensure_room(len(names) * channels * height * width)
         stack = np.empty((len(names), channels, height, width), np.uint8)
-        flat, each = stack.reshape(-1).data, stack[0].nbytes
 
-        def fill(index: int) -> None:
-            flat[index * each : (index + 1) * each] = pixels_of(names[index], channels)
+        def fill(start: int, stop: threading.Event) -> None:
+            paths = [files.locate(name) for name in names[start : start + _STEP]]
+            if (pixels := decode_together(paths, channels, height, width)) is not None:
+                stack[start : start + _STEP] = pixels
+                return
+            for index, path in enumerate(paths, start):
+                if not stop.is_set():
+                    stack[index] = pixels_of(path, channels)
 
-        _for_each(fill, len(names))
+        _in_steps(fill, len(names))
         return stack
 
     try:
@@ -84,16 +90,13 @@ def _stack(names: list[str], files: Files, request: Request, doubts: dict[str, l
     return attempt(channels=3)
 
 
-def _for_each(work: Callable[[int], None], count: int) -> None:
-    """Alone while items are quick; in threads for large images and slow disks."""
+def _in_steps(work: Callable[[int, threading.Event], None], count: int) -> None:
+    """Alone while steps are quick; in threads for large images and slow disks."""
     stop = threading.Event()
 
     def run(start: int) -> int:
-        indices = range(start, min(start + _STEP, count))
-        for index in indices:
-            if not stop.is_set():
-                work(index)
-        return len(indices)
+        work(start, stop)
+        return min(_STEP, count - start)
 
     starts = iter(range(0, count, _STEP))
     with tqdm(total=count, desc="Reading images", unit=" images", leave=False, delay=0.5) as bar:
@@ -111,3 +114,4 @@ def _for_each(work: Callable[[int], None], count: int) -> None:
                     bar.update(done)
             finally:
                 stop.set()
+                pool.shutdown(cancel_futures=True)

@@ -40,7 +40,9 @@ def read(files: Files, request: Request) -> Contents:
                 split.labels = np.array([numbers[name] for name in split.labels], np.int64)
         contents.classes = by_folder.classes or None
         contents.notes += by_folder.notes
-    contents.notes += left_out(files.path, files.unreadable, "not a kind of image that load reads")
+    contents.notes += left_out(
+        files.path, files.unreadable + files.arrays, "load reads no such image"
+    )
     return contents
 
 
@@ -70,6 +72,8 @@ def _overrule(lists: list[ImageList], index: Index, by_folder: ByFolder, request
     for found in lists:
         rows = [(index.find(row[found.file_column]), row) for _, row in found.table.rows()]
         placed = [(images[0].rpartition("/")[0], row) for images, row in rows if len(images) == 1]
+        if 10 * len(placed) < sum(len(listing.labels) for listing in by_folder.listings.values()):
+            continue  # numbers in some other table that happen to be files' names
         classes = set(by_folder.classes)
         of_folder = [(next((p for p in f.split("/") if p in classes), None), r) for f, r in placed]
         agreeing = [
@@ -107,7 +111,7 @@ def _by_lists(
                 for image in index.find(row[found.file_column], "test")[:1]:
                     entries.setdefault(image, Entry(image, "test", None))
             continue
-        for entry in found.entries(index, _label_column(found, request)):
+        for entry in found.entries(index, _label_column(found, request), request.decimal):
             earlier = entries.get(entry.image)
             if (
                 earlier
@@ -167,7 +171,8 @@ def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
 
 def _check_nothing_is_missed(files: Files, by_folder: ByFolder, request: Request) -> None:
     """A table beside unsorted images is meant to label them, even if it fails to."""
-    tables = [n for n in files.tables if Path(n).suffix != ".txt" and not _is_submission(n)]
+    tables = [name for name in files.tables if not _is_submission(name)]
+    tables = [name for name in tables if Path(name).suffix != ".txt" or "label" in Path(name).stem]
     if tables and len(by_folder.classes) < 2:
         raise NbgpuError(
             f"{files.locate(tables[0])} names none of the images, such as {files.images[0]}. "

@@ -77,11 +77,16 @@ def _are_illustrations(files: Files, data: list[str]) -> bool:
     if not data or files.path.is_file() or len(files.images) > 10:
         return False
     if files.arrays:
-        return not any("/" in name for name in files.images)
+        samples = any(not _is_labels(name) for name in files.arrays)
+        return samples and not any("/" in name for name in files.images)
     sniffed = (sniff(files.root / name, columns.is_data) for name in data)
     return any(table and len(table.sample) > 4 * len(files.images) + 4 for table in sniffed) and (
         not any(_lists_images(files.root / name) for name in data)
     )
+
+
+def _is_labels(name: str) -> bool:
+    return not {"labels", "y", "targets"}.isdisjoint(words(name))
 
 
 def _by_split(files: Files, names: list[str]) -> dict[str, str]:
@@ -91,7 +96,7 @@ def _by_split(files: Files, names: list[str]) -> dict[str, str]:
     named = [(split, name) for name in names if (split := split_of(name))]
     named = named or [("train", name) for name in names]
     chosen = dict(named)
-    apart = [name for _, name in named if {"labels", "y", "targets"} & set(words(name))]
+    apart = [name for _, name in named if _is_labels(name)]
     if len(chosen) < len(named) or (len(names) > 1 and (apart or "train" not in chosen)):
         raise NbgpuError(
             f"{files.path} holds several tables ({some(names, 6)}) that are not one each for "

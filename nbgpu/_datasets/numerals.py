@@ -12,11 +12,20 @@ _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'’\s]\d{{3}})+([{mark}]\d*)?")  # noqa: RUF001
     for mark, other in (".,", ",.")
 }
+_BYTES = frozenset(range(256))
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMERAL.fullmatch(cell)) or cell.lower() in _TRUTH
+
+
+def is_byte(cell: str) -> bool:
+    """A whole number from 0 to 255, be it written `7`, `7,0` or `7.000e+00`."""
+    try:
+        return float(cell.replace(",", ".")) in _BYTES
+    except ValueError:
+        return False
 
 
 def is_missing(cell: str) -> bool:

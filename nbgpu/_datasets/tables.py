@@ -55,7 +55,7 @@ def _open(path: Path) -> TextTable:
 def _has_fractions(columns: Columns) -> bool:
     """Pixels that were scaled before saving are served as they are."""
     cells = {row[index] for _, row in columns.table.sample for index in columns.features}
-    return any(re.search(r"[.,]\d*[1-9]", cell) and "e+" not in cell for cell in cells)
+    return any(re.search("[.,]", cell) and not numerals.is_byte(cell) for cell in cells)
 
 
 def _count_rows(every: list[Columns], row_bytes: int, request: Request) -> list[int]:

@@ -139,7 +139,12 @@ def _header(above: list[Row], width: int, lines: list[str]) -> tuple[int, list[s
 def _names(cells: list[str]) -> bool:
     """A header even if it is mostly numbers: `label,400,410`, or pandas' `,0,1,2`."""
     unnamed_first = not cells[0] and cells[1:3] == ["0", "1"][: len(cells) - 1]
-    return unnamed_first or any(plain(cell) in _NAMING for cell in cells if cell[:1].isalpha())
+    first_is_id = cells[0].lower() in ("id", "index")
+    return (
+        unnamed_first
+        or first_is_id
+        or any(plain(cell) in _NAMING for cell in cells if cell[:1].isalpha())
+    )
 
 
 def _separator(path: Path, lines: list[str]) -> str:
@@ -153,6 +158,9 @@ def _separator(path: Path, lines: list[str]) -> str:
         widths = [len(cells) for _, cells in _parse(path, body, separator, 1)]
         agreeing[separator] = widths.count(width) if (width := _commonest(widths)) > 1 else 0
     best = max("\t;|,", key=agreeing.__getitem__)
+    spaced_decimals = re.fullmatch(r"\s*([-+\d,]*\d +)+[-+\d,]+\s*", body[-1]) and best == ","
+    if spaced_decimals and agreeing[SPACES] >= agreeing[best]:
+        return SPACES
     if 2 * agreeing[best] < len(body) and agreeing[SPACES] > max(agreeing[best], len(body) // 3):
         return SPACES
     return best if 2 * agreeing[best] >= min(len(body), 4) else ","

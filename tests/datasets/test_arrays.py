@@ -35,6 +35,7 @@ def small_pieces(monkeypatch):
         (CHW.astype(float), CHW / 255),
         (CHW.transpose(0, 2, 3, 1) / 255, CHW / 255),
         (GREY, GREY[:, None] / 255),
+        (GREY * np.uint16(257), GREY[:, None] / 255),
         (GREY[..., None], GREY[:, None] / 255),
         (GREY[0], GREY[0]),
         (GREY[0] > 99, GREY[0] > 99),
@@ -91,6 +92,7 @@ def test_class_names_extras_and_label(tmp_path):
     ("arrays", "named"),
     [
         ({"x": GREY, "y": LABELS[:5]}, "one label for each"),
+        ({"cats": GREY, "dogs": GREY[:3]}, "which arrays are the samples"),
         ({"a": GREY, "b": GREY}, "which arrays are the samples"),
         ({"x": GREY, "images": CHW}, "could both be"),
         ({"x_train": GREY, "x_test": CHW}, "differ in shape"),

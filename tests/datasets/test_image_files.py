@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from nbgpu._datasets import image_file
+from nbgpu._datasets.tiny_pngs import decode_together
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 
 NOISE = np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)
@@ -38,6 +39,18 @@ def test_colour_is_served_as_chw_from_0_to_1(tmp_path):
     Image.fromarray(NOISE).save(tmp_path / "a.png")
     [x] = served(load(tmp_path).train)
     assert torch.equal(x[0], torch.from_numpy(NOISE).permute(2, 0, 1) / 255)
+
+
+def test_tiny_pngs_decoded_together_match_pillow(real_data):
+    """The suite has plain files for every filter, and many that must be left to Pillow."""
+    decoded = 0
+    for path in (real_data / "pngsuite").glob("*.png"):
+        for channels in (1, 3):
+            if (ours := decode_together([str(path)] * 3, channels, 32, 32)) is not None:
+                theirs = np.atleast_3d(Image.open(path)).transpose(2, 0, 1)
+                assert np.array_equal(ours, [theirs] * 3), path.name
+                decoded += 1
+    assert decoded >= 10
 
 
 def test_one_colour_image_among_many_grey(tmp_path):

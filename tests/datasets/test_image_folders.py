@@ -46,6 +46,10 @@ LAYOUTS = {
         | {"README.txt": "Pets", "train/dog/desktop.ini": "x", "notes.txt": 'a "b', "m/x.pth": "x"},
         {},
     ),
+    "table of class numbers": (
+        {"cat/0.png": 1, "dog/1.png": 2, "l.csv": "ClassId,Name\n1,a\n0,a\n"},
+        {},
+    ),
     "table agrees": (PETS | {"l.csv": "path,label\ntrain/dog/a.png,1\ntrain/cat/a.png,0\n"}, {}),
 }
 
@@ -58,7 +62,15 @@ def test_layouts(tmp_path, tree, held_out):
 
 
 @pytest.mark.parametrize("prefix", ["", "train/"])
-@pytest.mark.parametrize("names", [["bus", "train"], ["bus", "car", "dev", "fox", "train"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["bus", "train"],
+        ["bus", "car", "dev", "fox", "train"],
+        ["license", "steam train", "test tube"],
+        ["bullet_train", "freight_train"],
+    ],
+)
 def test_a_class_may_be_called_train(tmp_path, prefix, names):
     data = load(write(tmp_path, {f"{prefix}{name}/a.png": 1 for name in names}))
     assert (data.classes, data.valid) == (names, None)
@@ -89,7 +101,13 @@ def test_refusals_name_the_file(tmp_path, tree, named):
 
 
 @pytest.mark.parametrize(
-    "extra", [{"banner.png": 9}, {"train/cat/b.heic": b"x"}, {"val/cat/a.png": 1, "misc/b.png": 9}]
+    "extra",
+    [
+        {"banner.png": 9},
+        {"extra/cat/b.png": 9},
+        {"train/cat/b.heic": b"x"},
+        {"val/cat/a.png": 1, "misc/b.png": 9},
+    ],
 )
 def test_what_is_left_out_is_named_on_every_load(tmp_path, extra):
     write(tmp_path, PETS | extra)

@@ -84,6 +84,12 @@ def test_a_table_given_by_itself_loads_what_it_lists(tmp_path):
     assert greys(load_warned(tmp_path / "labels.csv", "b.png")) == {"train": TRAIN[:1]}
 
 
+def test_amounts_with_decimal_commas(tmp_path):
+    write(tmp_path, IMAGES | {"ages.csv": "file;age\na.png;1,5\nb.png;2\n"})
+    assert "decimal=','" in refusal(tmp_path)
+    assert load(tmp_path, decimal=",").train.tensors[1].tolist() == [1.5, 2]
+
+
 def test_a_name_that_fits_two_files(tmp_path):
     write(tmp_path, IMAGES | {"images/a.bmp": 3, "labels.csv": TABLES["no suffix"]})
     assert "images/a.bmp, images/a.png" in refusal(tmp_path)

@@ -84,7 +84,7 @@ def test_bad_sources(tmp_path):
 
 def test_too_large_is_refused_before_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "device_memory", lambda _: Space(0, 40))
-    monkeypatch.setattr(image_stack, "_for_each", None)
+    monkeypatch.setattr(image_stack, "_in_steps", None)
     message = refusal(write(tmp_path, PETS))
     assert "needs 32 B" in message
     assert "image_size=" in message

@@ -26,6 +26,7 @@ FORMS = {
     "tabs": PLAIN.replace(",", "\t"),
     "bars": PLAIN.replace(",", " | "),
     "aligned": "  a      b  label\n 1.5    -2  1\n3000  0.25  0\n   5     6  2\n",
+    "spaces and commas": PLAIN.replace(",", " ").replace(".", ",").replace("5 6 2", "5,0 6,0 2"),
     "decimal commas": PLAIN.replace(",", ";").replace(".", ","),
     "grouped, european": "a;b;label\n1,5;-2;1\n3.000;0,25;0\n5;6;2\n",
     "grouped, quoted": 'a,b,label\n1.5,-2,1\n"3,000",0.25,0\n5,6,2\n',
@@ -199,7 +200,7 @@ def test_real_digits(real_data):
         lambda frame: frame.iloc[:, [*range(1, 785), 0]].to_csv(header=False, index=False),
         lambda frame: frame.astype(float).to_csv(sep=";", decimal=",", index=False),
         lambda frame: frame.set_axis(range(785), axis=1).to_csv(index=False),
-        lambda frame: frame.to_csv(index=False, float_format="%.6e"),
+        lambda frame: frame.astype(float).to_csv(header=False, index=False, float_format="%.6e"),
     ],
 )
 def test_forms_of_digits(tmp_path, digits, save):
