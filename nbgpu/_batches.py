@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,15 +108,14 @@ def _same_leaf(a: Any, b: Any) -> bool:
         return same(a.tolist(), b.tolist()) if a.dtype.hasobject else a.tobytes() == b.tobytes()
     if a is b or isinstance(a, str | bytes | int):
         return bool(a == b)
-    try:
+    with suppress(RuntimeError, ValueError):  # it may compare the arrays inside it
         if a == b:
             return True
-    except (RuntimeError, ValueError):  # it compares the arrays inside it
-        pass
-    try:
+    with suppress(RecursionError, TypeError):
         return same(vars(a), vars(b))
-    except (RecursionError, TypeError):
+    with suppress(AttributeError, TypeError, pickle.PicklingError):
         return pickle.dumps(a) == pickle.dumps(b)
+    return True  # nothing tells them apart
 
 
 def _open(value: Any) -> tuple[tuple[Any, ...] | None, Any] | None:

@@ -3,17 +3,15 @@
 import copy
 import functools
 import itertools
-import sys
-from collections.abc import Iterator, Sized
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
 from fasttransform import Pipeline
 
+from nbgpu._fastai.gathering import gathered_epoch
 from nbgpu._feed.holding import Holding
-from nbgpu._feed.order import as_indices, in_batches
 from nbgpu._feed.reading import can_fork
 from nbgpu._feed.storage.table import Column, Layout, Table
 
@@ -42,30 +40,14 @@ class ResidentDL(DataLoader):  # type: ignore[misc]
         same_items = cls is None and made.bs is not None and _same(_recipe(made), self._recipe)
         return serve(made, self._holding) if same_items else made
 
-    def before_iter(self) -> None:
-        super().before_iter()
+    def __iter__(self) -> Iterator[Any]:
         self._holding.refresh()
         # Test-time augmentation and added transforms change the items: those are read afresh.
         self._is_current = _same(_recipe(self), self._recipe)
-
-    def sample(self) -> Any:
-        return self._DataLoader__idxs if self._table() else super().sample()
-
-    def create_batches(self, samps: Any) -> Iterator[Any]:
-        if not self._table():
-            yield from super().create_batches(samps)
-            return
-        # show_batch(unique=True) gives endless zeros.
-        order = as_indices(
-            samps if isinstance(samps, Sized) else [*itertools.islice(samps, self.n)]
-        )
-        order = order[: len(order) - len(order) % self.bs] if self.drop_last else order
-        for rows in in_batches(order.to(self._holding.device), self.bs):
-            batch = self._table().batch(rows)
-            yield _as_frame(batch, self.dataset) if is_tabular(self) else batch
+        yield from gathered_epoch(self, self._holding) if self._gathers() else super().__iter__()
 
     def do_item(self, s: int | None) -> Any:
-        if not self._is_current or self._table():
+        if not self._is_current or self._gathers():
             return super().do_item(s)
         return self._holding.store.item(s or 0)
 
@@ -79,16 +61,15 @@ class ResidentDL(DataLoader):  # type: ignore[misc]
         """Saved or copied, it is the ordinary loader again, which needs no nbgpu."""
         return object.__new__, (self._ordinary,), _ordinary_state(self)
 
-    def _table(self) -> Any:
-        store = self._holding.store
-        return store if self._is_current and isinstance(store, Table) else None
+    def _gathers(self) -> bool:
+        return self._is_current and isinstance(self._holding.store, Table)
 
 
 def serve(dl: Any, holding: Holding) -> Any:
     """Makes `dl`, an ordinary loader that nobody else has yet, serve from `holding`."""
     dl._ordinary, dl._ordinary_workers = type(dl), dl.fake_l.num_workers
     dl._holding, dl._recipe, dl._is_current = holding, _recipe(dl), True
-    dl.__class__ = _resident_class(type(dl))
+    dl.__class__ = _resident_class(dl._ordinary)
     if isinstance(holding.store, Table):
         dl.pin_memory = dl.fake_l.pin_memory = dl.fake_l.persistent_workers = False
     if isinstance(holding.store, Table) or not can_fork():
@@ -121,18 +102,6 @@ def ordinary_copy(dl: Any) -> Any:
             setattr(twin, name, copy.copy(pipeline))
             getattr(twin, name).fs = copy.copy(pipeline.fs)
     return twin
-
-
-def is_tabular(dl: Any) -> bool:
-    return isinstance(dl, getattr(sys.modules.get("fastai.tabular.core"), "TabDataLoader", ()))
-
-
-def _as_frame(batch: tuple[torch.Tensor, ...], table: Any) -> Any:
-    """What `ReadTabBatch` reads of a slice of `table`. It stays in the pipeline, to decode."""
-    names = ("cats", "conts", "targ") if table.with_cont else ("cats", "targ")
-    fields = {"targ": torch.empty(0), **dict(zip(names, batch, strict=False))}
-    shared = {name: getattr(table, name) for name in ("with_cont", "y_names", "items")}
-    return SimpleNamespace(**fields, **shared, device=None)
 
 
 @functools.cache

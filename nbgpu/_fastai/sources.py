@@ -10,7 +10,8 @@ from PIL.Image import Image
 
 from nbgpu._batches import flatten
 from nbgpu._errors import NbgpuError
-from nbgpu._fastai.resident import is_tabular, ordinary_copy, serve
+from nbgpu._fastai.gathering import is_tabular
+from nbgpu._fastai.resident import ordinary_copy, serve
 from nbgpu._feed.holding import Holding
 from nbgpu._sources.pipelines import class_name
 from nbgpu._sources.probe import Probe
@@ -41,7 +42,7 @@ class ItemSource(Source):
         self.dataset, self._after_item = dl.dataset, copy.copy(self._dl.after_item)
         if isinstance(self._after_item, Pipeline):  # as at the start of an epoch
             self._after_item.split_idx = getattr(dl.dataset, "split_idx", None)
-        batching = ("create_batches", "create_batch", "do_batch", "chunkify", "sample")
+        batching = ("__iter__", "create_batches", "create_batch", "do_batch", "chunkify", "sample")
         if dl.bs is not None and _inherits(dl, *batching) and _does_nothing(dl, "before_batch"):
             self.stack = self._dl.do_batch
 
@@ -74,7 +75,7 @@ class TabularSource(Source):
 
     def __init__(self, dl: Any) -> None:
         self._dl, self.dataset = ordinary_copy(dl), dl.dataset
-        reader = dl.after_batch.fs[0] if dl.after_batch.fs else None
+        reader: Any = next(iter(dl.after_batch.fs), None)
         if type(reader).__name__ != "ReadTabBatch":
             raise NbgpuError(
                 f"This {type(dl).__name__} transforms each batch's DataFrame before it becomes "

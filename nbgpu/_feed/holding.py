@@ -16,6 +16,8 @@ from nbgpu._sources.source import Source
 class Holding:
     """`device` is where batches go, which for a store on the host may be somewhere else."""
 
+    _settings: Settings
+
     def __init__(self, store: Store, device: torch.device) -> None:
         self._store: Store | None = store
         self.device, self.length = device, len(store)

@@ -1,6 +1,7 @@
 """Deciding from a sample how a source will be stored, then storing it."""
 
 import time
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
@@ -132,10 +133,9 @@ class Plan:
             store: Store = writer.finish()
             if self.split and isinstance(writer, PackedWriter):
                 store = Unfinished(store, self.split, self.probe)
-            with self.probe.quietly():
-                index = None if self.freeze else guard.find_difference(self.probe, store.item)
-                if index is not None:
-                    raise guard.refusal(self.probe, index, "differs between readings")
+            if not (self.freeze or self._source.arrays()):
+                with self.probe.quietly():
+                    guard.check_by_rereading(self.probe, store.item)
         except BaseException:
             writer.discard()  # a notebook keeps the traceback, and with it every variable here
             raise
@@ -148,6 +148,7 @@ class Plan:
         size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self._item_seconds + 1e-9))
         step = max(1, int(size))
         runs = [range(start, min(start + step, length)) for start in range(0, length, step)]
+        packs: Generator[Any, None, None]
         if arrays:
             packs = ([as_tensor(array[run.start : run.stop]) for array in arrays] for run in runs)
         else:

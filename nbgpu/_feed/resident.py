@@ -123,7 +123,7 @@ class Resident(Dataset[Any]):
 
     def _item(self, index: Any) -> Any:
         length = self._length()
-        if isinstance(index, slice | list | range) or getattr(index, "ndim", 0):
+        if isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0:
             indices = range(length)[index] if isinstance(index, slice) else index
             store, rows = self._holding.store, self._stored_rows(as_indices(indices))
             if isinstance(store, Table):

@@ -83,7 +83,8 @@ class ResidentLoader(Loader):
         holding = dataset._holding
 
         def on_device(indices: torch.Tensor) -> torch.Tensor:
-            return dataset._stored_rows(indices).to(holding.device, non_blocking=True)
+            rows: torch.Tensor = dataset._stored_rows(indices)
+            return rows.to(holding.device, non_blocking=True)
 
         if (order := whole_epoch(batches)) is not None:
             all_rows = in_batches(on_device(order), batches.batch_size)

@@ -50,16 +50,17 @@ def find_split(probe: Probe, keep: Callable[[Any], Any]) -> Split | None:
     raise refusal(probe, random[0], "draws random numbers")
 
 
-def find_difference(probe: Probe, served: Reader) -> int | None:
-    """Reads a sample again, for randomness that no generator shows. Gives an index that differs."""
+def check_by_rereading(probe: Probe, served: Reader) -> None:
+    """Compares what was kept with a new reading, for randomness that no generator shows."""
+    for index in probe.sample if probe.parts.bookkeeping else ():
+        probe.read(index)  # so that files which are opened on first use are open
     deadline = time.perf_counter() + REREAD_SECONDS
     indices = itertools.islice(itertools.cycle(probe.spread(REREADS)), REREADS)
     for count, index in enumerate(indices):
         if count >= 2 * SAMPLE_SIZE and time.perf_counter() > deadline:
             break
         if not probe.agrees(index, served, seed=count):
-            return index
-    return None
+            raise refusal(probe, index, "differs between readings")
 
 
 def refusal(probe: Probe, index: int, symptom: str) -> NbgpuError:

@@ -46,9 +46,9 @@ class Parts:
         owners = [part for part in self if _has_attributes(part) and _is_restored(part)]
         before = [(part, dict(vars(part))) for part in owners]
         containers = [
-            (value, value.copy())
-            for _, attributes in before
-            for value in attributes.values()
+            ((id(part), name), value, value.copy())
+            for part, attributes in before
+            for name, value in attributes.items()
             if type(value) in (dict, list) and len(value) <= _MAX_ENTRIES
         ]
         try:
@@ -60,7 +60,9 @@ class Parts:
                     if name not in attributes or now[name] is not attributes[name]:
                         self.bookkeeping.add((id(part), name))
                 _refill(now, attributes)
-            for container, contents in containers:
+            for key, container, contents in containers:
+                if len(container) != len(contents):
+                    self.bookkeeping.add(key)
                 _refill(container, contents)
 
 

@@ -127,4 +127,6 @@ def _inner_blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
 
 def _with_blocks(statement: ast.stmt, blocks: list[list[ast.stmt]]) -> ast.stmt:
     fields = dict(ast.iter_fields(statement)) | dict(zip(("body", "orelse"), blocks, strict=False))
-    return ast.copy_location(type(statement)(**fields), statement)
+    kind: Any = type(statement)
+    copy: ast.stmt = kind(**fields)
+    return ast.copy_location(copy, statement)

@@ -24,7 +24,9 @@ def torchvision(image, module, *steps):
 
 
 def albumentations(image, *steps):
-    pipeline = A.Compose(steps, seed=0)
+    pipeline = A.Compose(steps)
+    for number, step in enumerate(steps):  # Compose's own seed would make all steps draw alike
+        step.set_random_seed(number)
     return Items(lambda index: (pipeline(image=image)["image"], index), COUNT)
 
 
@@ -101,7 +103,7 @@ def test_erasing_covers_rectangles_as_the_original_does(module, value):
     assert torch.equal(ours, ours.any(2, keepdim=True) & ours.any(1, keepdim=True))
     assert ours.flatten(1).any(1).float().mean() == pytest.approx(0.7, abs=0.07)
     np.testing.assert_allclose(ours.float().mean(0), theirs.float().mean(0), atol=0.1)
-    assert ours.float().mean() == pytest.approx(theirs.float().mean(), abs=0.02)
+    assert abs(ours.float().mean() - theirs.float().mean()) < 0.02
 
 
 def test_a_subclass_of_a_known_step_is_run_as_it_is():

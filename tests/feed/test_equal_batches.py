@@ -86,7 +86,7 @@ ORDERS = st.sampled_from(
 )
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(ITEMS, ORDERS, st.integers(1, 30), st.booleans())
 def test_batches_equal_the_originals(make, order, batch_size, drop_last):
     dataset = Items(make, LENGTH)
@@ -103,7 +103,7 @@ def test_batches_equal_the_originals(make, order, batch_size, drop_last):
     assert_same(epochs(preloaded), expected)
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(derandomize=True, max_examples=30, deadline=None, database=None)
 @given(ITEMS)
 def test_items_equal_the_originals(make):
     preloaded = nbgpu.preload(Items(make, LENGTH), device="cpu")

@@ -211,15 +211,15 @@ def test_a_corrupt_file_is_named(paths):
         nbgpu.preload(dls)
 
 
-def test_a_random_label_function_is_refused(paths):
+def test_a_random_label_function_stays_random(paths):
     def label(path):
         return random.choice("ab")
 
     dls = vision.ImageDataLoaders.from_path_func(
         ".", paths, label, bs=4, item_tfms=vision.CropPad(8)
     )
-    with pytest.raises(nbgpu.NbgpuError, match=r"random\.choice"):
-        nbgpu.preload(dls)
+    first, second = (torch.cat([y for _, y in epoch]) for epoch in epochs(nbgpu.preload(dls.valid)))
+    assert not torch.equal(first, second)
 
 
 def test_a_language_model_loader_is_refused():

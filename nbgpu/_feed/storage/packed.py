@@ -128,7 +128,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         plain = value.as_subclass(torch.Tensor).detach().cpu()
         # The order in memory is kept, since kernels round differently for channels-last data.
-        order = sorted(range(plain.ndim), key=lambda dim: -plain.stride(dim))
+        order = sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True)
         plain = plain.permute(order).contiguous()
         is_large = plain.dtype == torch.float32 and plain.numel() >= _IMAGE_VALUES
         codes = _IMAGE.encode(plain) if is_large else None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbgpu._batches import flatten, unflatten
+from nbgpu._batches import Structure, flatten, unflatten
 from nbgpu._feed.storage.compact import Codec
 
 Rows = torch.Tensor  # int64 row numbers, on the table's device
@@ -44,6 +44,8 @@ class Texts:
 class Layout:
     """Arranges plain tensors as in an example: its containers, and the types of its leaves."""
 
+    _structure: Structure
+
     def __init__(self, example: Any, item: "Layout | None" = None) -> None:
         # A batch is opened no deeper than its items, so that a list of strings is one leaf.
         leaves, self._structure = flatten(example, like=item._structure if item else True)
@@ -63,7 +65,7 @@ class Table:
         self, columns: Sequence[Column | Texts], item: Layout, batch: Layout, device: torch.device
     ) -> None:
         self.columns, self.device = list(columns), device
-        self._item, self._batch = item, batch
+        self._item, self.batch_layout = item, batch
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:
@@ -77,11 +79,14 @@ class Table:
         return self._item.arrange([column.one(row) for column in self.columns])
 
     def batch(self, rows: Rows) -> Any:
-        return self._batch.arrange([column.take(rows) for column in self.columns])
+        return self.batch_layout.arrange(self.take(rows))
+
+    def take(self, rows: Rows) -> list[Any]:
+        return [column.take(rows) for column in self.columns]
 
     def rows(self, rows: Rows) -> Any:
         """Several rows, arranged as one item is: what indexing a `TensorDataset` gives."""
-        return self._item.arrange([column.take(rows) for column in self.columns])
+        return self._item.arrange(self.take(rows))
 
 
 def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:

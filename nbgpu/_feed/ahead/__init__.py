@@ -1,0 +1,91 @@
+"""Fetching batches ahead of the training loop, for `prefetch` and `echo`."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbgpu._errors import NbgpuWarning
+from nbgpu._feed.ahead.background import Background, settle
+from nbgpu._feed.ahead.draws import Draws
+from nbgpu._feed.workers import draw_order, stop
+
+DEPTH = 2  # batches made ahead; one is ready while the next is on its way
+_WATCHED_STEPS = 2  # Lightning takes the first two batches of a stream with no step in between
+_END = object()
+
+
+def ahead(
+    loader: Any, prepare: Callable[[Any], Any], *, at_once: int = 1
+) -> Generator[Any, None, None]:
+    """`prepare(batch)` for each batch of one pass, made on a thread where that changes nothing.
+
+    The caller can do nothing until it has `at_once` batches, so those are made on its own thread,
+    which shows whether the loader draws random numbers. If it does, the first steps show whether
+    the loop draws from the same generator, in which case the two go on taking turns.
+    """
+    settle(loader)
+    batches = iter(loader)  # here and now: workers must not be forked from a thread
+    return _serve(loader, batches, prepare, at_once)
+
+
+def _serve(
+    loader: Any, batches: Iterator[Any], prepare: Callable[[Any], Any], at_once: int
+) -> Generator[Any, None, None]:
+    # An iterator that the user passed in is theirs to go on with.
+    background = Background(loader, partial(stop, None if batches is loader else batches))
+    exactly = False
+    try:
+        draw_order(batches)
+        draws, made = Draws(loader), list[Any]()
+        for steps in itertools.count(1 - at_once):
+            with draws.of(draws.loading):
+                made.append(next(batches, _END))
+            if made[0] is _END:
+                return
+            made[0] = prepare(made[0])
+            if steps >= 0 and not draws.loading and draws.can_move():
+                break
+            with draws.of(draws.training):
+                yield made.pop()
+            if steps + 1 >= _WATCHED_STEPS and not draws.are_shared() and draws.can_move():
+                break
+            if steps + 1 == _WATCHED_STEPS and draws.are_shared():
+                warnings.warn(_TAKING_TURNS, NbgpuWarning, stacklevel=1)
+        exactly = bool(draws.loading)
+        background.start(_as_here(lambda: prepare(next(batches))), DEPTH)
+        yield from _emptied(made)
+        yield from background
+    finally:
+        # After a `break`, the generators' state must not depend on how far the thread had got.
+        background.stop(finish=exactly)
+
+
+def _emptied(batches: list[Any]) -> Iterator[Any]:
+    """A variable would keep the first batch's memory for the whole pass."""
+    while batches:
+        yield batches.pop()
+
+
+def _as_here(job: Callable[[], Any]) -> Callable[[], Any]:
+    """Carries over what torch keeps per thread: the grad mode, the CUDA device and its stream."""
+    grad = torch.is_grad_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def run() -> Any:
+        torch.set_grad_enabled(grad)
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        return job()
+
+    return run
+
+
+_TAKING_TURNS = (
+    "This loader and the training loop use the same random generator, so batches are not fetched "
+    "during steps: a seeded run would not repeat. Give the loader a worker (num_workers=1, or "
+    "nbgpu.tune), which has generators of its own."
+)

@@ -1,0 +1,267 @@
+"""Items as records: a tree in JSON, then the arrays' bytes.
+
+Decoding imports nothing and calls nothing that a record names. It only fills in instances of
+classes that are loaded already. What that cannot express is pickled, and stays in RAM.
+"""
+
+import collections
+import dataclasses
+import enum
+import json
+import pickle
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+
+from nbgpu._feed.cache.files import Stamps
+from nbgpu._feed.cache.shared import Bytes
+from nbgpu._feed.cache.uses import class_name, is_users_class
+from nbgpu._sources.deferring import Deferred
+
+_ALIGN = 16
+_HEAD = 2048  # bytes read at once, which for a small item is all of it
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
+_TEXTS = {kind.__name__: kind for kind in (complex, torch.device, type(Path()))}
+
+
+class Readable(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def is_on_disk(self) -> bool: ...
+
+    def read(self, start: int, size: int) -> Bytes: ...
+
+
+class _InMemory:
+    is_on_disk = False
+
+    def __init__(self, whole: Bytes) -> None:
+        self._whole, self.size = whole, len(whole)
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self._whole[start : start + size]
+
+
+class Names:
+    """What a record may refer to: classes by name, and a dataset's own parts by number."""
+
+    def __init__(self, classes: Sequence[type], parts: Sequence[Any] = ()) -> None:
+        self.classes, self.parts = {class_name(kind): kind for kind in classes}, parts
+        self.numbers = {id(part): number for number, part in enumerate(parts)}
+
+    def find(self, name: str) -> Any:
+        module, _, path = name.partition(":")
+        found: Any = sys.modules.get(module)
+        for step in path.split("."):
+            found = getattr(found, "__dict__", {}).get(step)
+        found = self.classes.get(name, found)
+        return found if isinstance(found, type) else None
+
+
+class Encoder:
+    def __init__(self, item: Any, stamps: Stamps, names: Names) -> None:
+        self._names, self._arrays, self._size = names, list[bytes | Bytes](), 0
+        self.pickled: str | None = None  # the name of a type that had to be
+        header = json.dumps([stamps, self._tree(item)], separators=(",", ":")).encode()
+        header += b" " * (-(len(header) + 8) % _ALIGN)
+        self.parts = [len(header).to_bytes(8, "little") + header, *self._arrays]
+
+    def record(self) -> Readable:
+        return _InMemory(np.concatenate([np.frombuffer(part, np.uint8) for part in self.parts]))
+
+    def _tree(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (int, float, bool, str, type(None)):
+            return value
+        if kind in _SEQUENCES.values():
+            return [kind.__name__, *map(self._tree, value)]
+        if kind is dict:
+            return ["dict", *(self._tree(part) for pair in value.items() for part in pair)]
+        if kind in _TEXTS.values():
+            return [kind.__name__, str(value)]
+        if kind in (bytes, bytearray):
+            return [kind.__name__, *self._place(np.frombuffer(value, np.uint8))]
+        if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and _is_flat(value):
+            array = np.asarray(value)
+            order = _order(array.strides)
+            raw = np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8)
+            tag = "scalar" if isinstance(value, np.generic) else "array"
+            return [tag, array.dtype.str, array.shape, order, *self._place(raw)]
+        if kind is torch.Tensor and _is_dense(value) and not vars(value):
+            return self._tensor(value)
+        if id(value) in self._names.numbers:
+            return ["part", self._names.numbers[id(value)]]
+        if isinstance(value, type) and self._names.find(class_name(value)) is value:
+            return ["class", class_name(value)]
+        if self._names.find(class_name(kind)) is kind and (state := _state(value)):
+            return ["object", class_name(kind), *map(self._tree, state)]
+        self.pickled = kind.__name__
+        return ["pickle", *self._place(np.frombuffer(pickle.dumps(value), np.uint8))]
+
+    def _tensor(self, value: torch.Tensor) -> Any:
+        # The order in memory is kept, since kernels round differently for channels-last data.
+        order = _order(value.stride())
+        flat = value.detach().resolve_conj().resolve_neg().cpu().permute(order).reshape(-1)
+        raw = flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
+        dtype = str(value.dtype).removeprefix("torch.")
+        return ["tensor", dtype, tuple(value.shape), order, *self._place(raw), str(value.device)]
+
+    def _place(self, raw: Bytes) -> tuple[int, int]:
+        if padding := -self._size % _ALIGN:
+            self._arrays.append(bytes(padding))
+        self._arrays.append(raw)
+        self._size += padding + len(raw)
+        return self._size - len(raw), len(raw)
+
+
+class Decoder:
+    """Raises if the record is damaged. Each `item()` is a new copy."""
+
+    def __init__(self, record: Readable, names: Names) -> None:
+        self._record, self._names = record, names
+        self._head = record.read(0, min(record.size, _HEAD))
+        length = int.from_bytes(self._head[:8].tobytes(), "little")
+        self.stamps, self._root = json.loads(self._read(8, length).tobytes())
+        self._start = 8 + length
+
+    def item(self) -> Any:
+        return self._value(self._root)
+
+    def rows(self, rows: slice) -> Any:
+        """`item()[rows]`, reading no more than those rows where they lie together."""
+        match self._root:
+            case ["array" | "tensor" as tag, dtype, [count, *shape], [0, *_] as order, *rest]:
+                chosen = range(count)[rows]
+                if chosen and chosen.step == 1:
+                    start, width = rest[0], rest[1] // count
+                    place = start + chosen.start * width, len(chosen) * width
+                    return self._value(
+                        [tag, dtype, [len(chosen), *shape], order, *place, *rest[2:]]
+                    )
+        return self.item()[rows]
+
+    def _value(self, tree: Any) -> Any:
+        if not isinstance(tree, list):
+            return tree
+        match tree:
+            case ["array" | "scalar" as tag, dtype, shape, order, start, size]:
+                flat = self._read(self._start + start, size).view(dtype)
+                array = flat.reshape([shape[axis] for axis in order]).transpose(_inverse(order))
+                return array if tag == "array" else array[()]
+            case ["tensor", dtype, shape, order, start, size, device]:
+                raw = torch.from_numpy(self._read(self._start + start, size))
+                values = (raw if size else torch.empty(0)).view(getattr(torch, dtype))
+                return values.view([shape[a] for a in order]).permute(_inverse(order)).to(device)
+            case ["dict", *parts]:
+                contents = map(self._value, parts)
+                return dict(zip(contents, contents, strict=True))
+            case ["bytes" | "bytearray" as tag, start, size]:
+                return (bytes if tag == "bytes" else bytearray)(self._bytes(start, size))
+            case ["part", number]:
+                return self._names.parts[number]
+            case ["class", name] if kind := self._names.find(name):
+                return kind
+            case ["object", name, content, attributes]:
+                return _built(self._names.find(name), self._value(content), self._value(attributes))
+            case ["pickle", start, size] if not self._record.is_on_disk:
+                return pickle.loads(self._bytes(start, size))
+            case [tag, text] if tag in _TEXTS:
+                return _TEXTS[tag](text)
+        return _SEQUENCES[tree[0]](map(self._value, tree[1:]))
+
+    def _bytes(self, start: int, size: int) -> memoryview:
+        return self._read(self._start + start, size).data
+
+    def _read(self, start: int, size: int) -> Bytes:
+        if start + size <= len(self._head):
+            return self._head[start : start + size].copy()
+        return self._record.read(start, size)
+
+
+def _state(value: Any) -> tuple[Any, dict[str, Any]] | None:
+    """An object's content as a plainer type, and its attributes. `_built` is the inverse."""
+    kind, attributes = type(value), dict(getattr(value, "__dict__", {}))
+    if isinstance(value, torch.Tensor):
+        plain = torch.Tensor.as_subclass(value, torch.Tensor).detach()
+        return (plain, attributes) if _is_dense(plain) else None
+    if isinstance(value, Image.Image):
+        extras = {name: attributes[name] for name in ("format",) if name in attributes}
+        return value.__getstate__(), extras
+    if isinstance(value, enum.Enum | PurePath):
+        return getattr(value, "value", str(value)), {}
+    if isinstance(value, tuple | list):
+        return (
+            (list(value), attributes)
+            if _is_users_or_ours(kind) or hasattr(kind, "_fields")
+            else None
+        )
+    if isinstance(value, dict):
+        factory = (
+            getattr(value, "default_factory", None) if kind is collections.defaultdict else None
+        )
+        return dict(value), attributes | ({"default_factory": factory} if factory else {})
+    if not _is_record(kind):
+        return None
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    return None, attributes | {n: getattr(value, n) for n in slots if not n.startswith("__")}
+
+
+def _built(kind: Any, content: Any, attributes: dict[str, Any]) -> Any:
+    if issubclass(kind, enum.Enum | PurePath):
+        return kind(content)
+    if issubclass(kind, torch.Tensor):
+        value = content.as_subclass(kind)
+    elif issubclass(kind, tuple):
+        value = tuple.__new__(kind, content)
+    elif issubclass(kind, list):
+        list.extend(value := list.__new__(kind), content)
+    elif issubclass(kind, dict):
+        base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+        value = base.__new__(kind)
+        for pair in content.items():
+            base.__setitem__(value, *pair)
+    elif issubclass(kind, Image.Image):
+        (value := object.__new__(kind)).__setstate__(content)
+    elif _is_record(kind):
+        value = kind() if kind is types.SimpleNamespace else object.__new__(kind)
+    else:
+        raise TypeError(f"a record may not hold a {kind.__name__}")
+    for name, attribute in attributes.items():
+        object.__setattr__(value, name, attribute)
+    return value
+
+
+def _is_record(kind: type) -> bool:
+    """Whether instances are their attributes and nothing more."""
+    if kind is types.SimpleNamespace:
+        return True
+    known = _is_users_or_ours(kind) or dataclasses.is_dataclass(kind) or issubclass(kind, Mapping)
+    return known and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+
+
+def _is_users_or_ours(kind: type) -> bool:
+    return kind is Deferred or is_users_class(kind)
+
+
+def _is_flat(value: Any) -> bool:
+    return value.dtype.kind not in "OVT" and value.dtype.itemsize > 0
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]

@@ -1,0 +1,130 @@
+"""Echoing items and not batches, so that random steps and collation are done for each repeat."""
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu._batches import arrays_in
+from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._feed.reading import can_fork
+from nbgpu._feed.storage.fields import decoded
+from nbgpu._feed.storage.packed import Packer
+from nbgpu._feed.workers import why_no_workers
+from nbgpu._sources import guard
+from nbgpu._sources.probe import Probe
+from nbgpu._sources.settings import Settings
+from nbgpu._sources.source import Source
+from nbgpu._sources.torch_source import restack
+
+_NOTICEABLE = 1e-3  # seconds per item
+
+
+class ItemWork:
+    """Parts the making of a batch into `load`, done once, and `finish`, done for each repeat.
+
+    Without `by_item` there is nothing to gain from that, or no way to do it.
+    """
+
+    def __init__(self, source: Source, workers: int, passes: int) -> None:
+        self._probe = probe = Probe(source)
+        self._packer = Packer(probe.parts.by_id)
+        self._split: guard.Split | None = None
+        self.workers, self.by_item = workers, False
+        if passes > 1 and probe.sample:
+            with probe.quietly():
+                self._examine()
+        self.stacks = source.stack is not None
+        self._settings = Settings(probe.parts)
+
+    def is_outdated(self) -> bool:
+        change = self._settings.change()
+        return bool(change and change.is_replacement)
+
+    def load(self, index: int) -> bytes:
+        """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
+        item = (self._split.fixed if self._split else self._probe.source.read)(index)
+        return self._packer.dumps((index, decoded(item)))
+
+    def finish(self, packed: list[bytes], collate: Callable[[list[Any]], Any]) -> Any:
+        return collate([self._item(*self._packer.loads(each)) for each in packed])
+
+    def dataset(self) -> Any:
+        return _Loading(self.load, self._probe.source.dataset)
+
+    def _item(self, index: int, saved: Any) -> Any:
+        try:
+            return self._split.rest(saved) if self._split else saved
+        except Exception:  # it may need a file that the fixed part opens, once in each process
+            return self._probe.source.read(index)
+
+    def _examine(self) -> None:
+        probe, packer = self._probe, self._packer
+        item = probe.read(0)
+        on_host = all(getattr(array, "is_cpu", True) for array in arrays_in(item))
+        forks = can_fork() and bool(self.workers or (on_host and not why_no_workers(probe.parts)))
+        is_itemwise = False
+        try:
+            probe.source.examine(probe)
+            is_itemwise = probe.source.stack is not restack  # else it makes whole batches at once
+            split = guard.find_split(probe, lambda saved: packer.loads(packer.dumps(saved)))
+            is_random = split is not None
+        except NbgpuError as error:
+            if error.__cause__:  # an item cannot be read
+                raise
+            split, is_random = None, True
+        # A worker has its own generators, and its own pipelines for `fixed` to rearrange.
+        self.workers = max(self.workers, int(is_random and forks))
+        self._split = split if forks and is_itemwise else None
+        is_collated = probe.source.stack is None and is_itemwise and (forks or not self.workers)
+        self.by_item = self._split is not None or (is_collated and self._can_pack(item))
+        if self._split:
+            self._warn_if_mostly_random(self._split)
+        elif is_random:
+            _warn(
+                "Its random steps cannot be parted from its loading, so a sample's repeats share "
+                "one draw, which is new each epoch."
+            )
+
+    def _can_pack(self, item: Any) -> bool:
+        try:
+            self._packer.dumps(item)
+        except Exception:
+            return False
+        return True
+
+    def _warn_if_mostly_random(self, split: guard.Split) -> None:
+        started = time.perf_counter()
+        saved = [self._packer.dumps(decoded(split.fixed(index))) for index in self._probe.sample]
+        loaded = time.perf_counter()
+        for each in saved:
+            split.rest(self._packer.loads(each))
+        if time.perf_counter() - loaded > max(loaded - started, _NOTICEABLE * len(saved)):
+            _warn("Its random steps take longer than its loading, and are run for every repeat.")
+
+
+class _Loading:
+    """A dataset of what `load` gives. A `worker_init_fn` still finds the user's attributes."""
+
+    def __init__(self, load: Callable[[int], Any], dataset: Any) -> None:
+        vars(self).update(_load=load, _dataset=dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._load(index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(
+        f"nbgpu.echo does less for this dataset than it could. {problem} Augment whole batches "
+        "instead: nbgpu.prefetch(loader, batch_transform=...), or batch_tfms in fastai.",
+        NbgpuWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,80 @@
+"""The schedule of echoing: pass over one chunk of batches while the next chunk arrives."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from nbgpu._batches import arrays_in
+from nbgpu._feed.ahead import ahead
+from nbgpu._feed.ahead.upload import receive, send
+from nbgpu._feed.echo.chunks import Chunk, own_copy, shuffler
+from nbgpu._feed.order import draw_seed
+from nbgpu._machine.devices import device_memory
+
+# A larger chunk spreads a sample's repeats further, but nothing trains until the first is in.
+_CHUNKS_PER_EPOCH = 16
+_FEWEST_BATCHES, _STREAM_BATCHES, _MOST_BATCHES = 2, 4, 64
+_MEMORY_SHARE = 0.05  # per chunk; two exist at a time
+
+
+@dataclass
+class Supply:
+    """What is echoed."""
+
+    loader: Any
+    mixes: bool  # samples may change batches
+    finish: Callable[[list[bytes]], Any] | None = None  # if the loader gives lists of packed items
+    is_resident: bool = False  # loading again costs nothing, and augments afresh
+
+
+def repeated(supply: Supply, passes: int, device: torch.device | None) -> Iterator[Any]:
+    """One epoch. Each pass has the loader's own batch sizes, which makes the length exact."""
+    generator = torch.Generator().manual_seed(draw_seed())
+    loads = passes if supply.is_resident else 1
+    size = _chunk_batches(supply.loader)
+    for _ in range(loads):
+        sent = ahead(supply.loader, lambda batch: send(own_copy(batch), device), at_once=size)
+        with closing(sent):
+            fresh = (receive(batch, device) for batch in sent)
+            shuffle = partial(shuffler, mixes=supply.mixes, generator=generator)
+            for batch in _interleaved(fresh, size, passes // loads, shuffle):
+                yield receive(supply.finish(batch), device) if supply.finish else batch
+
+
+def _interleaved(
+    fresh: Iterator[Any], size: int, passes: int, shuffle: Callable[[list[Any]], Chunk]
+) -> Generator[Any, None, None]:
+    batches = list(itertools.islice(fresh, 1))
+    size = min(size, _batches_that_fit(batches))
+    batches += itertools.islice(fresh, size - 1)
+    while batches:
+        chunk, batches = shuffle(batches), []
+        served = itertools.chain.from_iterable(chunk.shuffled() for _ in range(passes))
+        for count, batch in enumerate(served, 1):
+            yield batch
+            if count % passes == 0:  # so loading a batch has that many steps to hide behind
+                batches += itertools.islice(fresh, 1)
+        del chunk
+
+
+def _chunk_batches(loader: Any) -> int:
+    try:
+        return min(max(len(loader) // _CHUNKS_PER_EPOCH, _FEWEST_BATCHES), _MOST_BATCHES)
+    except (NotImplementedError, TypeError):
+        return _STREAM_BATCHES
+
+
+def _batches_that_fit(first: list[Any]) -> int:
+    """By total memory and not by free memory, so that a seeded run repeats."""
+    arrays = list(arrays_in(first))
+    packed = [item for batch in first if isinstance(batch, list) for item in batch]
+    nbytes = sum(len(item) for item in packed if isinstance(item, bytes))
+    nbytes += sum(a.nbytes for a in arrays if getattr(a, "layout", torch.strided) == torch.strided)
+    places = [array.device for array in arrays if isinstance(array, torch.Tensor)]
+    total = device_memory(places[0] if places else torch.device("cpu")).total
+    return max(1, int(total * _MEMORY_SHARE / max(1, nbytes)))

@@ -1,0 +1,143 @@
+"""Timing a loader under one setting, for a fraction of an epoch."""
+
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from nbgpu._batches import arrays_in
+from nbgpu._feed.workers import changed, stop
+
+Step = Callable[[Any], Any]
+
+_LONGEST_BATCH = 0.1  # seconds; slower batches are tried in part, and their time is scaled up
+_STREAM_BATCHES = 1000  # the epoch that is assumed for a stream with no length
+_HUNG_SECONDS = 30.0
+
+
+class Setting(NamedTuple):
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "Setting":
+        return cls(*(getattr(loader, name) for name in cls._fields))
+
+
+class StepFailed(Exception):
+    """The user's step raised this error's cause, which is no setting's fault."""
+
+
+class Trials:
+    """Each trial goes on where the last one stopped, so that none finds its files in the cache."""
+
+    def __init__(self, loader: DataLoader[Any], step: Step | None, *, needs_whole: bool) -> None:
+        self._loader, self._step, self._needs_whole = loader, step, needs_whole
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._indices = _Indices(self._order)
+        self.batch_bytes = 0.0
+        try:
+            self.batches = len(loader.dataset if self._is_stream else self._order)  # type: ignore[arg-type]
+            self.batches = len(loader)
+        except (NotImplementedError, TypeError):
+            self.batches = _STREAM_BATCHES
+
+    def shorten(self, item_seconds: float) -> None:
+        """One batch of slow items could take longer than the whole search may."""
+        size = self._loader.batch_size
+        if size and not self._needs_whole and item_seconds * size > _LONGEST_BATCH:
+            self._indices.keep = math.ceil(_LONGEST_BATCH / item_seconds)
+            self._indices.scale = size / min(size, self._indices.keep)
+
+    def epoch_seconds(self, setting: Setting, seconds: float) -> float:
+        """The time that an epoch would take, from about `seconds` of it."""
+        workers, indices = max(1, setting.num_workers), self._indices
+        loader = self._trial_loader(setting)
+        try:
+            if setting.persistent_workers:  # they start once, which later epochs do not pay for
+                indices.count = workers
+                self._timed(loader, workers, math.inf)
+            indices.count = self.batches
+            marks, total = self._timed(loader, workers, seconds)
+        finally:
+            stop(loader._iterator, persistent=True)
+        # Workers deliver in rounds, so it is whole rounds after the first that show the pace.
+        if len(marks) <= workers:
+            return total * indices.scale
+        pace = (marks[-1] - marks[workers - 1]) / (len(marks) - workers)
+        if len(marks) == self.batches:
+            return total + (indices.scale - 1) * pace * self.batches
+        start = max(0.0, marks[workers - 1] - workers * pace)
+        return start + pace * indices.scale * math.ceil(self.batches / workers) * workers
+
+    def _trial_loader(self, setting: Setting) -> DataLoader[Any]:
+        loader, changes = self._loader, setting._asdict()
+        if not self._is_stream:
+            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
+        if setting != Setting.of(loader):  # a dataset that was never forked may hang when it is
+            changes["timeout"] = loader.timeout or _HUNG_SECONDS
+        made = changed(loader, **changes)
+        made.__class__ = DataLoader  # a subclass may keep its own iterator
+        return made
+
+    def _timed(self, loader: Any, workers: int, seconds: float) -> tuple[list[float], float]:
+        """When each batch was done with, and when the pass ended."""
+        started, marks = time.perf_counter(), list[float]()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of more workers than cores, which is being measured
+            batches = iter(loader)
+        try:
+            for batch in batches:
+                if not self.batch_bytes:
+                    sizes = (getattr(a, "nbytes", 0) for a in arrays_in(batch))
+                    self.batch_bytes = sum(sizes) * self._indices.scale
+                self._use(batch)
+                marks.append(time.perf_counter() - started)
+                rounds, part = divmod(len(marks), workers)
+                is_nearly_done = len(marks) >= self.batches - workers
+                if rounds >= 2 and not part and not is_nearly_done:
+                    if marks[-1] - marks[workers - 1] > seconds:
+                        break
+            if torch.cuda.is_initialized() and marks:
+                torch.cuda.synchronize()
+                marks[-1] = time.perf_counter() - started
+        finally:
+            stop(batches)
+        return marks, time.perf_counter() - started
+
+    def _use(self, batch: Any) -> None:
+        try:
+            if self._step:
+                self._step(batch)
+        except Exception as error:
+            raise StepFailed from error
+
+
+class _Indices:
+    """A sampler that gives the next `count` batches of the user's sampler, round and round."""
+
+    def __init__(self, order: Any) -> None:
+        self._endless = self._cycle(order)
+        self.count, self.scale = 0, 1.0
+        self.keep: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in itertools.islice(self._endless, self.count):
+            yield indices if self.keep is None else indices[: self.keep]
+
+    @staticmethod
+    def _cycle(order: Any) -> Iterator[Any]:
+        is_empty = False
+        while not is_empty:
+            is_empty = True
+            for indices in order:
+                is_empty = False
+                yield indices
