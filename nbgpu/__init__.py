@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from nbgpu._errors import NbgpuError
     from nbgpu._explain import Finding
     from nbgpu._fastai.callback import GpuMonitorCallback as GpuMonitorCallback
+    from nbgpu._feed.cache import cache
     from nbgpu._feed.preload import preload
     from nbgpu._run import Run, compare, load_run, runs, track, watch
 
 __version__ = "0.1.0"
 
 # GpuMonitorCallback is left out so that `import *` needs no fastai.
-__all__ = ["Finding", "NbgpuError", "Run", "compare", "load", "load_run", "preload", "runs", "track", "watch"]
+__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "load", "load_run", "preload", "runs", "track", "watch"]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "GpuMonitorCallback": "_fastai.callback",
     "NbgpuError": "_errors",
     "Run": "_run",
+    "cache": "_feed.cache",
     "compare": "_run",
     "load": "_datasets",
     "load_run": "_run",
