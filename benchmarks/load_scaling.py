@@ -72,8 +72,9 @@ def check(targets, write):
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
             os.environ["NBGPU_CACHE"] = cache
             write(Path(folder), copies)
-            for results in runs.values():
-                results.append(in_new_process(folder))
+            runs["read"].append(in_new_process(folder))
+            # The best of three, since a cached load can be too short to time once.
+            runs["cached"].append(min(in_new_process(folder) for _ in range(3)))
     for kind, ((time_1, peak_1, stored_1), (time_10, peak_10, stored_10)) in runs.items():
         name = f"{write.__name__}, {kind}"
         print(

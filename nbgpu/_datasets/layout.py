@@ -59,16 +59,17 @@ def _lists_images(table: Path) -> bool:
     with os.scandir(table.parent) as entries:
         near = [table.parent, *(Path(entry) for entry in entries if entry.is_dir())][:32]
     found = sniff(table, lambda cells: True)
-    cells = {cell for _, row in found.sample[:3] for cell in row[:4]} if found else set()
-    return any(
-        is_image(cell)
-        or any(
-            os.path.exists(f"{folder}/{cell}.{suffix}")  # noqa: PTH110 - Path.exists can raise
-            for folder in near
-            for suffix in ("png", "jpg", "jpeg", "tif")
-            if found and len(found.names) <= 64 and not cell.isdigit()
-        )
-        for cell in cells
+    if found is None or len(found.names) > 64:
+        return False
+    rows = [row for _, row in found.sample[:4]]
+    # A bare number is an image's name only under a heading that says so.
+    has_ids = any({"id", "image", "file"} & set(words(cell)) for cell in (*found.names, *rows[0]))
+    stems = {cell for row in rows for cell in row[:4] if cell and (has_ids or not cell.isdigit())}
+    return any(is_image(cell) for row in rows for cell in row) or any(
+        os.path.exists(f"{folder}/{stem}.{suffix}")  # noqa: PTH110 - Path.exists can raise
+        for folder in near
+        for stem in stems
+        for suffix in ("png", "jpg", "jpeg", "tif")
     )
 
 

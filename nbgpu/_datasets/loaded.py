@@ -1,5 +1,6 @@
 """What `load` returns."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ class Loaded:
     def dls(self, bs: int = 64, batch_tfms: Any = None) -> Any:
         """fastai `DataLoaders` that serve the data from where it is."""
         train = self._training_set()
+        if not isinstance(bs, Integral) or bs < 1:
+            raise NbgpuError(f"bs={bs!r} cannot be used. Pass a batch size, such as 64.")
         if len(train.tensors) < 2:
             raise NbgpuError(
                 f"{self._source} has no labels to train on. Sort its images into a folder for "

@@ -15,6 +15,7 @@ from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.labels import numbered
 from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
 from nbgpu._errors import NbgpuError
+from nbgpu._machine.devices import device_memory
 
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
 
@@ -65,10 +66,21 @@ def _count_rows(every: list[Columns], row_bytes: int, request: Request) -> list[
         counts.append(0)
         for step, (_, lines) in enumerate(columns.table.blocks()):
             counts[-1] += len(filled(lines))
+            if step == 0:
+                _refuse_the_hopeless(columns.table, lines, row_bytes, request)
             if step % 64 == 63:
                 request.ensure_room(sum(counts) * row_bytes)
     request.ensure_room(sum(counts) * row_bytes)
     return counts
+
+
+def _refuse_the_hopeless(
+    table: TextTable, lines: list[str], row_bytes: int, request: Request
+) -> None:
+    """Judge by the file's size, with a wide margin because its first lines may be short ones."""
+    estimate = table.path.stat().st_size * len(filled(lines)) // sum(map(len, lines)) * row_bytes
+    if estimate > 2 * device_memory(request.device).total:
+        request.ensure_room(estimate)
 
 
 class _Parser:

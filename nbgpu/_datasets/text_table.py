@@ -55,10 +55,10 @@ class TextTable:
             number = self.sample[0][0]
             for _ in range(number - 1):
                 text.readline()
-            while lines := text.readlines(_BLOCK_CHARACTERS):
-                quotes = "".join(lines).count('"')
+            while block := text.read(_BLOCK_CHARACTERS) + _line(text, self.path):
+                lines, quotes = io.StringIO(block).readlines(), block.count('"')
                 for _ in range(_HEAD_LINES):  # never cut inside a quoted cell
-                    if quotes % 2 and (line := text.readline()):
+                    if quotes % 2 and (line := _line(text, self.path)):
                         lines.append(line)
                         quotes += line.count('"')
                 yield number, lines
@@ -183,12 +183,17 @@ def _head(path: Path) -> list[str]:
     lines: list[str] = []
     size = 0
     with _open_text(path) as text:
-        while len(lines) < _HEAD_LINES and size < MAX_LINE and (line := text.readline(MAX_LINE)):
-            if len(line) == MAX_LINE or "\0" in line:
-                raise damaged(path, "it is not a text table, or has lines of over 16 MB")
+        while len(lines) < _HEAD_LINES and size < MAX_LINE and (line := _line(text, path)):
             lines.append(line)
             size += len(line)
     return lines
+
+
+def _line(text: IO[str], path: Path) -> str:
+    line = text.readline(MAX_LINE)
+    if len(line) == MAX_LINE or "\0" in line:
+        raise damaged(path, "it is not a text table, or has lines of over 16 MB")
+    return line
 
 
 @contextmanager

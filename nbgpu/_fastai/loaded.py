@@ -24,6 +24,7 @@ from PIL import Image
 from nbgpu._datasets import image_file
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai.resident import serve_tensors
+from nbgpu._feed.preload import preload
 from nbgpu._feed.resident import Resident
 
 Tensors = tuple[torch.Tensor, ...]
@@ -98,10 +99,29 @@ class GetLabel:
     classes: Sequence[str] | None
 
     def __call__(self, row: Row) -> Any:
-        if not isinstance(row, Row):
+        if not isinstance(row, Row) or len(row.tensors) < 2:
             raise NbgpuError(f"The label of {row!r} is not known. Leave with_labels=True out.")
         label = row.tensors[1][row.index].cpu()
         return label if self.classes is None else self.classes[int(label)]
+
+
+class LoadedDataLoaders(DataLoaders):  # type: ignore[misc]
+    """Also takes a whole split, such as `data.test`, as the items of `test_dl`."""
+
+    def test_dl(self, test_items: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(test_items, Resident):
+            return super().test_dl(test_items, *arguments, **options)
+        tensors = test_items.tensors
+        rows = [Row(tensors, index) for index in range(len(test_items))]
+        dl = super().test_dl(rows, *arguments, **options)
+        if any(map(_is_crop, dl.after_item.fs)):
+            return dl
+        return serve_tensors(dl, *tensors[: len(dl.tls)])
+
+
+def _is_crop(transform: Any) -> bool:
+    """These act on one picture: in a batch pipeline, fastai would silently skip them."""
+    return isinstance(transform, RandomCrop | RandomResizedCrop | Resize)
 
 
 def loaded_dls(
@@ -114,9 +134,8 @@ def loaded_dls(
     splits = [(x, labels), held_out]
     if classes is None:
         splits = [(x, labels.float()) for x, labels in splits]
-    # In a batch pipeline, fastai would silently skip the transforms that act on one picture.
-    crops = [t for t in L(batch_tfms) if isinstance(t, RandomCrop | RandomResizedCrop | Resize)]
-    rest = [t for t in L(batch_tfms) if t not in crops]
+    crops = [transform for transform in L(batch_tfms) if _is_crop(transform)]
+    rest = [transform for transform in L(batch_tfms) if not _is_crop(transform)]
     if not crops:
         dls = _ordinary(splits, classes, bs, [], rest, x.device)
         dls.loaders = [
@@ -124,8 +143,6 @@ def loaded_dls(
             for dl, tensors in zip(dls.loaders, splits, strict=True)
         ]
         return dls
-    from nbgpu._feed.preload import preload
-
     on_host = [tuple(tensor.cpu() for tensor in tensors) for tensors in splits]
     return preload(_ordinary(on_host, classes, bs, crops, rest, x.device), device=x.device)
 
@@ -147,7 +164,7 @@ def _ordinary(
         splits=[list(range(len(x))), list(range(len(x), len(rows)))],
     )
     scaling = [IntToFloatTensor()] if x.dtype == torch.uint8 else []
-    return datasets.dataloaders(
+    dls = datasets.dataloaders(
         bs=bs,
         drop_last=len(x) >= bs,
         after_item=[*item_tfms, ToTensor()],
@@ -155,3 +172,4 @@ def _ordinary(
         num_workers=0,  # a forked worker cannot read rows that are on a GPU
         device=device,
     )
+    return LoadedDataLoaders(*dls.loaders, device=device)

@@ -34,8 +34,8 @@ def pick(shell: Any, argument: str) -> None:
         return
     device = resolve_device(None)
     memory = device_memory(device)
-    place = "RAM (there is no usable GPU)" if device.type == "cpu" else "GPU memory"
-    heading = f"{format_bytes(memory.free)} of {place} is free."
+    place = "RAM is free (no usable GPU)" if device.type == "cpu" else "GPU memory is free"
+    heading = f"{format_bytes(memory.free)} of {place}."
     room = room_for_data(memory.free, memory.total)
     choices = {_describe(each, memory.free, room): each for each in offers()}
     listing = "\n".join(

@@ -45,6 +45,18 @@ def test_trains_predicts_and_exports(digits, tmp_path):
         assert torch.allclose(model.get_preds(dl=model.dls.test_dl(forms))[0], scores[3], atol=1e-5)
 
 
+@pytest.mark.parametrize("batch_tfms", [None, fv.Resize(8)], ids=["resident", "cropped"])
+def test_a_split_as_the_test_items(tmp_path, batch_tfms):
+    images = np.random.default_rng(0).integers(0, 256, (30, 8, 8), np.uint8)
+    np.savez(tmp_path / "a", x_train=images[:20], y_train=np.arange(20) % 10, x_test=images[20:])
+    data = load(tmp_path / "a.npz", valid=0.2)
+    learn = learner(data.dls(4, batch_tfms), tmp_path)
+    scores, _ = learn.get_preds(dl=learn.dls.test_dl(data.test))
+    assert torch.allclose(scores, learn.model(served(data.test)[0]).softmax(1), atol=1e-5)
+    _, targets = learn.get_preds(dl=learn.dls.test_dl(data.train, with_labels=True))
+    assert targets.tolist() == data.train.tensors[1].tolist()
+
+
 def test_each_epoch_is_a_fresh_shuffle_and_reads_no_items(digits, monkeypatch):
     dls = digits.dls(32)
     monkeypatch.setattr(fv.Datasets, "__getitem__", None)

@@ -30,7 +30,8 @@ def test_kaggle_competition(tmp_path):
     tree = {"train/1.png": 1, "train/2.png": 2, "test/1.png": 3, "test/2.png": 4, "test/10.png": 5}
     tree |= {"trainLabels.csv": "id,label\n1,2\n2,1\n"}
     tree |= {"sampleSubmission.csv": "id,label\n1,0\n2,0\n10,0\n"}
-    assert greys(load(write(tmp_path, tree))) == {
+    assert len(load(write(tmp_path, tree) / "trainLabels.csv").train) == 2
+    assert greys(load(tmp_path)) == {
         "train": [(1, "2"), (2, "1")],
         "test": [(3, None), (4, None), (5, None)],
     }

@@ -161,6 +161,13 @@ def test_many_blocks(tmp_path, monkeypatch):
     assert "line 627, column 'b'" in refusal(path)
 
 
+def test_a_vast_table_is_refused_by_its_size(tmp_path):
+    with table(tmp_path, "a,b,label\n" + ROWS * 50_000).open("ab") as file:
+        file.truncate(10**12)  # sparse
+    assert "will not fit" in refusal(tmp_path / "t.csv")
+    (tmp_path / "t.csv").unlink()
+
+
 def test_a_competition_folder(tmp_path):
     tree = {"train.csv": "a,won,b\n1,0,2\n3,1,4\n", "test.csv": "B,A\n6,5\n"}
     data = load(write(tmp_path, tree | {"sample_submission.csv": "id,won\n0,0\n"}))
