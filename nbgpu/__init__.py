@@ -4,18 +4,22 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nbgpu import audio as audio
     from nbgpu._datasets import load
     from nbgpu._errors import NbgpuError
     from nbgpu._explain import Finding
     from nbgpu._fastai.callback import GpuMonitorCallback as GpuMonitorCallback
     from nbgpu._feed.cache import cache
+    from nbgpu._feed.echo import echo
+    from nbgpu._feed.prefetch import prefetch
     from nbgpu._feed.preload import preload
+    from nbgpu._feed.tune import tune
     from nbgpu._run import Run, compare, load_run, runs, track, watch
 
 __version__ = "0.1.0"
 
 # GpuMonitorCallback is left out so that `import *` needs no fastai.
-__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "load", "load_run", "preload", "runs", "track", "watch"]
+__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "load", "load_run", "prefetch", "preload", "runs", "track", "tune", "watch"]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
 _HOMES = {
@@ -25,23 +29,28 @@ _HOMES = {
     "Run": "_run",
     "cache": "_feed.cache",
     "compare": "_run",
+    "echo": "_feed.echo",
     "load": "_datasets",
     "load_run": "_run",
+    "prefetch": "_feed.prefetch",
     "preload": "_feed.preload",
     "runs": "_run",
     "track": "_run",
+    "tune": "_feed.tune",
     "watch": "_run",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "audio":
+        return _import_module("nbgpu.audio")
     if name not in _HOMES:
         raise AttributeError(f"module 'nbgpu' has no attribute {name!r}")
     return getattr(_import_module(f"nbgpu.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "audio"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,0 +1,70 @@
+"""Files' bytes in RAM, still compressed."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._errors import NbgpuError
+from nbgpu._feed.budget import ensure_fits
+from nbgpu._feed.reading import Progress
+
+
+class Contents:
+    """One tensor for all files: forks share its pages, and torch shares it with other workers."""
+
+    def __init__(self, paths: Sequence[str], sizes: Sequence[int]) -> None:
+        self._bounds = np.cumsum([0, *sizes])
+        way_out = "Leave them on disk with keep='files', or pass fewer."
+        ensure_fits(sum(sizes), torch.device("cpu"), "the files' content", way_out)
+        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8)
+        for number, path in enumerate(Progress(paths, desc="Reading", unit=" files", delay=1)):
+            with Path(path).open("rb") as file:
+                if file.readinto(self[number]) != sizes[number]:
+                    raise NbgpuError(f"{path} changed while it was read. Run this again.")
+
+    def __getitem__(self, number: int) -> memoryview:
+        return self._bytes.numpy()[self._bounds[number] : self._bounds[number + 1]].data
+
+
+class MemoryFile:
+    """What soundfile needs of a file. `BytesIO` would copy all of it for each clip."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._place = content, 0
+
+    def tell(self) -> int:
+        return self._place
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(0, (0, self._place, len(self._content))[whence] + offset)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._content[self._place : self._place + len(buffer)]
+        buffer[: len(part)] = part
+        self._place += len(part)
+        return len(part)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """An interrupt inside a call from libsndfile to Python would be lost, and spoil the read."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])

@@ -1,0 +1,148 @@
+"""`preload` for clips: the recordings go to the device, and clips are cut from them there."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from nbgpu._feed.plan import Plan
+from nbgpu._feed.reading import Progress, read_runs, workers_for
+from nbgpu._feed.storage import Store
+from nbgpu._feed.storage.fields import layouts
+from nbgpu._feed.storage.table import Column, Rows, Table
+from nbgpu._sources.probe import Probe
+from nbgpu._sources.source import Source
+from nbgpu.audio._codes import encode
+
+if TYPE_CHECKING:
+    from nbgpu.audio._clips import Clips
+
+_RUN_FRAMES = 1_000_000  # handed over by a worker at once
+_FRAMES_PER_SECOND = 20e6  # roughly how fast ogg decodes
+
+
+class ClipPlan(Plan):
+    """What is random in a clip is known, so there is nothing to learn from a sample."""
+
+    way_out = (
+        "Pass a lower sample_rate=, preload a Subset, or keep what fits with nbgpu.cache. "
+        "Print the clips to see what each way takes."
+    )
+
+    def __init__(self, source: Source, device: torch.device, clips: "Clips") -> None:
+        self.probe, self.device, self.freeze, self.split = Probe(source), device, False, None
+        self._source, self._clips = source, clips
+        self._pieces, self._owners = clips._windows.pieces(clips._recordings.lengths)
+        self._bounds = np.cumsum([0, *(piece.stop - piece.first for piece in self._pieces)])
+        self._shape = clips._recordings.channels, int(self._bounds[-1])
+
+    @property
+    def is_random(self) -> bool:
+        return self._clips._windows.is_random or self._clips.transform is not None
+
+    @property
+    def needs(self) -> tuple[torch.device, int]:
+        labels = sum(column[0].nbytes for column in self._clips._columns) * len(self._clips)
+        return self.device, self._shape[0] * self._shape[1] * self._clips._dtype.itemsize + labels
+
+    def fill(self) -> Store:
+        codes = torch.empty(self._shape, dtype=self._clips._dtype, device=self.device)
+        try:
+            with self.probe.quietly():
+                scales = self._write_all(codes)
+        except BaseException:
+            codes.set_()  # a notebook keeps the traceback, and with it every variable here
+            raise
+        firsts = np.array([piece.first for piece in self._pieces], np.int64)
+        origins = (self._bounds[:-1] - firsts)[self._owners]
+        tape = Tape(self._clips, codes, origins, scales[self._owners])
+        stack = self._source.stack
+        can_gather = stack is not None and len(tape) and self._clips.transform is None
+        return ClipTable(tape, stack) if can_gather else tape
+
+    def _write_all(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
+        count, frames = len(self._pieces), self._shape[1]
+        step = max(1, _RUN_FRAMES * count // max(1, frames))
+        runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
+        workers = workers_for(self.probe, frames / _FRAMES_PER_SECOND)
+        scales = np.empty(count, np.float32)
+        with (
+            closing(read_runs(self._read_run, runs, self.probe, workers)) as packs,
+            Progress(total=count, desc="Preloading", unit=" recordings") as progress,
+        ):
+            for run, pack in zip(runs, packs, strict=True):
+                for number, (part, exponent) in zip(run, pack, strict=True):
+                    codes[:, self._bounds[number] : self._bounds[number + 1]] = part
+                    scales[number] = 2.0**exponent
+                progress.update(len(run))
+        return scales
+
+    def _read_run(self, run: range) -> list[tuple[torch.Tensor, int]]:
+        clips, paths = self._clips, self._clips._recordings.paths
+        pieces = self._pieces[run.start : run.stop]
+        return [encode(clips._cut(*p), clips._dtype, paths[p.recording]) for p in pieces]
+
+
+class Tape:
+    """A store of recordings laid end to end and already padded, so that a clip is a plain slice.
+
+    For each clip, `origins` is the place on the tape of its recording's frame 0.
+    """
+
+    def __init__(
+        self,
+        clips: "Clips",
+        codes: torch.Tensor,
+        origins: np.ndarray[Any, Any],
+        scales: np.ndarray[Any, Any],
+    ) -> None:
+        self.clips, self.codes, self.origins, self.scales = clips, codes, origins, scales
+        self.device = codes.device
+        self.tensors: tuple[torch.Tensor, ...] = (codes,)
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def item(self, row: int) -> Any:
+        first = self.clips._windows.draw(row)
+        place = int(self.origins[row]) + first
+        clip = self.codes[:, place : place + self.clips._windows.frames] * float(self.scales[row])
+        # A transform was written for the host, and for its random generators.
+        return self.clips._item(row, clip if self.clips.transform is None else clip.cpu(), first)
+
+
+class ClipTable(Table):
+    """Cuts a whole batch with one gather, and without waiting for the device."""
+
+    def __init__(self, tape: Tape, stack: Any) -> None:
+        clips, device = tape.clips, tape.device
+        self._tape, self._windows = tape, clips._windows
+        columns = [Column(c[self._windows.row].to(device)) for c in clips._columns]
+        super().__init__(columns, *layouts([clips._item(0, torch.empty(0), 0)], stack), device)
+        channels, length = tape.codes.shape
+        origins = tape.origins[:, None] + np.arange(channels) * length
+        self._first, self._slack, self._origins, self._scales = (
+            torch.as_tensor(values, device=device)
+            for values in (self._windows.first, self._windows.slack, origins, tape.scales)
+        )
+        self._rate = torch.tensor(clips.sample_rate, dtype=torch.float64, device=device)
+        # A view with a row for every place at which a clip could start.
+        self._everywhere = tape.codes.view(-1).unfold(0, self._windows.frames, 1)
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return (*self._tape.tensors, *super().tensors)
+
+    def __len__(self) -> int:
+        return len(self._tape)
+
+    def item(self, row: int) -> Any:
+        return self._item.arrange([field[0] for field in self.take(self._first.new_tensor([row]))])
+
+    def take(self, rows: Rows) -> list[Any]:
+        first = self._first[rows] + self._windows.shifts(self._slack[rows])
+        codes = self._everywhere[self._origins[rows] + first[:, None]]
+        clips = codes.float().mul_(self._scales[rows, None, None])
+        starts = [first / self._rate] if self._tape.clips._return_start else []
+        return [clips, *super().take(rows), *starts]
