@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.ahead import ahead
+from nbgpu._feed.ahead import ahead, begin
 from nbgpu._feed.ahead.upload import send
 from nbgpu._feed.resident_loader import BatchTransform
-from nbgpu._feed.wrapping import Wrapper, ensure_loader, is_fastai
+from nbgpu._feed.wrapping import Wrapper, ensure_loader, is_fastai, is_resident
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._sources.lookup import fastai_adapter
 
@@ -62,7 +62,10 @@ class Prefetched(Wrapper):
         return Prefetched(loader, self._device, self._transform)
 
     def _batches(self) -> Iterator[Any]:
-        return self._served(ahead(self._loader, partial(send, device=self._device)))
+        batches = begin(self._loader)
+        if is_resident(self._loader):
+            return map(self._finish, batches)
+        return self._served(ahead(self._loader, batches, partial(send, device=self._device)))
 
     def _served(self, sent: Generator[Any, None, None]) -> Iterator[Any]:
         with closing(sent):

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, IterableDataset
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.ahead.upload import receive
 from nbgpu._feed.loader import Loader
+from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 
 
@@ -51,6 +52,12 @@ class Wrapper(Loader):
 
 def is_fastai(source: Any) -> bool:
     return fastai_in_use() and fastai_adapter().is_loader(source)
+
+
+def is_resident(loader: Any) -> bool:
+    """Whether its batches come from preloaded data, so that there is no loading to hide."""
+    inner = loader._loader if isinstance(loader, Wrapper) else None
+    return isinstance(loader, ResidentLoader) or (inner is not None and is_resident(inner))
 
 
 def is_wrapped(source: Any) -> bool:

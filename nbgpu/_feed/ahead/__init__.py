@@ -18,23 +18,21 @@ _WATCHED_STEPS = 2  # Lightning takes the first two batches of a stream with no 
 _END = object()
 
 
+def begin(loader: Any) -> Iterator[Any]:
+    """Starts a pass, on the caller's thread: workers must not be forked from another."""
+    settle(loader)
+    return iter(loader)  # type: ignore[no-any-return]
+
+
 def ahead(
-    loader: Any, prepare: Callable[[Any], Any], *, at_once: int = 1
+    loader: Any, batches: Iterator[Any], prepare: Callable[[Any], Any], *, at_once: int = 1
 ) -> Generator[Any, None, None]:
-    """`prepare(batch)` for each batch of one pass, made on a thread where that changes nothing.
+    """`prepare(batch)` for each of a pass's `batches`, on a thread where that changes nothing.
 
     The caller can do nothing until it has `at_once` batches, so those are made on its own thread,
     which shows whether the loader draws random numbers. If it does, the first steps show whether
     the loop draws from the same generator, in which case the two go on taking turns.
     """
-    settle(loader)
-    batches = iter(loader)  # here and now: workers must not be forked from a thread
-    return _serve(loader, batches, prepare, at_once)
-
-
-def _serve(
-    loader: Any, batches: Iterator[Any], prepare: Callable[[Any], Any], at_once: int
-) -> Generator[Any, None, None]:
     # An iterator that the user passed in is theirs to go on with.
     background = Background(loader, partial(stop, None if batches is loader else batches))
     exactly = False

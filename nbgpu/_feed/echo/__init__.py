@@ -12,9 +12,8 @@ from nbgpu._errors import NbgpuError
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
 from nbgpu._feed.prefetch import Prefetched
-from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._feed.workers import changed
-from nbgpu._feed.wrapping import Wrapper, beneath, ensure_loader, is_fastai
+from nbgpu._feed.wrapping import Wrapper, beneath, ensure_loader, is_fastai, is_resident
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._sources.torch_source import TorchSource
@@ -80,9 +79,8 @@ class Echoed(Wrapper):
     def _plan(self) -> Supply:
         loader, source = self._loader, _source_for(self._loader)
         if source is None:
-            is_resident = isinstance(loader, ResidentLoader)
             stacks = getattr(loader, "collate_fn", data.default_collate) is data.default_collate
-            return Supply(loader, mixes=stacks and _may_regroup(loader), is_resident=is_resident)
+            return Supply(loader, stacks and _may_regroup(loader), is_resident=is_resident(loader))
         self._work = work = ItemWork(source, loader.num_workers, self._repeats)
         changes: dict[str, Any] = {}
         if work.workers and (work.by_item or not loader.num_workers):

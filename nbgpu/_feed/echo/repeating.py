@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from nbgpu._batches import arrays_in
-from nbgpu._feed.ahead import ahead
+from nbgpu._feed.ahead import ahead, begin
 from nbgpu._feed.ahead.upload import receive, send
 from nbgpu._feed.echo.chunks import Chunk, own_copy, shuffler
 from nbgpu._feed.order import draw_seed
+from nbgpu._feed.workers import draw_order
 from nbgpu._machine.devices import device_memory
 
 # A larger chunk spreads a sample's repeats further, but nothing trains until the first is in.
@@ -35,15 +36,22 @@ class Supply:
 def repeated(supply: Supply, passes: int, device: torch.device | None) -> Iterator[Any]:
     """One epoch. Each pass has the loader's own batch sizes, which makes the length exact."""
     generator = torch.Generator().manual_seed(draw_seed())
-    loads = passes if supply.is_resident else 1
-    size = _chunk_batches(supply.loader)
-    for _ in range(loads):
-        sent = ahead(supply.loader, lambda batch: send(own_copy(batch), device), at_once=size)
+    shuffle = partial(shuffler, mixes=supply.mixes, generator=generator)
+    loader, size = supply.loader, _chunk_batches(supply.loader)
+
+    def served(sent: Generator[Any, None, None], passes: int) -> Iterator[Any]:
         with closing(sent):
             fresh = (receive(batch, device) for batch in sent)
-            shuffle = partial(shuffler, mixes=supply.mixes, generator=generator)
-            for batch in _interleaved(fresh, size, passes // loads, shuffle):
+            for batch in _interleaved(fresh, size, passes, shuffle):
                 yield receive(supply.finish(batch), device) if supply.finish else batch
+
+    if supply.is_resident:
+        epochs = (served((batch for batch in loader), 1) for _ in range(passes))
+        return itertools.chain.from_iterable(epochs)
+    batches = begin(loader)
+    draw_order(batches)  # now, or a `prefetch` around this would take it for a draw per batch
+    sent = ahead(loader, batches, lambda batch: send(own_copy(batch), device), at_once=size)
+    return served(sent, passes)
 
 
 def _interleaved(

@@ -13,7 +13,8 @@ from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._feed.tune.choices import duplicates_its_stream
-from nbgpu._feed.tune.search import Outcome, search
+from nbgpu._feed.tune.outcome import Outcome
+from nbgpu._feed.tune.search import best_setting
 from nbgpu._feed.tune.trials import Step
 from nbgpu._feed.workers import changed
 from nbgpu._feed.wrapping import beneath, ensure_loader, is_fastai, is_wrapped
@@ -81,7 +82,7 @@ def tuned(
             stacklevel=3,
         )
         loader = changed(loader, num_workers=1)
-    best = search(loader, seconds, step, report)
+    best = best_setting(loader, seconds, step, report)
     return loader if best is None else changed(loader, **best._asdict())
 
 
@@ -95,7 +96,7 @@ def _tuned_resident(
         return loader
     move = partial(to_device, device=loader.dataset._holding.device)
     whole = _after(step, move, loader.dataset._batch_transform)
-    best = search(loader._item_loader(), seconds, whole, report)
+    best = best_setting(loader._item_loader(), seconds, whole, report)
     if best is None:
         return loader
     return ResidentLoader(loader.dataset, TorchSource(changed(loader._plain, **best._asdict())))

@@ -20,14 +20,12 @@ from nbgpu._one_off import one_off
 from nbgpu._sources.parts import Parts
 from nbgpu._sources.streams import Streams
 
-__all__ = ["Outcome", "search"]
-
 NOISE = 1.06  # a smaller ratio of times is no gain
 _TRIALS = 28  # the budget is cut into this many; starting and stopping workers takes some
 _ROUNDS = 3
 
 
-def search(
+def best_setting(
     loader: DataLoader[Any],
     seconds: float,
     step: Step | None,
@@ -49,8 +47,7 @@ def search(
                 with bar:
                     _Search(trials, choices, outcome, seconds, parts, bar).run(loader)
             except StepFailed as failure:
-                assert failure.__cause__
-                raise failure.__cause__ from None
+                raise failure.args[0] from None
     if report:
         report(outcome)
     return None if outcome.best == outcome.own else outcome.best

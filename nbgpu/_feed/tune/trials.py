@@ -32,7 +32,7 @@ class Setting(NamedTuple):
 
 
 class StepFailed(Exception):
-    """The user's step raised this error's cause, which is no setting's fault."""
+    """The user's step raised the error in `args`, which is no setting's fault."""
 
 
 class Trials:
@@ -103,9 +103,9 @@ class Trials:
                 marks.append(time.perf_counter() - started)
                 rounds, part = divmod(len(marks), workers)
                 is_nearly_done = len(marks) >= self.batches - workers
-                if rounds >= 2 and not part and not is_nearly_done:
-                    if marks[-1] - marks[workers - 1] > seconds:
-                        break
+                may_end = rounds >= 2 and not part and not is_nearly_done
+                if may_end and marks[-1] - marks[workers - 1] > seconds:
+                    break
             if torch.cuda.is_initialized() and marks:
                 torch.cuda.synchronize()
                 marks[-1] = time.perf_counter() - started
@@ -118,7 +118,7 @@ class Trials:
             if self._step:
                 self._step(batch)
         except Exception as error:
-            raise StepFailed from error
+            raise StepFailed(error) from error
 
 
 class _Indices:

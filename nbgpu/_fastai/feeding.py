@@ -1,0 +1,57 @@
+"""`prefetch` and `echo` for fastai's loaders."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from fastai.data.core import DataLoaders
+
+from nbgpu._fastai.fed import FedDL, Feed, fed
+from nbgpu._fastai.preloading import _set_batch_transform
+from nbgpu._machine.devices import DeviceLike, resolve_device
+
+
+def prefetch(source: Any, device: DeviceLike, batch_transform: Any) -> Any:
+    loaders = [fed(dl, _feed_of(dl)._replace(prefetches=True)) for dl in loaders_of(source)]
+    for dl in loaders if batch_transform is not None else ():
+        _set_batch_transform(dl, batch_transform)
+    result = with_loaders(source, loaders)
+    result.to(resolve_device(loaders[0].device if device is None else device))
+    return result
+
+
+def echo(source: Any, passes: int, device: torch.device | None) -> Any:
+    train, *others = loaders_of(source)
+    train = fed(train, _feed_of(train)._replace(passes=passes, buffer=device))
+    return with_loaders(source, [train, *(fed(dl, _feed_of(dl)) for dl in others)])
+
+
+def is_fed(source: Any) -> bool:
+    return any(isinstance(dl, FedDL) for dl in loaders_of(source))
+
+
+def beneath(source: Any, fix: Callable[[Any], Any]) -> Any:
+    loaders = loaders_of(source)
+    plain = with_loaders(source, [fed(dl, Feed()) for dl in loaders])
+    if (fixed := fix(plain)) is plain:
+        return source
+    pairs = zip(loaders_of(fixed), loaders, strict=True)
+    return with_loaders(fixed, [fed(new, _feed_of(old)) for new, old in pairs])
+
+
+def loaders_of(source: Any) -> list[Any]:
+    return list(source.loaders) if isinstance(source, DataLoaders) else [source]
+
+
+def with_loaders(source: Any, loaders: list[Any]) -> Any:
+    """The same kind of thing as `source`, made of these."""
+    if not isinstance(source, DataLoaders):
+        return loaders[0]
+    result = copy.copy(source)
+    result.loaders = loaders
+    return result
+
+
+def _feed_of(dl: Any) -> Feed:
+    return dl._feed if isinstance(dl, FedDL) else Feed()

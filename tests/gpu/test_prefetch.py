@@ -1,0 +1,109 @@
+import itertools
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, TensorDataset
+
+import nbgpu
+
+pytestmark = pytest.mark.gpu
+BATCHES = 24
+SLOW = 50_000_000  # GPU cycles: tens of milliseconds, in which the host gets many batches ahead
+
+
+def numbered():
+    return [{"x": torch.full((1_000_000,), float(i)), "name": f"{i}"} for i in range(BATCHES)]
+
+
+def read_late(loader):
+    """Each batch's extremes, read by a kernel that runs long after Python has dropped the batch."""
+    seen = torch.zeros(BATCHES, 2, device="cuda")
+    torch.aminmax(seen)  # loading a kernel waits for the device, which would hide the race
+    seen[0, 0].copy_(seen[0, 1])
+    for step, batch in enumerate(loader):
+        torch.cuda._sleep(SLOW)
+        for place, value in enumerate(torch.aminmax(batch["x"])):
+            seen[step, place].copy_(value)
+    return seen.tolist()
+
+
+EXPECTED = [[i, i] for i in range(BATCHES)]
+
+
+def test_memory_is_not_reused_while_a_slow_kernel_waits_to_read_it():
+    assert read_late(nbgpu.prefetch(numbered())) == EXPECTED
+
+
+def test_nor_when_the_loop_has_a_stream_of_its_own():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert read_late(nbgpu.prefetch(numbered())) == EXPECTED
+
+
+def test_nor_when_a_batch_transform_drops_its_input():
+    def slowly(batch):
+        torch.cuda._sleep(SLOW)
+        return {"x": batch["x"].double()}
+
+    assert read_late(nbgpu.prefetch(numbered(), batch_transform=slowly)) == EXPECTED
+
+
+def test_the_slow_kernel_does_catch_early_reuse(monkeypatch):
+    read_late(nbgpu.prefetch(numbered()))  # a first allocation may wait for the device
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    assert read_late(nbgpu.prefetch(numbered())) != EXPECTED
+
+
+def test_a_loader_may_refill_one_pinned_buffer():
+    buffer = torch.empty(1_000_000).pin_memory()
+    refilled = ({"x": buffer.fill_(i)} for i in range(BATCHES))
+    assert read_late(nbgpu.prefetch(refilled)) == EXPECTED
+
+
+def test_copies_do_not_wait_for_the_models_kernels():
+    loader = nbgpu.prefetch(numbered())
+    list(loader)  # fills the allocators' pools
+    torch.cuda.synchronize()
+    torch.cuda._sleep(40 * SLOW)
+    assert len(list(itertools.islice(loader, 5))) == 5
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+def test_unusual_tensors_arrive():
+    x = torch.arange(6.0).view(2, 3)
+    batch = (x[:1].expand(4, 3), x.t(), x.to_sparse(), x.cuda(), x[:0], torch.tensor(1))
+    for *moved, packed in nbgpu.prefetch([(*batch, pack_sequence(list(x)))] * 4):
+        for ours, theirs in zip(moved, batch, strict=True):
+            assert ours.is_cuda
+            assert torch.equal(ours.to_dense().cpu(), theirs.to_dense().cpu())
+        assert (packed.data.is_cuda, packed.batch_sizes.is_cpu) == (True, True)
+
+
+def test_breaks_and_epochs_strand_no_memory():
+    loader = nbgpu.prefetch(numbered())
+    before = torch.cuda.memory_allocated()
+    list(loader)
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(10):
+        next(iter(loader))
+        torch.cuda.synchronize()
+    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_reserved() == reserved
+
+
+def test_echo_keeps_its_buffer_on_the_gpu():
+    plain = DataLoader(TensorDataset(torch.arange(50)), 4, shuffle=True, num_workers=1)
+    served = []
+    for (x,) in nbgpu.echo(plain, passes=3, device="cuda"):
+        torch.cuda._sleep(SLOW // 10)
+        served.append(x + 0)
+    assert torch.cat(served).is_cuda
+    assert torch.cat(served).bincount().tolist() == [3] * 50
+
+
+def test_tune_tries_pinning(capsys):
+    plain = DataLoader(TensorDataset(torch.ones(64, 100_000)), 8)
+    assert len(list(nbgpu.tune(plain))) == 8
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert {row[3] for row in rows if row[0].isdigit()} == {"yes", "no"}
