@@ -1,12 +1,14 @@
 """An epoch of a fastai loader whose batches are gathered from a table."""
 
 import itertools
+import random
 import sys
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from fastai.data.load import DataLoader
 from fastai.data.transforms import IntToFloatTensor
 from fastai.torch_core import TensorCategory, TensorImage, TensorMultiCategory, to_device
 from fasttransform import Pipeline, compose_tfms
@@ -15,21 +17,21 @@ from nbgpu._feed.holding import Holding
 from nbgpu._feed.order import as_indices, draw_seed, in_batches
 
 _NOT_SCALED = (torch.Tensor, TensorCategory, TensorMultiCategory)
+_BLOCK_VALUES = 4_000_000  # small batches are gathered and scaled several at a time
 
 
 def gathered_epoch(dl: Any, holding: Holding) -> Iterator[Any]:
     """What fastai's `__iter__` does, and with the same draws, less its work per item."""
     dl.randomize()
     dl.before_iter()
-    indices = dl.get_idxs()
+    order = _order(dl).to(holding.device)
     draw_seed()  # as torch's iterator does
-    if not isinstance(indices, Sized):  # show_batch(unique=True) gives endless zeros
-        indices = list(itertools.islice(indices, dl.n))
-    order = as_indices(indices)
-    order = order[: len(order) - len(order) % dl.bs] if dl.drop_last else order
-    make_batch = _batch_maker(dl, holding, order[:0].to(holding.device))
-    for rows in in_batches(order.to(holding.device), dl.bs):
-        yield make_batch(holding.store, rows)
+    moves = dl.device is not None and torch.empty(0, device=dl.device).device != holding.device
+    first = next(iter(dl.after_batch.fs), None) if isinstance(dl.after_batch, Pipeline) else None
+    if not moves and (images := _images_scaled_by(first, holding.store, order[:0])):
+        yield from _scaled_first(dl, holding, order, images)
+    else:
+        yield from _plainly(dl, holding, order, moves)
     dl.after_iter()
 
 
@@ -37,24 +39,46 @@ def is_tabular(dl: Any) -> bool:
     return isinstance(dl, getattr(sys.modules.get("fastai.tabular.core"), "TabDataLoader", ()))
 
 
-def _batch_maker(dl: Any, holding: Holding, no_rows: torch.Tensor) -> Callable[..., Any]:
-    moves = dl.device is not None and torch.empty(0, device=dl.device).device != holding.device
-    first = next(iter(dl.after_batch.fs), None) if isinstance(dl.after_batch, Pipeline) else None
-    images = None if moves else _images_scaled_by(first, holding.store, no_rows)
+def _order(dl: Any) -> torch.Tensor:
+    methods = [getattr(getattr(dl, name), "__func__", None) for name in ("get_idxs", "shuffle_fn")]
+    is_plain = methods == [DataLoader.get_idxs, DataLoader.shuffle_fn]
+    indices = _shuffled(dl.n, dl.rng) if is_plain and dl.shuffle else dl.get_idxs()
+    if not isinstance(indices, Sized):  # show_batch(unique=True) gives endless zeros
+        indices = list(itertools.islice(indices, dl.n))
+    order = as_indices(indices)
+    return order[: len(order) - len(order) % dl.bs] if dl.drop_last else order
 
-    def plainly(table: Any, rows: torch.Tensor) -> Any:
-        batch = to_device(table.batch(rows), dl.device) if moves else table.batch(rows)
-        return dl.after_batch(_as_frame(batch, dl.dataset) if is_tabular(dl) else batch)
 
-    def scaling_first(table: Any, rows: torch.Tensor) -> Any:
-        # On plain tensors: for a small model, fastai's type dispatch is a tenth of a step.
-        fields, pipeline = table.take(rows), dl.after_batch
-        for place in images or ():
-            fields[place] = fields[place].float().div_(first.div)
-        batch = table.batch_layout.arrange(fields)
-        return compose_tfms(batch, pipeline.fs.items[1:], split_idx=pipeline.split_idx)
+def _shuffled(length: int, rng: random.Random) -> list[int]:
+    """fastai's `rng.sample(range(length), length)`, without a Python call for each index."""
+    pool, draw = list(range(length)), rng.getrandbits
+    for left in range(length, 0, -1):
+        bits = left.bit_length()
+        while (place := draw(bits)) >= left:
+            pass
+        pool[place], pool[left - 1] = pool[left - 1], pool[place]
+    return pool[::-1]
 
-    return scaling_first if images else plainly
+
+def _plainly(dl: Any, holding: Any, order: torch.Tensor, moves: bool) -> Iterator[Any]:
+    for rows in in_batches(order, dl.bs):
+        batch = holding.store.batch(rows)
+        batch = to_device(batch, dl.device) if moves else batch
+        yield dl.after_batch(_as_frame(batch, dl.dataset) if is_tabular(dl) else batch)
+
+
+def _scaled_first(dl: Any, holding: Any, order: torch.Tensor, images: list[int]) -> Iterator[Any]:
+    """Does `IntToFloatTensor`'s work on plain tensors: its dispatch is a tenth of a small step."""
+    (scaling, *rest), layout = dl.after_batch.fs, holding.store.batch_layout
+    batch_values = dl.bs * sum(tensor[:1].numel() for tensor in holding.store.tensors)
+    for rows in in_batches(order, dl.bs * max(1, _BLOCK_VALUES // max(1, batch_values))):
+        fields = holding.store.take(rows)
+        for place in images:
+            fields[place] = fields[place].float().div_(scaling.div)
+        # Unlike split's, these parts do not count an edit of one as an edit of all.
+        for parts in zip(*(field.unsafe_split(dl.bs) for field in fields), strict=True):
+            batch = layout.arrange(list(parts))
+            yield compose_tfms(batch, rest, split_idx=dl.after_batch.split_idx)
 
 
 def _images_scaled_by(step: Any, table: Any, no_rows: torch.Tensor) -> list[int] | None:

@@ -12,6 +12,7 @@ from nbgpu._fastai.resident import ResidentDL, ordinary_copy, serve
 from nbgpu._fastai.sources import source_for
 from nbgpu._feed.holding import Holding
 from nbgpu._feed.plan import Plan, ensure_all_fit
+from nbgpu._feed.preload import preload as preload_any
 from nbgpu._machine.devices import DeviceLike, resolve_device
 
 _LAST = 1000  # fastai sorts transforms by `order`; its Normalize has 99
@@ -23,8 +24,10 @@ def is_loader(source: Any) -> bool:
 
 def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool) -> Any:
     loaders = source.loaders if isinstance(source, DataLoaders) else [source]
-    own = next((dl.device for dl in loaders if isinstance(dl, DataLoader)), None)
-    place = resolve_device(own if device is None else device)
+    if not all(isinstance(dl, DataLoader) for dl in loaders):  # torch's loaders, wrapped
+        options = {"device": device, "batch_transform": batch_transform, "freeze": freeze}
+        return _with_loaders(source, [preload_any(dl, **options) for dl in loaders])
+    place = resolve_device(loaders[0].device if loaders and device is None else device)
     kept = [_holding_to_keep(dl, place, freeze) for dl in loaders]
     if all(kept) and batch_transform is None:
         return source
@@ -47,11 +50,13 @@ def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool)
         dl.to(place)
         if batch_transform is not None:
             _set_batch_transform(dl, batch_transform)
-    if not isinstance(source, DataLoaders):
-        return served[0]
-    result = copy.copy(source)
-    result.loaders, result.release = served, partial(_release, served)
-    return result.to(place)
+    return _with_loaders(source, served).to(place) if isinstance(source, DataLoaders) else served[0]
+
+
+def _with_loaders(dls: Any, loaders: list[Any]) -> Any:
+    result = copy.copy(dls)
+    result.loaders, result.release = loaders, partial(_release, loaders)
+    return result
 
 
 def _holding_to_keep(dl: Any, device: Any, freeze: bool) -> Holding | None:

@@ -21,11 +21,6 @@ _RESIZE = "fastai.vision.augment.Resize"
 
 
 def source_for(dl: Any) -> Source:
-    if not isinstance(dl, DataLoader):
-        raise NbgpuError(
-            f"These DataLoaders hold a {type(dl).__name__}, which is not fastai's. Preload each "
-            "loader first: DataLoaders(nbgpu.preload(train_dl), nbgpu.preload(valid_dl))."
-        )
     return TabularSource(dl) if is_tabular(dl) else ItemSource(dl)
 
 

@@ -1,6 +1,7 @@
 """A store's lifetime: shared by its views, kept true to its source, and released at once."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -8,6 +9,7 @@ from torch.utils.data import get_worker_info
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._feed.plan import Plan, ensure_all_fit
 from nbgpu._feed.storage import Store
+from nbgpu._one_off import state as one_off_state
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.settings import Change, Settings
 from nbgpu._sources.source import Source
@@ -59,7 +61,10 @@ class Holding:
     def refresh(self) -> None:
         """Reads the source again if the user has changed what it gives."""
         probe = self.probe
-        if probe is None or get_worker_info() or not (change := self._settings.change()):
+        # While a dataset that wraps this one is probed, pipelines are changed on purpose.
+        if probe is None or get_worker_info() or one_off_state.active:
+            return
+        if not (change := self._settings.change()):
             return
         if not self._is_outdated(probe, change):
             self._settings = Settings(probe.parts)
@@ -72,6 +77,10 @@ class Holding:
         self._store = plan.fill()
         self.length = len(self._store)
         self._follow(plan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy shares the store, and no longer follows the source."""
+        return {**vars(self), "probe": None, "_settings": None}
 
     def _is_outdated(self, probe: Probe, change: Change) -> bool:
         with probe.quietly():

@@ -18,7 +18,7 @@ from nbgpu._feed.storage.packed import PackedWriter, Packer
 from nbgpu._feed.storage.unfinished import Unfinished
 from nbgpu._sources import guard
 from nbgpu._sources.deferring import Deferred, DeferringSplit
-from nbgpu._sources.probe import Probe
+from nbgpu._sources.probe import SAMPLE_SIZE, Probe
 from nbgpu._sources.source import Source
 from nbgpu._sources.torch_source import as_tensor
 
@@ -55,22 +55,18 @@ class Plan:
 
     def fill(self) -> Store:
         """Reads everything. An item that belies the sample joins it, and reading starts over."""
-        for surprises in range(_MAX_SURPRISES + 1):
+        while True:
             try:
                 return self._fill()
             except _Drew as drew:
                 self.probe.sample.append(drew.index)
-                if surprises >= _MAX_SURPRISES - 1:
-                    with self.probe.quietly():
-                        raise guard.refusal(
-                            self.probe, drew.index, "draws random numbers"
-                        ) from None
             except Irregular:
                 self._alike = False
             with self.probe.quietly():
+                if len(self.probe.sample) > SAMPLE_SIZE + _MAX_SURPRISES:
+                    raise guard.refusal(self.probe, self.probe.sample[-1], "draws random numbers")
                 self._decide()
             ensure_all_fit([self])
-        raise AssertionError("items are found unalike only once")
 
     def _decide(self) -> None:
         probe, self.split = self.probe, None

@@ -102,6 +102,12 @@ class Resident(Dataset[Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self._again(lambda original: copy.deepcopy(original, memo))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Recompiled code cannot be pickled, so a spawned worker gets the original instead."""
+        if isinstance(self._holding.store, Unfinished):
+            return operator.getitem, ([self._original()], 0)
+        return super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         try:
             store = self._holding.store
@@ -112,10 +118,12 @@ class Resident(Dataset[Any]):
 
     def _again(self, duplicate: Callable[[Any], Any]) -> "Resident":
         holding, probe = self._holding, self._holding.probe
-        if probe is not None:
+        if probe is None:
+            holding = copy.copy(holding)
+        else:
             source = TorchSource(duplicate(probe.source.dataset))
             holding = Holding.of(source, holding.device, freeze=holding.freeze)
-        return Resident(copy.copy(holding), self._batch_transform, self._rows, self._subset)
+        return Resident(holding, self._batch_transform, self._rows, self._subset)
 
     def _original(self) -> Any:
         probe = self._holding.probe

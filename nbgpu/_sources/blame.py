@@ -41,7 +41,8 @@ def _trace(probe: Probe, index: int) -> list[_Step]:
 
     def trace(frame: FrameType, event: str, result: Any) -> Any:
         code = frame.f_code
-        if not is_users(code) or len(steps) >= _MAX_STEPS:
+        is_generated = str(frame.f_globals.get("__name__")).startswith("namedtuple_")
+        if is_generated or not is_users(code) or len(steps) >= _MAX_STEPS:
             return None
         values = {**frame.f_locals, "return": result if event == "return" else None}
         plain = {k: v for k, v in values.items() if k == "return" or isinstance(v, _COMPARED)}

@@ -204,6 +204,16 @@ def test_deleting_frees_and_pickling_leaves_the_data_out(paths):
     assert stored() is None
 
 
+def test_torch_loaders_inside_dataloaders():
+    rows = torch.utils.data.TensorDataset(torch.rand(16, 2), torch.rand(16, 1))
+    dls = nbgpu.preload(vision.DataLoaders(*[torch.utils.data.DataLoader(rows, 4)] * 2))
+    learn = vision.Learner(dls, torch.nn.Linear(2, 1), torch.nn.MSELoss())
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1)
+    assert len(learn.recorder.losses) == 4
+    assert_same(dls.train.dataset.tensors, rows.tensors)
+
+
 def test_a_corrupt_file_is_named(paths):
     dls = from_folder(paths)
     dls.valid.items[4].write_bytes(b"not a picture")

@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import os
+import pickle
 import threading
 import time
 import weakref
@@ -18,7 +19,7 @@ import nbgpu
 from nbgpu._feed import budget
 from nbgpu._feed.resident import from_tensors
 from nbgpu._machine import host
-from tests.feed.helpers import Items, assert_same, write_pictures
+from tests.feed.helpers import Items, assert_same, epochs, write_pictures
 
 
 def rows(length=20):
@@ -82,6 +83,24 @@ def test_a_copy_takes_a_transform_of_its_own(tmp_path, duplicate):
     valid.transform = transforms.PILToTensor()
     with pytest.warns(UserWarning, match="read again"):
         assert (train[0][0].dtype, valid[0][0].dtype) == (torch.float32, torch.uint8)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("step", [transforms.Resize(8), transforms.RandomRotation(9)])
+def test_a_preloaded_dataset_can_be_pickled(tmp_path, step):
+    write_pictures(tmp_path)
+    original = datasets.ImageFolder(tmp_path, transforms.Compose([step, transforms.ToTensor()]))
+    preloaded = nbgpu.preload(original)
+    assert_same(epochs(pickle.loads(pickle.dumps(preloaded))), epochs(original))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_preloaded_dataset_can_be_wrapped_and_preloaded_again(tmp_path):
+    write_pictures(tmp_path)
+    original = datasets.ImageFolder(tmp_path, transforms.Compose([transforms.ToTensor()]))
+    preloaded, noisy = nbgpu.preload(original), transforms.Compose([transforms.ColorJitter(0.5)])
+    wrapped = [Items(lambda i, d=d: noisy(d[i][0].cpu())) for d in (preloaded, original)]
+    assert_same(epochs(nbgpu.preload(wrapped[0])), epochs(data.Subset(wrapped[1], range(20))))
 
 
 def test_data_that_will_not_fit_is_refused_from_a_sample():

@@ -96,7 +96,9 @@ class TableWriter:
         return self._table(columns)
 
     def finish(self) -> Table:
-        return self._table(self._columns)
+        table = self._table(self._columns)
+        self._columns += table.columns  # for `discard`, should a last check fail
+        return table
 
     def discard(self) -> None:
         for column in self._columns:  # a traceback may still hold the columns themselves
