@@ -32,7 +32,7 @@ class FedDL(DataLoader):  # type: ignore[misc]
     """
 
     _feed: Feed
-    _unfed: type
+    _unfed: Any
 
     @property
     def _fixes(self) -> tuple[str, ...]:
@@ -72,7 +72,7 @@ class FedDL(DataLoader):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved or copied, it is the ordinary loader again, which needs no nbgpu."""
-        if self._unfed.__reduce_ex__ is not object.__reduce_ex__:
+        if "_ordinary" in vars(self):  # it is preloaded or cached too
             make, arguments, state = super().__reduce_ex__(protocol)
         else:
             make, arguments, state = object.__new__, (self._unfed,), vars(self)
@@ -81,7 +81,7 @@ class FedDL(DataLoader):  # type: ignore[misc]
 
 def fed(dl: Any, feed: Feed) -> Any:
     """A copy of `dl` with this feed, in place of any that it has."""
-    kind = getattr(type(dl), "_unfed", type(dl))
+    kind: Any = getattr(type(dl), "_unfed", type(dl))
     if feed == Feed():
         return twin(dl, kind)
     if not issubclass(kind, DataLoader):
@@ -134,8 +134,9 @@ class _Untransformed:
         vars(plain).update(get_idxs=lambda: order, after_batch=noop, _device=None)
         plain.fake_l.num_workers = self.num_workers
         if self._work and self._work.by_item:
-            vars(plain).update(do_item=self._work.load, do_batch=list)
-        return iter(plain)
+            vars(plain).update(do_item=self._work.load, do_batch=list, _tier=None)
+        batches: Iterator[Any] = iter(plain)
+        return batches
 
 
 class _Echoing:
@@ -165,14 +166,16 @@ def _collation(dl: Any) -> Any:
 
 def _work_for(dl: Any) -> ItemWork | None:
     """Probed once, and again only if the loader's items change."""
-    if hasattr(dl._unfed, "_fixes") or isinstance(dl, ResidentDL) or dl.bs is None:
+    cached = vars(dl).get("_items") if vars(dl).get("_is_current") else None
+    has_gpu_tier = cached and dl._tier and not cached.split
+    if has_gpu_tier or isinstance(dl, ResidentDL) or dl.bs is None:
         return None
     recipe, work = vars(dl).get("_work", ([], None))
-    if not _same(recipe, _recipe(dl)):
+    if not _same(recipe, _recipe(dl)) or (cached and work.is_outdated()):
         try:
-            source = ItemSource(twin(dl, dl._unfed))
+            source = ItemSource(ordinary_copy(twin(dl, dl._unfed)))
         except NbgpuError:
             return None
-        work = ItemWork(source, dl.fake_l.num_workers, dl._feed.passes)
+        work = ItemWork(source, dl.fake_l.num_workers, dl._feed.passes, cached)
         dl._work = _recipe(dl), work
     return work  # type: ignore[no-any-return]

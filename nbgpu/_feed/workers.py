@@ -71,6 +71,11 @@ class _Uninterrupted(multiprocessing.context.BaseContext):
             super().run()
 
 
+def rank_count() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
+
+
 def draw_order(batches: Any) -> None:
     """Makes a sampler shuffle now, as it does with workers, and not inside the first fetch."""
     if getattr(batches, "_num_workers", None) == 0 and hasattr(batches, "_sampler_iter"):

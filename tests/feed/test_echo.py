@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import threading
 import time
 from collections import Counter
@@ -110,12 +111,41 @@ def test_augmentation_is_fresh_for_each_repeat_and_files_are_read_once(tmp_path,
     assert versions(loader) == {1}
 
 
+@pytest.mark.parametrize("options", [{}, {"gpu": "1MB"}])
+@pytest.mark.parametrize("noise", [False, True])
+@pytest.mark.filterwarnings("ignore:nbgpu.cache keeps nothing on the GPU")
+def test_over_a_cache_which_it_fills(noise, options):
+    reads = multiprocessing.RawValue("i")
+
+    def item(index):
+        reads.value += 1
+        x = np.full(4, index, np.float32)
+        return x + np.random.rand(4) if noise else x, index
+
+    cached = nbgpu.cache(DataLoader(Items(item), 4), key="test", **options)
+    loader = nbgpu.prefetch(nbgpu.echo(cached, passes=3), device="cpu")
+    assert versions(loader) == {3 if noise else 1}
+    reads.value = 0
+    assert versions(loader) == {3 if noise else 1}
+    assert reads.value < 20  # the cache reads a few items again, to check them
+
+
 def test_inline_randomness_after_the_reading_is_fresh_too():
     def item(index):
         x = np.full(4, index, np.float32)
         return x + np.random.rand(4), index
 
     assert versions(nbgpu.echo(DataLoader(Items(item), 4), passes=4)) == {4}
+
+
+def test_a_slow_look_up_counts_as_loading():
+    rows = torch.zeros(8, 4)
+
+    def item(index):
+        time.sleep(0.005)
+        return rows[index] + torch.rand(4), index
+
+    assert versions(nbgpu.echo(DataLoader(Items(item, 8), 4), passes=3)) == {3}
 
 
 def test_randomness_that_cannot_be_split_is_named_and_new_each_epoch():

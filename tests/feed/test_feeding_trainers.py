@@ -1,5 +1,6 @@
 """`prefetch`, `echo` and `tune` under Lightning and DistributedDataParallel."""
 
+import time
 import warnings
 
 import pytest
@@ -45,6 +46,22 @@ def test_lightning_sets_the_epoch_and_sees_every_batch(passes):
         assert sorted(seen[epoch]) == sorted([*sampler] * passes)
     assert len(validated) == 6
     assert_stopped(before)
+
+
+def test_lightnings_missing_sampler_is_named(monkeypatch):
+    pytest.importorskip("lightning")
+    monkeypatch.setattr("nbgpu._feed.ahead.rank_count", lambda: 2)
+    with pytest.warns(UserWarning, match="Every rank reads"):
+        iter(nbgpu.prefetch(DataLoader(DATA), device="cpu"))
+
+
+def test_accelerate_still_knows_the_last_batch():
+    from accelerate import Accelerator
+
+    prepared = Accelerator(cpu=True).prepare(DataLoader(DATA, 4))
+    loader = nbgpu.prefetch(nbgpu.tune(prepared), device="cpu")
+    ends = [(time.sleep(0.01), prepared.end_of_dataloader)[1] for _ in loader]
+    assert ends == [False] * 5 + [True]
 
 
 def rank_of_two(rank, folder):

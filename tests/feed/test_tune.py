@@ -156,7 +156,7 @@ def test_everything_else_is_kept(costs):
 
 
 def test_new_workers_do_not_repeat_a_datasets_own_generator(costs):
-    costs(lambda setting: 1 / (1 + min(2, setting.num_workers)) + setting.persistent_workers)
+    costs(lambda setting: (1 + setting.persistent_workers) / (1 + min(2, setting.num_workers)))
     own = np.random.default_rng(0)
     loader = tuned(DataLoader(Items(lambda i: own.random(), 8), 2), 10)
     assert loader.num_workers == 2

@@ -1,17 +1,19 @@
 """Fetching batches ahead of the training loop, for `prefetch` and `echo`."""
 
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from nbgpu._errors import NbgpuWarning
 from nbgpu._feed.ahead.background import Background, settle
 from nbgpu._feed.ahead.draws import Draws
-from nbgpu._feed.workers import draw_order, stop
+from nbgpu._feed.workers import draw_order, rank_count, stop
 
 DEPTH = 2  # batches made ahead; one is ready while the next is on its way
 _WATCHED_STEPS = 2  # Lightning takes the first two batches of a stream with no step in between
@@ -20,6 +22,8 @@ _END = object()
 
 def begin(loader: Any) -> Iterator[Any]:
     """Starts a pass, on the caller's thread: workers must not be forked from another."""
+    if _is_missed_by_lightning(loader):
+        warnings.warn(_NOT_SHARED_OUT, NbgpuWarning, stacklevel=1)
     settle(loader)
     return iter(loader)  # type: ignore[no-any-return]
 
@@ -62,6 +66,15 @@ def ahead(
         background.stop(finish=exactly)
 
 
+def _is_missed_by_lightning(loader: Any) -> bool:
+    """It puts a DistributedSampler into a DataLoader, but not into a loader that wraps one."""
+    if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return False
+    is_whole = type(getattr(loader, "sampler", None)) in (RandomSampler, SequentialSampler)
+    is_plain = type(getattr(loader, "batch_sampler", None)) is BatchSampler
+    return is_whole and is_plain and rank_count() > 1
+
+
 def _emptied(batches: list[Any]) -> Iterator[Any]:
     """A variable would keep the first batch's memory for the whole pass."""
     while batches:
@@ -82,6 +95,10 @@ def _as_here(job: Callable[[], Any]) -> Callable[[], Any]:
     return run
 
 
+_NOT_SHARED_OUT = (
+    "Every rank reads this loader's whole dataset: Lightning cannot add its DistributedSampler "
+    "through nbgpu.prefetch or nbgpu.echo. Pass sampler=DistributedSampler(dataset) yourself."
+)
 _TAKING_TURNS = (
     "This loader and the training loop use the same random generator, so batches are not fetched "
     "during steps: a seeded run would not repeat. Give the loader a worker (num_workers=1, or "

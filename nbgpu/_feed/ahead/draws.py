@@ -19,6 +19,8 @@ class Draws:
         # Workers have generators of their own, and leave only the sampling to this process.
         self._root = None if getattr(loader, "num_workers", 0) else loader
         parts = list(_sampling(loader) if self._root is None else Parts(loader))
+        # Accelerate's loaders tell the loop which batch is the last, as they fetch it.
+        self._reports = package(loader) == "accelerate"
         self._streams = Streams(parts)
         self.loading: set[int] = set()
         self.training: set[int] = set()
@@ -37,7 +39,7 @@ class Draws:
 
     def can_move(self) -> bool:
         """Whether another thread can use the loader. Ask once it has opened what it needs."""
-        return not self._is_tied
+        return not (self._reports or self._is_tied)
 
     @functools.cached_property
     def _is_tied(self) -> bool:

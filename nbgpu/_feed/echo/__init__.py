@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 
 from nbgpu._errors import NbgpuError
+from nbgpu._feed.cache.dataset import CachedDataset
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
 from nbgpu._feed.prefetch import Prefetched
@@ -77,11 +78,14 @@ class Echoed(Wrapper):
         return repeated(self._supply, self._repeats, self._device)
 
     def _plan(self) -> Supply:
-        loader, source = self._loader, _source_for(self._loader)
-        if source is None:
+        loader = self._loader
+        cached = self.dataset._items if isinstance(self.dataset, CachedDataset) else None
+        if cached and cached.split and isinstance(loader, Wrapper):  # random items skip a GPU tier
+            self._device, loader = self._device or loader._device, loader._loader
+        if (source := _source_for(loader)) is None:
             stacks = getattr(loader, "collate_fn", data.default_collate) is data.default_collate
             return Supply(loader, stacks and _may_regroup(loader), is_resident=is_resident(loader))
-        self._work = work = ItemWork(source, loader.num_workers, self._repeats)
+        self._work = work = ItemWork(source, loader.num_workers, self._repeats, cached)
         changes: dict[str, Any] = {}
         if work.workers and (work.by_item or not loader.num_workers):
             changes = {"num_workers": work.workers, "multiprocessing_context": "fork"}

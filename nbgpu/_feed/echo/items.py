@@ -7,6 +7,7 @@ from typing import Any
 
 from nbgpu._batches import arrays_in
 from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._feed.cache.items import Items
 from nbgpu._feed.reading import can_fork
 from nbgpu._feed.storage.fields import decoded
 from nbgpu._feed.storage.packed import Packer
@@ -26,11 +27,15 @@ class ItemWork:
     Without `by_item` there is nothing to gain from that, or no way to do it.
     """
 
-    def __init__(self, source: Source, workers: int, passes: int) -> None:
-        self._probe = probe = Probe(source)
+    def __init__(self, source: Source, workers: int, passes: int, cached: Items | None) -> None:
+        """`cached` stands between `source` and its files, and has found the split already."""
+        self._source, self._cached = source, cached
+        self._probe = probe = Probe(cached.source if cached else source)
         self._packer = Packer(probe.parts.by_id)
         self._split: guard.Split | None = None
         self.workers, self.by_item = workers, False
+        if cached:
+            cached.refresh(closely=True)
         if passes > 1 and probe.sample:
             with probe.quietly():
                 self._examine()
@@ -38,19 +43,25 @@ class ItemWork:
         self._settings = Settings(probe.parts)
 
     def is_outdated(self) -> bool:
-        change = self._settings.change()
-        return bool(change and change.is_replacement)
+        if self._cached and self._split:
+            self._cached.refresh(closely=True)
+            return self._cached.split is not self._split
+        return self._settings.change() is not None
 
     def load(self, index: int) -> bytes:
         """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
-        item = (self._split.fixed if self._split else self._probe.source.read)(index)
+        if self._cached:
+            fetch = self._cached._fetch if self._split else self._cached.read
+            item = fetch(int(index) % len(self._source), wants_ram=True)[0]
+        else:
+            item = (self._split.fixed if self._split else self._source.read)(index)
         return self._packer.dumps((index, decoded(item)))
 
     def finish(self, packed: list[bytes], collate: Callable[[list[Any]], Any]) -> Any:
         return collate([self._item(*self._packer.loads(each)) for each in packed])
 
     def dataset(self) -> Any:
-        return _Loading(self.load, self._probe.source.dataset)
+        return _Loading(self.load, self._source.dataset)
 
     def _item(self, index: int, saved: Any) -> Any:
         try:
@@ -59,32 +70,40 @@ class ItemWork:
             return self._probe.source.read(index)
 
     def _examine(self) -> None:
-        probe, packer = self._probe, self._packer
-        item = probe.read(0)
+        item = self._probe.read(0)
         on_host = all(getattr(array, "is_cpu", True) for array in arrays_in(item))
-        forks = can_fork() and bool(self.workers or (on_host and not why_no_workers(probe.parts)))
-        is_itemwise = False
-        try:
-            probe.source.examine(probe)
-            is_itemwise = probe.source.stack is not restack  # else it makes whole batches at once
-            split = guard.find_split(probe, lambda saved: packer.loads(packer.dumps(saved)))
-            is_random = split is not None
-        except NbgpuError as error:
-            if error.__cause__:  # an item cannot be read
-                raise
-            split, is_random = None, True
+        may_start = on_host and not why_no_workers(self._probe.parts)
+        forks = can_fork() and bool(self.workers or may_start)
+        split, is_random, is_itemwise = self._find_split()
         # A worker has its own generators, and its own pipelines for `fixed` to rearrange.
         self.workers = max(self.workers, int(is_random and forks))
         self._split = split if forks and is_itemwise else None
-        is_collated = probe.source.stack is None and is_itemwise and (forks or not self.workers)
+        is_collated = self._source.stack is None and is_itemwise and (forks or not self.workers)
         self.by_item = self._split is not None or (is_collated and self._can_pack(item))
         if self._split:
-            self._warn_if_mostly_random(self._split)
+            loading, finishing = self._seconds(self._split)
+            if finishing > max(loading, _NOTICEABLE):
+                _warn("Its random steps take longer than its loading, and run for every repeat.")
         elif is_random:
             _warn(
                 "Its random steps cannot be parted from its loading, so a sample's repeats share "
                 "one draw, which is new each epoch."
             )
+
+    def _find_split(self) -> tuple[guard.Split | None, bool, bool]:
+        """The split, whether the items are random, and whether batches are made from items."""
+        probe, packer, is_itemwise = self._probe, self._packer, False
+        if self._cached:
+            return self._cached.split, self._cached.split is not None, True
+        try:
+            probe.source.examine(probe)
+            is_itemwise = probe.source.stack is not restack
+            split = guard.find_split(probe, lambda saved: packer.loads(packer.dumps(saved)))
+        except NbgpuError as error:
+            if error.__cause__:  # an item cannot be read
+                raise
+            return None, True, is_itemwise
+        return split, split is not None, is_itemwise
 
     def _can_pack(self, item: Any) -> bool:
         try:
@@ -93,14 +112,14 @@ class ItemWork:
             return False
         return True
 
-    def _warn_if_mostly_random(self, split: guard.Split) -> None:
-        started = time.perf_counter()
-        saved = [self._packer.dumps(decoded(split.fixed(index))) for index in self._probe.sample]
-        loaded = time.perf_counter()
+    def _seconds(self, split: guard.Split) -> tuple[float, float]:
+        """An item's time in its fixed part, and the processor's time in the rest."""
+        sample, started = self._probe.sample, time.perf_counter()
+        saved = [self._packer.dumps(decoded(split.fixed(index))) for index in sample]
+        loading, started = time.perf_counter() - started, time.thread_time()
         for each in saved:
             split.rest(self._packer.loads(each))
-        if time.perf_counter() - loaded > max(loaded - started, _NOTICEABLE * len(saved)):
-            _warn("Its random steps take longer than its loading, and are run for every repeat.")
+        return loading / len(sample), (time.thread_time() - started) / len(sample)
 
 
 class _Loading:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from nbgpu._batches import to_device
@@ -16,7 +15,7 @@ from nbgpu._feed.tune.choices import duplicates_its_stream
 from nbgpu._feed.tune.outcome import Outcome
 from nbgpu._feed.tune.search import best_setting
 from nbgpu._feed.tune.trials import Step
-from nbgpu._feed.workers import changed
+from nbgpu._feed.workers import changed, rank_count
 from nbgpu._feed.wrapping import beneath, ensure_loader, is_fastai, is_wrapped
 from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._sources.torch_source import TorchSource
@@ -44,8 +43,7 @@ def tune(loader: Any, *, step: Step | None = None, seconds: float = SECONDS) -> 
         raise NbgpuError(f"step is a {type(step).__name__}. Pass a function that takes a batch.")
     if not (isinstance(seconds, numbers.Real) and seconds > 0):
         raise NbgpuError(f"seconds={seconds!r} leaves no time to try. Pass a positive number.")
-    distributed = torch.distributed
-    if step and distributed.is_available() and distributed.is_initialized():
+    if step and rank_count() > 1:
         warnings.warn(
             "nbgpu.tune measures without your step in distributed training: each rank would run "
             "it a different number of times, and they would wait for each other for ever.",

@@ -12,10 +12,11 @@ from nbgpu._feed.tune.trials import Setting
 from nbgpu._feed.workers import changed, stop, why_no_workers
 from nbgpu._machine.host import shared_memory, usable_cores
 from nbgpu._one_off import one_off
-from nbgpu._sources.parts import Parts
+from nbgpu._sources.parts import Parts, package
 from nbgpu._sources.streams import Streams
 
 _MOST_WORKERS = 32  # or one per core, if that is more
+_LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_WORKERS)
 _DEPTHS = (2, 4)
 
 
@@ -34,7 +35,9 @@ class Choices:
         stays_same = not any(hasattr(type(part), "set_epoch") for part in parts.datasets)
         self._persists = own.persistent_workers or (stays_same and not is_stream and not is_fastai)
         order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        if is_stream:
+        if package(loader) == "accelerate":
+            self.is_empty, self.note = True, "tune it before Accelerate prepares it"
+        elif is_stream:
             self._workers = range(own.num_workers, own.num_workers + 1)
             self.note = "more or fewer workers could repeat or drop an IterableDataset's items"
             # With no worker to do it in, a trial could use up the stream.
@@ -49,6 +52,12 @@ class Choices:
         if not count:
             return Setting(0, None, False, self.own.pin_memory)
         return Setting(count, self.own.prefetch_factor or 2, self._persists, self.own.pin_memory)
+
+    def ladder(self, cores: int, batch_bytes: float) -> list[Setting]:
+        """Settings with workers, from few to many."""
+        counts = {*_LADDER, *(cores * factor for factor in (1, 2, 4, 8)), cores // 2, cores - 1}
+        settings = {self.with_workers(count) for count in counts}
+        return sorted(s for s in settings if s.num_workers and self.fits(s, batch_bytes))
 
     def neighbours(self, setting: Setting) -> Iterator[Setting]:
         """Settings that differ from this one in something other than the number of workers."""

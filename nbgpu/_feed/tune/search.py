@@ -94,24 +94,23 @@ class _Search:
         self._outcome.best = self._winner()
 
     def _proposals(self) -> Iterator[Setting]:
-        """Climbs from one worker per core while that helps, then tries fewer, then the rest."""
+        """Doubles from one worker per core while that helps, then looks around the best."""
         choices, cores = self._choices, usable_cores()
-        workers, slower = cores, math.inf
-        while True:  # reads that wait on a disk or network gain from more workers than cores
-            yield (setting := choices.with_workers(workers))
-            if setting.num_workers != workers or self._time(setting) * NOISE >= slower:
+        ladder = choices.ladder(cores, self._trials.batch_bytes)
+        counts = [setting.num_workers for setting in ladder]
+        workers, slower = max((n for n in counts if n <= cores), default=0), math.inf
+        while workers in counts:  # reads that wait on a network gain from more workers than cores
+            yield (setting := ladder[counts.index(workers)])
+            if self._time(setting) * NOISE >= slower:
                 break
             workers, slower = workers * 2, self._time(setting)
-        peak = max(1, workers // 2)
-        fewer = (0, peak // 2, peak - 1 if peak <= 4 else peak * 3 // 4, (peak * 3 + 1) // 2)
-        yield from map(choices.with_workers, fewer)
-        while (best := self._ranked()[0]).num_workers > 1:
-            if (setting := choices.with_workers(best.num_workers // 2)) in self._times:
-                break
-            yield setting
-            if setting not in self._times:
-                break
-        yield from choices.neighbours(self._ranked()[0])
+        yield choices.with_workers(0)
+        place = -1
+        while ladder and place != (place := ladder.index(min(ladder, key=self._time))):
+            yield from ladder[max(0, place - 1) : place + 2]
+        leaders = [self._ranked()[0], *sorted(ladder, key=self._time)[:1]]
+        for leader in leaders:
+            yield from choices.neighbours(leader)
 
     def _winner(self) -> Setting:
         own, fastest = self._choices.own, self._time(self._ranked()[0])
