@@ -1,9 +1,12 @@
 import os
+import random
 import re
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.utils.data import Dataset
 
 
 class Log:
@@ -46,3 +49,27 @@ def shared_bytes():
         if os.path.lexists(link) and "memfd:nbgpu" in str(link.readlink()):
             total += link.stat().st_blocks * 512
     return total
+
+
+class Numbers(Dataset):
+    """Items of 72 bytes, unless they are made wider."""
+
+    width = 16
+
+    def __init__(self, length, width=16):
+        self.length, self.width = length, width
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index >= self.length:
+            raise IndexError(index)
+        return torch.full((self.width,), float(index)), int(index), f"item {int(index)}"
+
+
+def epochs(loader, count):
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    return [list(loader) for _ in range(count)]

@@ -4,25 +4,21 @@ Decoding imports nothing and calls nothing that a record names. It only fills in
 classes that are loaded already. What that cannot express is pickled, and stays in RAM.
 """
 
-import collections
-import dataclasses
-import enum
 import json
 import pickle
 import sys
-import types
-from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
 
+from nbgpu._feed.cache import objects
 from nbgpu._feed.cache.files import Stamps
 from nbgpu._feed.cache.shared import Bytes
-from nbgpu._feed.cache.uses import class_name, is_users_class
-from nbgpu._sources.deferring import Deferred
+from nbgpu._feed.cache.traits import raw_bytes
+from nbgpu._feed.cache.uses import class_name
 
 _ALIGN = 16
 _HEAD = 2048  # bytes read at once, which for a small item is all of it
@@ -54,7 +50,7 @@ class Names:
     """What a record may refer to: classes by name, and a dataset's own parts by number."""
 
     def __init__(self, classes: Sequence[type], parts: Sequence[Any] = ()) -> None:
-        self.classes, self.parts = {class_name(kind): kind for kind in classes}, parts
+        self.classes, self.parts = {class_name(kind): kind for kind in classes[::-1]}, parts
         self.numbers = {id(part): number for number, part in enumerate(parts)}
 
     def find(self, name: str) -> Any:
@@ -92,16 +88,20 @@ class Encoder:
         if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and _is_flat(value):
             array = np.asarray(value)
             order = _order(array.strides)
-            raw = np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8)
+            raw = raw_bytes(array.transpose(order))
             tag = "scalar" if isinstance(value, np.generic) else "array"
             return [tag, array.dtype.str, array.shape, order, *self._place(raw)]
-        if kind is torch.Tensor and _is_dense(value) and not vars(value):
+        if kind is np.ndarray and value.dtype == object:
+            return ["objects", value.shape, *map(self._tree, value.flat)]
+        if objects.is_simple_table(value):
+            return [kind.__name__, *map(self._tree, objects.table_parts(value))]
+        if kind is torch.Tensor and objects.is_dense(value) and not vars(value):
             return self._tensor(value)
         if id(value) in self._names.numbers:
             return ["part", self._names.numbers[id(value)]]
         if isinstance(value, type) and self._names.find(class_name(value)) is value:
             return ["class", class_name(value)]
-        if self._names.find(class_name(kind)) is kind and (state := _state(value)):
+        if self._names.find(class_name(kind)) is kind and (state := objects.state(value)):
             return ["object", class_name(kind), *map(self._tree, state)]
         self.pickled = kind.__name__
         return ["pickle", *self._place(np.frombuffer(pickle.dumps(value), np.uint8))]
@@ -109,8 +109,7 @@ class Encoder:
     def _tensor(self, value: torch.Tensor) -> Any:
         # The order in memory is kept, since kernels round differently for channels-last data.
         order = _order(value.stride())
-        flat = value.detach().resolve_conj().resolve_neg().cpu().permute(order).reshape(-1)
-        raw = flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
+        raw = raw_bytes(value.permute(order))
         dtype = str(value.dtype).removeprefix("torch.")
         return ["tensor", dtype, tuple(value.shape), order, *self._place(raw), str(value.device)]
 
@@ -160,6 +159,10 @@ class Decoder:
                 raw = torch.from_numpy(self._read(self._start + start, size))
                 values = (raw if size else torch.empty(0)).view(getattr(torch, dtype))
                 return values.view([shape[a] for a in order]).permute(_inverse(order)).to(device)
+            case ["objects", shape, *parts]:
+                return np.fromiter(map(self._value, parts), object, len(parts)).reshape(shape)
+            case ["Series" | "DataFrame" as tag, *parts]:
+                return objects.table(tag, [*map(self._value, parts)])
             case ["dict", *parts]:
                 contents = map(self._value, parts)
                 return dict(zip(contents, contents, strict=True))
@@ -170,7 +173,9 @@ class Decoder:
             case ["class", name] if kind := self._names.find(name):
                 return kind
             case ["object", name, content, attributes]:
-                return _built(self._names.find(name), self._value(content), self._value(attributes))
+                return objects.built(
+                    self._names.find(name), self._value(content), self._value(attributes)
+                )
             case ["pickle", start, size] if not self._record.is_on_disk:
                 return pickle.loads(self._bytes(start, size))
             case [tag, text] if tag in _TEXTS:
@@ -186,77 +191,8 @@ class Decoder:
         return self._record.read(start, size)
 
 
-def _state(value: Any) -> tuple[Any, dict[str, Any]] | None:
-    """An object's content as a plainer type, and its attributes. `_built` is the inverse."""
-    kind, attributes = type(value), dict(getattr(value, "__dict__", {}))
-    if isinstance(value, torch.Tensor):
-        plain = torch.Tensor.as_subclass(value, torch.Tensor).detach()
-        return (plain, attributes) if _is_dense(plain) else None
-    if isinstance(value, Image.Image):
-        extras = {name: attributes[name] for name in ("format",) if name in attributes}
-        return value.__getstate__(), extras
-    if isinstance(value, enum.Enum | PurePath):
-        return getattr(value, "value", str(value)), {}
-    if isinstance(value, tuple | list):
-        return (
-            (list(value), attributes)
-            if _is_users_or_ours(kind) or hasattr(kind, "_fields")
-            else None
-        )
-    if isinstance(value, dict):
-        factory = (
-            getattr(value, "default_factory", None) if kind is collections.defaultdict else None
-        )
-        return dict(value), attributes | ({"default_factory": factory} if factory else {})
-    if not _is_record(kind):
-        return None
-    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
-    return None, attributes | {n: getattr(value, n) for n in slots if not n.startswith("__")}
-
-
-def _built(kind: Any, content: Any, attributes: dict[str, Any]) -> Any:
-    if issubclass(kind, enum.Enum | PurePath):
-        return kind(content)
-    if issubclass(kind, torch.Tensor):
-        value = content.as_subclass(kind)
-    elif issubclass(kind, tuple):
-        value = tuple.__new__(kind, content)
-    elif issubclass(kind, list):
-        list.extend(value := list.__new__(kind), content)
-    elif issubclass(kind, dict):
-        base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
-        value = base.__new__(kind)
-        for pair in content.items():
-            base.__setitem__(value, *pair)
-    elif issubclass(kind, Image.Image):
-        (value := object.__new__(kind)).__setstate__(content)
-    elif _is_record(kind):
-        value = kind() if kind is types.SimpleNamespace else object.__new__(kind)
-    else:
-        raise TypeError(f"a record may not hold a {kind.__name__}")
-    for name, attribute in attributes.items():
-        object.__setattr__(value, name, attribute)
-    return value
-
-
-def _is_record(kind: type) -> bool:
-    """Whether instances are their attributes and nothing more."""
-    if kind is types.SimpleNamespace:
-        return True
-    known = _is_users_or_ours(kind) or dataclasses.is_dataclass(kind) or issubclass(kind, Mapping)
-    return known and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-
-
-def _is_users_or_ours(kind: type) -> bool:
-    return kind is Deferred or is_users_class(kind)
-
-
 def _is_flat(value: Any) -> bool:
     return value.dtype.kind not in "OVT" and value.dtype.itemsize > 0
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _order(strides: Sequence[int]) -> list[int]:

@@ -11,11 +11,12 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
+from nbgpu._feed.cache.draws import calls_seen
 from nbgpu._feed.cache.uses import is_users_file
 
 Stamp = list[int] | None  # size and time of change; None for a file that is not there
 Stamps = dict[str, Stamp]
-_NOT_DATA = ("/dev/null", "/dev/urandom", "/proc/", "/sys/", "/etc/", "/usr/lib", "<")
+_NOT_DATA = ("/dev/null", "/dev/urandom", "/dev/tty", "/proc/", "/sys/", "/etc/", "/usr/lib", "<")
 
 
 class _Active(threading.local):
@@ -32,7 +33,7 @@ class Reading:
     def __init__(self, given: Iterable[str], around: Iterable[str]) -> None:
         self._stamps = {path: stamp(path) for path in given if _is_or_may_be_file(path)}
         self._around = {path: stamp(path) for path in around}
-        self._seen, self._written = set(self._stamps), set[str]()
+        self._written: set[str] = set()
 
     @contextmanager
     def following(self, *, closely: bool) -> Iterator[None]:
@@ -57,10 +58,8 @@ class Reading:
     def note(self, path: str, *, is_opened: bool = False, is_written: bool = False) -> None:
         if is_written:
             self._written.add(path)
-        elif path not in self._seen and _may_be_data(path):
-            if is_opened or os.path.isfile(path):  # noqa: PTH113 (Path is slow, and may raise)
-                self._around.setdefault(path, stamp(path))
-            self._seen.add(path) if is_opened else None
+        elif path not in self._around and _may_be_data(path) and (is_opened or is_file(path)):
+            self._around[path] = stamp(path)
 
 
 def stamp(path: str) -> Stamp:
@@ -69,6 +68,10 @@ def stamp(path: str) -> Stamp:
     except (OSError, ValueError):
         return None
     return [0 if stat.S_ISDIR(found.st_mode) else found.st_size, found.st_mtime_ns]
+
+
+def is_file(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path is slow, and raises for a long text)
 
 
 def are_current(stamps: Stamps) -> bool:
@@ -83,7 +86,7 @@ def looks_like_path(text: str) -> bool:
 
 def _is_or_may_be_file(text: str) -> bool:
     has_suffix = "." in text[-6:-1] and looks_like_path(text)
-    return os.path.isfile(text) or (has_suffix and not os.path.isdir(text))  # noqa: PTH112, PTH113
+    return is_file(text) or (has_suffix and stamp(text) is None)
 
 
 def _may_be_data(path: str) -> bool:
@@ -102,16 +105,15 @@ def _tell(path: Any, **how: bool) -> None:
 def _spying() -> Iterator[None]:
     """Python reports the files that it opens. Libraries that open them in C are handed a path."""
     _listen()
-    previous = sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType) -> None:
         code, caller = frame.f_code, frame.f_back
         if code.co_argcount and caller and _is_reader(caller.f_code.co_filename):
             variables = frame.f_locals
             for name in code.co_varnames[: min(code.co_argcount, 2)]:
-                if issubclass(type(value := variables.get(name)), str | PurePath):
-                    _tell(value) if looks_like_path(str(value)) else None
-        return previous(frame, event, argument) if previous else None
+                value = variables.get(name)
+                if issubclass(type(value), str | PurePath) and looks_like_path(str(value)):
+                    _tell(value)
 
     # OpenCV's reader is called straight from the user's line, with no Python call to see.
     opencv = getattr(sys.modules.get("cv2"), "__dict__", {})
@@ -120,10 +122,9 @@ def _spying() -> Iterator[None]:
     try:
         if ours:
             opencv["imread"] = ours
-        sys.settrace(on_call)
-        yield
+        with calls_seen(on_call):
+            yield
     finally:
-        sys.settrace(previous)
         if ours:
             opencv["imread"] = imread
 

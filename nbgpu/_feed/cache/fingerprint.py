@@ -7,7 +7,6 @@ hits but not correctness.
 import functools
 import hashlib
 import importlib.util
-import io
 import os
 import random
 import sys
@@ -20,8 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._feed.cache import traits
 from nbgpu._feed.cache.changes import Changes
-from nbgpu._feed.cache.files import stamp
+from nbgpu._feed.cache.files import is_file
 from nbgpu._feed.cache.uses import (
     Chain,
     class_name,
@@ -38,10 +38,6 @@ _ATOMS = {int, float, bool, str, bytes, complex, type(None), type(...), range, s
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # Their state does not go into an item.
 _INERT = {"IPython", "_thread", "ipykernel", "logging", "multiprocessing", "threading", "tqdm"}
-# Code that uses one of these may draw from a generator that nothing else can see.
-_ENTROPY = {"default_rng", "Generator", "Random", "RandomState", "SystemRandom", "secrets"}
-_ENTROPY |= {"seed", "urandom", "uuid4", "time_ns"}
-_SCRATCH = {"albumentations": {"params", "applied_config"}}
 _MISSING = object()
 
 
@@ -66,7 +62,10 @@ class Fingerprint:
     def add(self, value: Any, *, listed: bool = False) -> None:
         """`listed` is for one of many, such as the path of some other item."""
         kind = type(value)
-        if kind in _ATOMS or isinstance(value, PurePath | np.generic | torch.dtype | np.dtype):
+        if kind is bytes:
+            self._note("bytes", len(value))
+            self._hash.update(value)
+        elif kind in _ATOMS or isinstance(value, PurePath | np.generic | torch.dtype | np.dtype):
             text = str(value) if isinstance(value, str | PurePath) else None
             self._note(kind.__name__, value.tobytes() if isinstance(value, np.generic) else value)
             if text and (self._takes_all_paths or not listed):
@@ -76,7 +75,10 @@ class Fingerprint:
         elif isinstance(value, types.MethodType):
             self.call(value.__func__, value.__self__)
         elif self._is_new(value):
-            self._object(value)
+            try:
+                self._object(value)
+            except Exception:  # a chain too long to follow, or a proxy that refuses
+                self.opaque.append(value)
 
     def add_argument(self, value: Any) -> None:
         """Any text in an argument may name the item's file."""
@@ -88,14 +90,17 @@ class Fingerprint:
         if not self._is_new(function, first):
             return
         self.add(function)
-        while "__wrapped__" in getattr(function, "__dict__", ()) and not _is_users(function):
+        self.parts.append(first)
+        while "__wrapped__" in getattr(function, "__dict__", ()) and not traits.is_users_function(
+            function
+        ):
             function = function.__wrapped__
         code = getattr(function, "__code__", None)
         self.argument(function, code.co_varnames[0] if code and code.co_argcount else "", first)
 
     def argument(self, function: Any, name: str, value: Any) -> None:
         """What `function` reads of its argument `name`: for `self`, perhaps one attribute."""
-        code = function.__code__ if _is_users(function) else None
+        code = function.__code__ if traits.is_users_function(function) else None
         if not code or "__class__" in code.co_freevars or name not in code.co_varnames:
             return self.add(value)  # `super()` takes all of it
         if {"locals", "eval"} & {*code.co_names}:
@@ -110,7 +115,7 @@ class Fingerprint:
         """Takes in `value.a.b` and not the whole of `value`, as far as that is certain."""
         for place, name in enumerate(chain):
             if isinstance(value, types.ModuleType) and not is_users_module(value):
-                return self._note(_release(value.__name__), value.__name__, chain[place:])
+                return self._note(traits.release(value.__name__), value.__name__, chain[place:])
             if name == "value" and package(value) in ("multiprocessing", "ctypes"):
                 self.changes.watch_value(functools.partial(getattr, value, name))
                 return self.add(value.value)
@@ -125,9 +130,7 @@ class Fingerprint:
     def _attribute(self, owner: Any, name: str) -> tuple[Any, bool]:
         """An attribute as it is stored, and whether in the owner and not in its class."""
         kind = owner if isinstance(owner, type) else type(owner)
-        if not (is_users_class(kind) or kind in (types.ModuleType, types.SimpleNamespace)):
-            return _MISSING, False
-        spaces = [vars(base) for base in kind.__mro__]
+        spaces = [vars(base) for base in kind.__mro__] if is_users_class(kind) else []
         own = {} if owner is kind else getattr(owner, "__dict__", {})
         for space in (own, *spaces):
             if (found := self.changes.get(space, name, _MISSING)) is not _MISSING:
@@ -139,7 +142,7 @@ class Fingerprint:
             self.add(member)
         elif isinstance(member, classmethod):
             self.call(member.__func__, owner if isinstance(owner, type) else type(owner))
-        elif function := _function_of(member):
+        elif (function := traits.function_of(member)) is not None:
             self.call(function, owner)
         else:
             return False
@@ -172,10 +175,11 @@ class Fingerprint:
             self._module(value.__name__)
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
+            self.parts.append(value)
             self.may_hide_draws |= isinstance(value, random.SystemRandom)
         elif isinstance(value, np.ndarray | torch.Tensor):
             self._array(value)
-        elif function := _function_of(value):
+        elif home != "plum" and (function := traits.function_of(value)) is not None:
             self.add(function)
         elif isinstance(value, types.BuiltinFunctionType):
             self._note(value.__qualname__)
@@ -189,7 +193,7 @@ class Fingerprint:
             self.add([(c.name, str(c.dtype), c.to_numpy()) for c in (value.index, *columns)])
             self.changes.watch_value(functools.partial(getattr, value, "shape"))
             self.parts.append(value)
-        elif (file := _file_behind(value)) is not None:
+        elif (file := traits.file_behind(value)) is not None:
             self._note(kind.__name__, file, getattr(value, "name", None))
             self.paths.append(file)
         else:
@@ -198,10 +202,13 @@ class Fingerprint:
     def _instance(self, value: Any) -> None:
         kind = type(value)
         self.add(kind)
-        if callable(value) or hasattr(kind, "__getitem__"):
-            self.parts.append(value)
+        self.parts.append(value)
         attributes = getattr(value, "__dict__", None)
-        if type(attributes) is not dict or kind.__new__ is not object.__new__ or _has_slots(kind):
+        if (
+            type(attributes) is not dict
+            or kind.__new__ is not object.__new__
+            or traits.has_slots(kind)
+        ):
             try:  # it has state beside its attributes, which it would tell pickle of
                 _, *state = value.__reduce_ex__(2)
                 self.add([list(s) if hasattr(s, "__next__") else s for s in state])
@@ -212,7 +219,7 @@ class Fingerprint:
             if type(attributes) is dict:
                 self.changes.watch(attributes)
             return
-        left_out = _tallies(kind) | _SCRATCH.get(package(value), set())
+        left_out = traits.scratch(kind)
         if pipelines.is_pipeline(value):
             self.add(tuple(pipelines.steps(value)[: self._cuts.get(id(value))]))
             left_out |= {"transforms", "fs", "_transforms_dict", "_modules"}
@@ -220,14 +227,14 @@ class Fingerprint:
         for name in sorted(attributes.keys() - left_out):
             self._note(name)
             self.add(self.changes.get(attributes, name, _MISSING))
-        self.changes.watch_value(attributes.__len__)
+        self.changes.watch_value(lambda: len(attributes.keys() - left_out))
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self.parts.append(function)
         if not is_users(code):
-            self._note(class_name(function), _release(function.__module__))
+            self._note(class_name(function), traits.release(function.__module__))
             self.add(vars(function).get("__wrapped__"))
             if "<locals>" in code.co_qualname and "__wrapped__" not in vars(function):
                 self.add([self.changes.cell(cell, None) for cell in cells.values()])
@@ -237,7 +244,10 @@ class Fingerprint:
             for constant in part.co_consts:
                 if not isinstance(constant, types.CodeType):
                     self.add(constant)
-            self.may_hide_draws |= not _ENTROPY.isdisjoint(part.co_names)
+                if isinstance(constant, str) and {"environ", "getenv"} & {*part.co_names}:
+                    self.changes.watch_value(functools.partial(os.getenv, constant))
+                    self.add(os.getenv(constant))
+        self.may_hide_draws |= bool(uses(code).hidden_draws)
         self.add((function.__defaults__, function.__kwdefaults__))
         for is_global, (name, *chain) in uses(code).reads:
             if is_global:
@@ -250,13 +260,13 @@ class Fingerprint:
     def _class(self, kind: type) -> None:
         self.classes.append(kind)
         if not is_users_class(kind):
-            return self._note(class_name(kind), _release(kind.__module__))
+            return self._note(class_name(kind), traits.release(kind.__module__))
         self._note(kind.__qualname__)
         self.add(kind.__bases__)
         for name, member in sorted(vars(kind).items()):
-            is_code = _function_of(member) or _is_users(member)
+            is_code = traits.function_of(member) is not None or package(member) == "plum"
             is_data = not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__"))
-            if (is_code or is_data) and name not in _tallies(kind):
+            if (is_code or is_data) and name not in traits.scratch(kind):
                 self._note(name)
                 self.add(self.changes.get(vars(kind), name, None))
         return None
@@ -268,28 +278,21 @@ class Fingerprint:
             module = sys.modules.get(name) or None
             spec = None if module else importlib.util.find_spec(name.partition(".")[0])
             file: Any = module.__file__ if module else spec and spec.origin
-            if is_users_file(file) and os.path.isfile(file):  # noqa: PTH113
+            if is_users_file(file) and is_file(file):
                 self.paths.append(file)
 
     def _array(self, value: Any) -> None:
         self.changes.watch_array(value)
         self._note(type(value).__name__, str(value.dtype), tuple(value.shape))
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, np.memmap) and value.filename and value.mode != "c":
+            self._note(traits.place_in_file(value))
+        elif isinstance(value, torch.Tensor):
             self._note(value.device.type)
-            flat = (
-                value.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().flatten()
-            )
-            value = flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
-        if isinstance(value, np.memmap) and value.filename and value.mode == "r":
-            whole: Any = value
-            while isinstance(whole.base, np.ndarray):
-                whole = whole.base
-            start = value.ctypes.data - whole.ctypes.data + whole.offset
-            self._note(str(value.filename), stamp(str(value.filename)), start, value.strides)
+            self._hash.update(traits.raw_bytes(value).data)
         elif value.dtype.kind in "OT":
             self._container(tuple(value.ravel().tolist()))
         else:
-            self._hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            self._hash.update(traits.raw_bytes(value).data)
 
     def _is_new(self, *values: Any) -> bool:
         key = tuple(map(id, values))
@@ -301,48 +304,3 @@ class Fingerprint:
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode(errors="backslashreplace"))
-
-
-def _is_users(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and is_users(function.__code__)
-
-
-def _function_of(value: Any) -> Any:
-    """The function in a property or another wrapper, such as a cached function."""
-    if isinstance(value, types.FunctionType):
-        return value
-    if isinstance(value, property | functools.cached_property):
-        return getattr(value, "fget", None) or getattr(value, "func", None)
-    if isinstance(value, staticmethod | classmethod):
-        return value.__func__
-    return None if isinstance(value, type) else getattr(value, "__dict__", {}).get("__wrapped__")
-
-
-def _tallies(kind: type) -> set[str]:
-    """Attributes in which a dataset only counts its own reads."""
-    read = getattr(kind, "__getitem__", None)
-    chains = uses(read.__code__).tallies if _is_users(read) and read else ()
-    return {
-        chain[-1] for chain in chains if len(chain) == 2 and chain[0] in ("self", kind.__name__)
-    }
-
-
-def _has_slots(kind: type) -> bool:
-    return any({*vars(base).get("__slots__", ())} - {"__weakref__"} for base in kind.__mro__)
-
-
-def _file_behind(value: Any) -> str | None:
-    """The path of an open file, in which only the position changes."""
-    home = package(value)
-    if home == "h5py":
-        return str(value.file.filename) if value else ""
-    if home in ("soundfile", "zipfile", "tarfile") or isinstance(value, io.IOBase):
-        name = getattr(value, "filename", None) or getattr(value, "name", None)
-        return None if name is None else str(name)
-    return None
-
-
-def _release(module: str | None) -> str:
-    """Without the build, so that a cache made with no GPU serves a machine that has one."""
-    top = sys.modules.get((module or "").partition(".")[0])
-    return str(getattr(top, "__dict__", {}).get("__version__")).partition("+")[0]

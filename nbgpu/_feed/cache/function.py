@@ -12,14 +12,14 @@ from typing import Any
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.cache.budgets import Options
 from nbgpu._feed.cache.codec import Names
+from nbgpu._feed.cache.draws import NotFixed
 from nbgpu._feed.cache.fingerprint import Fingerprint
 from nbgpu._feed.cache.identity import Identity
-from nbgpu._feed.cache.memo import Job, NotFixed, fetch
+from nbgpu._feed.cache.memo import Job, fetch
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._feed.cache.uses import class_name, is_users_class
 
 _PATIENCE = 100  # so fingerprints take a hundredth of the time at most
-_AUDITS = 16  # results that are computed twice, where the code might hide its draws
 _defined = weakref.WeakValueDictionary[str, "CachedFunction"]()
 
 
@@ -67,7 +67,6 @@ class CachedFunction:
         if self._identity is None or self._identity.is_outdated(_PATIENCE):
             self._identity = self._identify(self._add_code, self._identity)
         known = [self._identity, *instances]
-        is_suspect = any(identity.may_hide_draws for identity in known)
         job = Job(
             functools.partial(self.__wrapped__, *args, **kwargs),
             [given.finish(), *(identity.digest for identity in known)],
@@ -75,7 +74,7 @@ class CachedFunction:
             [*given.generators, *(generator for i in known for generator in i.generators)],
             given.paths,
             [file for identity in known for file in identity.files],
-            is_suspect and self._tiers.count("computed") < _AUDITS,
+            any(identity.may_hide_draws for identity in known),
             rows,
         )
         outcome = "computed"
@@ -130,7 +129,7 @@ class CachedFunction:
 
     def _identify(self, describe: Callable[[Fingerprint], None], last: Identity | None) -> Identity:
         identity = Identity.of(describe, self._tiers, last)
-        identity.names = Names([*identity.names.classes.values()])  # parts would keep `self` alive
+        identity.names = identity.class_names  # parts would keep `self` alive
         return identity
 
     def _add_code(self, fingerprint: Fingerprint) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from nbgpu._feed.cache.codec import Names
-from nbgpu._feed.cache.files import looks_like_path
+from nbgpu._feed.cache.files import is_file, looks_like_path
 from nbgpu._feed.cache.fingerprint import Fingerprint
 from nbgpu._feed.cache.tiers import Tiers
 
@@ -16,13 +16,14 @@ class Identity:
     def __init__(self, fingerprint: Fingerprint, started: float, tiers: Tiers) -> None:
         self.digest = self.known = fingerprint.finish()
         self.names = Names(fingerprint.classes, fingerprint.parts)
+        self.class_names = Names(fingerprint.classes)
         self.generators, self.may_hide_draws = fingerprint.generators, fingerprint.may_hide_draws
-        self.files = [p for p in {*fingerprint.paths} if looks_like_path(p) and os.path.isfile(p)]  # noqa: PTH113
+        self.files = [p for p in {*fingerprint.paths} if looks_like_path(p) and is_file(p)]
         self.opaque = fingerprint.opaque if tiers.options.key is None else []
         self._changes, self._changes_itself = fingerprint.changes, False
         self._changes.accept()
         self._made = time.perf_counter()
-        self._cost = self._made - started
+        self.cost = self._made - started
 
     @classmethod
     def of(
@@ -55,7 +56,7 @@ class Identity:
 
         So one is due after `patience` times as long as this one took.
         """
-        is_due = time.perf_counter() - self._made > patience * self._cost
+        is_due = time.perf_counter() - self._made > patience * self.cost
         return (is_due and not self._changes_itself) or self._changes.any()
 
     def absorb(self) -> None:

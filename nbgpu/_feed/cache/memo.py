@@ -1,26 +1,17 @@
 """Looking a result up, or else computing and keeping it: the step that every cache shares."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbgpu._batches import same
 from nbgpu._feed.cache.codec import Decoder, Encoder, Names
+from nbgpu._feed.cache.draws import fixed_result
 from nbgpu._feed.cache.files import Reading, are_current
 from nbgpu._feed.cache.shelf import KEY_BYTES, Record
 from nbgpu._feed.cache.tiers import Outcome, Tiers
-from nbgpu._sources.streams import Streams
 
-_REPEATS = 2
-
-
-class NotFixed(Exception):
-    """The computation is random, so its result was not kept."""
-
-    def __init__(self, result: Any) -> None:
-        self.result = result
+_AUDITS = 4  # results that are searched for draws which no generator shows
 
 
 @dataclass
@@ -36,6 +27,7 @@ class Job:
     is_suspect: bool = False  # it may be random in a way that no generator shows
     rows: slice | None = None  # the part of the result that is wanted
     wants_ram: bool = True
+    is_probed: bool = False  # the guard has tried its like already
 
 
 def fetch(tiers: Tiers, job: Job) -> tuple[Any, Outcome]:
@@ -59,14 +51,25 @@ def fetch(tiers: Tiers, job: Job) -> tuple[Any, Outcome]:
 
 
 def _compute_and_keep(tiers: Tiers, job: Job, key: bytes, bad: dict[Outcome, Record]) -> Any:
-    streams, reading = Streams(job.generators), Reading(job.given_files, job.other_files)
-    before = streams.mark()
-    with reading.following(closely=tiers.disk is not None):
-        result = job.compute()
-    tiers.add("computed")
-    drew = streams.mark() != before
-    if (drew or job.is_suspect) and not _is_fixed(job, result, streams, drew):
-        raise NotFixed(result)
+    reading = Reading(job.given_files, job.other_files)
+
+    def compute() -> Any:
+        with reading.following(closely=tiers.disk is not None):
+            return job.compute()
+
+    is_audited = not job.is_probed and tiers.count("audited") < _AUDITS
+    try:
+        result = fixed_result(
+            compute,
+            job.generators,
+            is_probed=job.is_probed,
+            is_audited=is_audited,
+            is_suspect=job.is_suspect,
+        )
+    finally:
+        tiers.add("computed")
+    if is_audited:
+        tiers.add("audited")
     try:
         encoder = Encoder(result, reading.stamps(), job.names)
         # Read back, so that a miss gives what a hit will, and no view of the dataset's own arrays.
@@ -83,15 +86,3 @@ def _compute_and_keep(tiers: Tiers, job: Job, key: bytes, bad: dict[Outcome, Rec
         )
     tiers.keep(key, encoder.parts, bad, disk=not encoder.pickled, ram=job.wants_ram)
     return result
-
-
-def _is_fixed(job: Job, result: Any, streams: Streams, drew: bool) -> bool:
-    """A draw proves little at first: it may be a library's as it loads, or another thread's."""
-    is_alone = threading.current_thread() is threading.main_thread()
-    for _ in range(_REPEATS):
-        before = streams.mark()
-        if not same(job.compute(), result):
-            return False
-        if not (drew and is_alone) or streams.mark() == before:
-            return True
-    return False

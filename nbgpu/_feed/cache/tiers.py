@@ -16,18 +16,25 @@ from nbgpu._feed.cache.shelf import Record, Shelf
 from nbgpu._units import format_bytes
 
 Outcome = Literal["GPU", "RAM", "disk", "computed"]
-Trouble = Literal["no RAM", "no disk", "no GPU", "odd item", "odd state", "random"]
-_COUNTS: tuple[str, ...] = (*get_args(Outcome), *get_args(Trouble), "RAM full")
+Trouble = Literal["no room", "no GPU", "odd item", "odd state", "random"]
+_COUNTS: tuple[str, ...] = (
+    *get_args(Outcome),
+    *get_args(Trouble),
+    "RAM full",
+    "disk failed",
+    "audited",
+)
 _COUNT = struct.Struct("<Q")
 _PARTS = ("index", "data", "counts")
-Row = tuple[Outcome, int, int, str]  # a tier, its items, its bytes and its budget
+Row = tuple[str, int, int, str]  # a tier, its items, its bytes and its budget
 
 
 class Tiers:
-    def __init__(self, name: str, options: Options) -> None:
-        self.name, self.options = name, options
+    def __init__(self, name: str | None, options: Options) -> None:
+        """A spawned worker shares the RAM of its parent's cache of the same name."""
+        self.name, self.options = name or os.urandom(8).hex(), options
         self.disk: Shelf | None = None
-        self._writes_disk = False
+        self._writes_disk, self._warned = False, set[Trouble]()
         self._retire: Callable[[], object] = lambda: None
         self.clear()
         self._unused_in = os.getpid()
@@ -64,7 +71,7 @@ class Tiers:
         ram: bool,
     ) -> None:
         """RAM gets only what the disk has no room for, so that two small budgets add up."""
-        if disk and self.disk is not None and self._writes_disk and not self.count("no disk"):
+        if disk and self.disk is not None and self._can_write_disk():
             try:
                 if self.disk.put(key, parts, self._disk_admits, bad.get("disk")):
                     return
@@ -75,6 +82,19 @@ class Tiers:
                 self.add("RAM full")
         except OSError as error:
             self._ram_failed(error)
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether a record of this size would be kept."""
+        try:
+            if self._can_write_disk() and self._disk_admits(nbytes):
+                return True
+        except OSError as error:
+            self._disk_failed(error)
+        try:
+            return self._ram_admits(nbytes)
+        except OSError as error:
+            self._ram_failed(error)
+        return False
 
     def promote(self, record: Record, replaces: Record | None) -> None:
         """Copies a record from disk to RAM, if there is room."""
@@ -98,7 +118,8 @@ class Tiers:
 
     def warn(self, trouble: Trouble, message: str) -> None:
         """Once, whichever process meets it."""
-        if not self.add(trouble):
+        if trouble not in self._warned and not self.add(trouble):
+            self._warned.add(trouble)
             warnings.warn(message, NbgpuWarning, stacklevel=2)
 
     def table(self, title: str, *rows: Row) -> str:
@@ -129,6 +150,9 @@ class Tiers:
         if self.options.ram is None:
             ram_pool.join(self.ram)
 
+    def _can_write_disk(self) -> bool:
+        return self._writes_disk and not self.count("disk failed")
+
     def _ram_admits(self, nbytes: int) -> bool:
         budget = self.options.ram
         if budget is None:
@@ -149,14 +173,15 @@ class Tiers:
 
     def _ram_failed(self, error: OSError) -> None:
         self.warn(
-            "no RAM",
+            "no room",
             f"nbgpu.cache stopped filling RAM at {format_bytes(self.ram.nbytes)}: {error}. "
             "The other items are computed each time; folder= would keep them on disk.",
         )
 
     def _disk_failed(self, error: OSError) -> None:
+        self.add("disk failed")
         self.warn(
-            "no disk",
+            "no room",
             f"nbgpu.cache cannot write to {self.options.folder}: {error}. Only speed is lost. "
             "Make room, or pass another folder=, and run the line again.",
         )

@@ -14,18 +14,21 @@ LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
 _ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME"}
 _STORE = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
-_TALLY = {"add", "append", "extend", "put", "update", "write"}
+_SEEDED = {"default_rng", "Random", "RandomState", "seed", "SeedSequence", "PCG64"}
+_ENTROPY = {"SystemRandom", "secrets", "urandom", "uuid4", "time_ns"}
+_TALLY = {"add", "add_", "append", "extend", "put", "touch", "update", "write"}
 
 
 class Uses(NamedTuple):
     reads: dict[tuple[bool, Chain], None]  # in order; the flag is true for a global
     tallies: set[Chain]  # what it only counts or logs in, as in `self.reads += 1`
     imports: list[str]
+    hidden_draws: list[str]  # sources of randomness that no generator's state would show
 
 
 @functools.lru_cache(maxsize=1024)
 def uses(code: types.CodeType) -> Uses:
-    found = Uses({}, set(), [])
+    found = Uses({}, set(), [], [])
     for part in nested(code):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         stores = {_start(step) for step in steps if step.opname in _STORE} - {None}
@@ -33,6 +36,8 @@ def uses(code: types.CodeType) -> Uses:
         for place, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
                 found.imports.append(step.argval)
+            if _is_entropy(steps, place):
+                found.hidden_draws.append(step.argval)
             names = _loaded(step, part)
             for number, name in enumerate(names, 1):
                 chain = (name, *_attributes(steps, place + 1)) if number == len(names) else (name,)
@@ -109,6 +114,17 @@ def _is_statement(load: dis.Instruction, chain: Chain, steps: list[dis.Instructi
         and chain[-1] in _TALLY
         and any(step.opname == "POP_TOP" and _start(step) == _start(load) for step in steps)
     )
+
+
+def _is_entropy(steps: list[dis.Instruction], place: int) -> bool:
+    step = steps[place]
+    if step.opname not in _ATTRIBUTE | _GLOBAL:
+        return False
+    if step.argval not in _SEEDED:
+        return step.argval in _ENTROPY
+    # Called with nothing, or with None.
+    after = next(s for s in steps[place + 1 :] if s.opname != "PUSH_NULL")
+    return after.arg == 0 if after.opname in ("CALL", "PRECALL") else after.argrepr == "None"
 
 
 def _line(step: dis.Instruction) -> int | None:

@@ -1,0 +1,92 @@
+"""What a fingerprint needs to know of particular kinds of object."""
+
+import dis
+import functools
+import io
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._feed.cache.files import stamp
+from nbgpu._feed.cache.shared import Bytes
+from nbgpu._feed.cache.uses import uses
+from nbgpu._sources.parts import is_users, package
+
+
+def is_users_function(function: Any) -> bool:
+    return isinstance(function, types.FunctionType) and is_users(function.__code__)
+
+
+def function_of(value: Any) -> Any:
+    """The function in a property or another wrapper, such as a cached function."""
+    if isinstance(value, types.FunctionType):
+        return value
+    if isinstance(value, property | functools.cached_property):
+        return getattr(value, "fget", None) or getattr(value, "func", None)
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    return None if isinstance(value, type) else getattr(value, "__dict__", {}).get("__wrapped__")
+
+
+def scratch(kind: type) -> set[str]:
+    """Attributes that a call leaves behind, and that no later call reads."""
+    is_albumentations = kind.__module__.startswith("albumentations.")
+    latest = {"params", "applied_config"} if is_albumentations else set()
+    return latest | _tallies(kind) | _per_call(kind)
+
+
+def raw_bytes(array: Any) -> Bytes:
+    if not isinstance(array, torch.Tensor):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    plain = torch.Tensor.as_subclass(array, torch.Tensor).detach().cpu().to_dense()
+    flat = plain.resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def place_in_file(array: Any) -> tuple[Any, ...]:
+    """What stands for a mapped array, which may be larger than the machine's memory."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    start = array.ctypes.data - whole.ctypes.data + whole.offset
+    return str(array.filename), stamp(str(array.filename)), start, array.strides
+
+
+def _tallies(kind: type) -> set[str]:
+    """Attributes in which a dataset only counts its own reads."""
+    read = getattr(kind, "__getitem__", None)
+    chains = uses(read.__code__).tallies if is_users_function(read) and read else ()
+    return {
+        chain[-1] for chain in chains if len(chain) == 2 and chain[0] in ("self", kind.__name__)
+    }
+
+
+def _per_call(kind: type) -> set[str]:
+    """fastai's transforms keep their latest draw in the attributes that `before_call` sets."""
+    code = getattr(getattr(kind, "before_call", None), "__code__", None)
+    steps = dis.get_instructions(code) if code else ()
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def has_slots(kind: type) -> bool:
+    return any({*vars(base).get("__slots__", ())} - {"__weakref__"} for base in kind.__mro__)
+
+
+def file_behind(value: Any) -> str | None:
+    """The path of an open file, in which only the position changes."""
+    home = package(value)
+    if home == "h5py":
+        return str(value.file.filename) if value else ""
+    if home in ("soundfile", "zipfile", "tarfile") or isinstance(value, io.IOBase):
+        name = getattr(value, "filename", None) or getattr(value, "name", None)
+        return None if name is None else str(name)
+    return None
+
+
+def release(module: str | None) -> str:
+    """Without the build, so that a cache made with no GPU serves a machine that has one."""
+    top = sys.modules.get((module or "").partition(".")[0])
+    return str(getattr(top, "__dict__", {}).get("__version__")).partition("+")[0]
