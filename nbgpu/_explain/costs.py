@@ -62,13 +62,29 @@ class Feed:
         return max(0.0, min(slowed, self.worker_cpu * min(threads, 2)))
 
     @cached_property
+    def cold_steps(self) -> float:
+        """What the steps lost, beyond `contention`, by each following a long fetch."""
+        tally, quick = self.main.training, self.main.quick_step
+        if (
+            not quick
+            or self.recording.on_cuda
+            or tally.wait < thresholds.LONG_FETCH * tally.batches
+        ):
+            return 0.0
+        warm = max(quick / 2, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP)
+        other = self.contention + seconds_in(self.sites, *OVERHEAD_STAGES)
+        lost = tally.step - other - warm * tally.batches
+        return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))
+
+    @cached_property
     def startup(self) -> float:
         """Starting and stopping workers, without the making of each pass's first batch."""
         if not self.main.workers or not self.tally.fetch:
             return 0.0
         making = sum(site.seconds for site in self.worker_sites) / max(1, self.tally.batches)
         sharing = max(1.0, self.main.workers / self.recording.machine.cores)
-        before_first = self.tally.startup - self.tally.passes * making * sharing
+        later = (self.tally.fetch - self.tally.startup) / max(1, self.tally.batches)
+        before_first = self.tally.startup - self.tally.passes * max(making * sharing, later)
         sampled = seconds_in(self.fetch_sites, stages.WORKER_START)
         return min(self.tally.wait, max(before_first, sampled))
 
@@ -110,11 +126,15 @@ class Feed:
             making = min(waited + self.contention, self.worker_cpu / self.recording.machine.cores)
             lost["oversubscribed"] = self.startup + waited + self.contention - making
         else:
-            # Waiting longer than the workers worked is the price of passing batches between them.
+            # Waiting longer than the workers worked is the price of passing batches on, up to
+            # what that can cost; beyond it, the workers were kept off their cores.
             worked = sum(site.seconds for site in self.worker_sites)
-            making = min(waited, worked if self.worker_sites else waited) + self.contention
+            limit = self.tally.batches * thresholds.HANDOVER_BATCH
+            limit += self.tally.samples * (self.main.sample_bytes or 0) / thresholds.HANDOVER_RATE
+            passing = min(max(0.0, waited - worked), limit)
+            making = waited + self.contention - passing
             lost["worker_startup"] = self.startup
-            lost["batch_assembly"] += waited + self.contention - making
+            lost["batch_assembly"] += passing
         self._spread(lost, self.worker_sites, making)
 
     def _spread(self, lost: dict[str, float], sites: list[Site], seconds: float) -> None:
@@ -156,6 +176,11 @@ class Costs:
 
     def share(self, seconds: float) -> float:
         return min(1.0, max(0.0, seconds / self.seconds))
+
+    def weight(self, seconds: float) -> float:
+        """Like `share`, but set-up before the loop, such as a script's imports, dilutes it less."""
+        looping = sum(feed.tally.fetch + feed.tally.step for feed in self.feeds)
+        return seconds / max(looping - self.recording.one_off_seconds, self.seconds / 5)
 
     @cached_property
     def gpu_idle(self) -> float | None:

@@ -18,7 +18,7 @@ Account = tuple[str, str, Culprit | None]
 def slow_loaders(costs: Costs) -> Iterator[Finding]:
     """The causes share one fix, so they are judged together."""
     copies = costs.loop["transfer"]
-    if costs.share(costs.data + copies) < thresholds.MATTERS:
+    if costs.weight(costs.data + copies) < thresholds.MATTERS:
         return
     lost = {cause: sum(feed.causes[cause] for feed in costs.feeds) for cause in _ACCOUNTS}
     lost["transfer"] += copies
@@ -26,14 +26,14 @@ def slow_loaders(costs: Costs) -> Iterator[Finding]:
     feeds = [
         feed
         for feed in costs.feeds
-        if costs.share(feed.seconds + copies * (feed is busiest)) >= thresholds.LOADER_MATTERS
+        if costs.weight(feed.seconds + copies * (feed is busiest)) >= thresholds.LOADER_MATTERS
     ]
     cure = prescribe(costs, feeds or [busiest], copies)
     for cause, seconds in lost.items():
-        if seconds == max(lost.values()) or costs.share(seconds) >= thresholds.MENTION:
+        if seconds == max(lost.values()) or costs.weight(seconds) >= thresholds.MENTION:
             feed = max(costs.feeds, key=lambda feed: (feed.causes[cause], feed is busiest))
             message, evidence, culprit = _ACCOUNTS[cause](feed)
-            if costs.share(feed.contention) >= thresholds.MENTION and cause != "worker_startup":
+            if costs.weight(feed.contention) >= thresholds.MENTION and cause != "worker_startup":
                 evidence += " The workers also slow each step, by taking its cores."
             finding = Finding(cause, costs.share(seconds), message, evidence.strip())
             finding = replace(finding, fix=cure.fix, advice=cure.advice, speedup=cure.speedup)

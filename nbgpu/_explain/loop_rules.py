@@ -25,7 +25,7 @@ _OTHER_OVERHEAD = (
 
 def loop_overhead(costs: Costs) -> Iterator[Finding]:
     seconds = costs.loop["loop_overhead"]
-    if costs.share(seconds) >= thresholds.MATTERS:
+    if costs.weight(seconds) >= thresholds.MATTERS:
         sites = costs.overhead_sites
         stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
         does, advice = _OVERHEADS.get(stage, _OTHER_OVERHEAD)
@@ -41,7 +41,7 @@ def loop_overhead(costs: Costs) -> Iterator[Finding]:
 
 def host_sync(costs: Costs) -> Iterator[Finding]:
     seconds = costs.loop["host_sync"]
-    if costs.share(seconds) >= thresholds.MATTERS:
+    if costs.weight(seconds) >= thresholds.MATTERS:
         finding = Finding(
             "host_sync",
             costs.share(seconds),
@@ -56,7 +56,10 @@ def host_sync(costs: Costs) -> Iterator[Finding]:
 def debug_mode(costs: Costs) -> Iterator[Finding]:
     modes = costs.recording.debug_modes
     # Only the recording of stacks can be seen; checking each gradient for NaN comes on top.
-    if "anomaly detection" in modes and costs.share(costs.loop["debug_mode"]) >= thresholds.MENTION:
+    if (
+        "anomaly detection" in modes
+        and costs.weight(costs.loop["debug_mode"]) >= thresholds.MENTION
+    ):
         yield Finding(
             "debug_mode",
             costs.share(costs.loop["debug_mode"]),
@@ -65,7 +68,7 @@ def debug_mode(costs: Costs) -> Iterator[Finding]:
             fix="import torch\ntorch.autograd.set_detect_anomaly(False)",
             advice="Also remove the line that turns it on. Training stays the same.",
         )
-    if "blocking launches" in modes and costs.share(costs.gpu_idle or 0) >= thresholds.MENTION:
+    if "blocking launches" in modes and costs.weight(costs.gpu_idle or 0) >= thresholds.MENTION:
         yield Finding(
             "debug_mode",
             costs.share(costs.gpu_idle or 0),
@@ -76,7 +79,7 @@ def debug_mode(costs: Costs) -> Iterator[Finding]:
 
 def validation(costs: Costs) -> Iterator[Finding]:
     tally = costs.recording.validation
-    if costs.share(tally.step) >= thresholds.VALIDATION:
+    if costs.weight(tally.step) >= thresholds.VALIDATION:
         yield Finding(
             "validation",
             costs.share(tally.step),
@@ -101,23 +104,6 @@ def too_many_threads(costs: Costs) -> Iterator[Finding]:
                 fix=f"import torch\ntorch.set_num_threads({cores})",
                 advice="Use a thread per core. Training stays the same, up to rounding.",
             )
-
-
-def straggler(costs: Costs) -> Iterator[Finding]:
-    """Seen from a rank that is held up: it is blocked in collectives, the backward pass's too."""
-    recording = costs.recording
-    kinds = (stages.COLLECTIVE,) if recording.on_cuda else (stages.COLLECTIVE, stages.MODEL)
-    sites = [site for site in costs.loop_sites if site.stage in kinds]
-    seconds = sum(site.blocked if site.stage == stages.MODEL else site.seconds for site in sites)
-    if recording.ranks > 1 and costs.share(seconds) >= 2 * thresholds.MATTERS:
-        finding = Finding(
-            "straggler",
-            costs.share(seconds),
-            f"This rank waits for another of the {recording.ranks}.",
-            f"It is blocked for {_per_step(costs, seconds)}.",
-            advice="Watch every rank: the one that does not wait here has the cause.",
-        )
-        yield pin(finding, culprit_among(sites, lambda site: site.blocked))
 
 
 def _per_step(costs: Costs, seconds: float) -> str:

@@ -50,7 +50,8 @@ def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescript
     savings = [_saving(feed, fix, room) for feed, fix in named]
     if savings[0] is not None:
         saved = sum(each or 0 for each in savings) + (copies if named[0][1] == "preload" else 0)
-        result.speedup = costs.seconds / max(costs.seconds - saved, costs.seconds / 1000)
+        gpu_busy = costs.seconds * (costs.recording.gpu_utilization or 0)
+        result.speedup = costs.seconds / max(costs.seconds - saved, gpu_busy, costs.seconds / 1000)
     return result
 
 
@@ -60,7 +61,8 @@ class _Room:
     def __init__(self, recording: Recording) -> None:
         machine = recording.machine
         self.ram: float = room_for_data(machine.ram_free, machine.ram_total)
-        self.device, self.total, self.name = self.ram, machine.ram_total, "RAM"
+        self.device: float = self.ram
+        self.total, self.name = machine.ram_total, "RAM"
         gpu = next((gpu for gpu in recording.gpus if gpu.used), None)
         if gpu and gpu.memory_total:
             self.total, self.name = gpu.memory_total, "GPU memory"
@@ -76,8 +78,10 @@ def _situation(feed: Feed, room: _Room) -> Situation:
         or (items > feed.seconds / 3 and note.workers < spare_cores)
         or (note.workers > 0 and causes["batch_assembly"] > feed.seconds / 2)
     )
+    work = sum(site.seconds for site in feed.fetch_sites if site.stage != stages.WORKER_WAIT)
+    worth_keeping = _stays(feed) <= thresholds.MOSTLY * work
     return Situation(
-        nbytes=_size(feed),
+        nbytes=_size(feed) if worth_keeping else None,
         device_room=room.device,
         ram_room=room.ram,
         items_matter=items > feed.seconds / 3,
@@ -98,6 +102,14 @@ def _size(feed: Feed) -> float | None:
     return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
 
 
+def _stays(feed: Feed) -> float:
+    """Work that keeping the items does not save: on whole batches, or after a random draw."""
+    collating = [stages.COLLATE] if feed.main.own_collate else []
+    drawn = [site for site in feed.fetch_sites if site.after_draw and _is_random(feed)]
+    on_batches = seconds_in(feed.fetch_sites, stages.BATCH_TRANSFORM, *collating)
+    return on_batches + seconds_in(drawn, stages.ITEM)
+
+
 def _is_random(feed: Feed) -> bool:
     augments = any(_AUGMENTERS.intersection(site.libraries) for site in feed.fetch_sites)
     return augments or any(note.random for note in feed.notes)
@@ -108,13 +120,15 @@ def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
     if fix not in ("preload", "cache"):
         return None
     sites = feed.fetch_sites
-    kept = seconds_in(sites, stages.BATCH_TRANSFORM)
-    kept += sum(site.seconds for site in sites if site.stage == stages.COLLATE and site.line)
+    kept = _stays(feed)
+    if feed.main.own_collate and feed.causes["batch_assembly"] > feed.seconds / 2:
+        return None
     if _is_random(feed):
         # Reading files goes. Whether other work lies before the first draw, and goes too, is
         # not seen from outside, so there is an estimate only where reading is nearly all.
-        other = sum(s.seconds for s in sites if s.stage == stages.ITEM and not _reads_file(s))
-        if other > 0.2 * seconds_in(sites, stages.ITEM):
+        unknown = [site for site in sites if not (_reads_file(site) or site.after_draw)]
+        other = seconds_in(unknown, stages.ITEM)
+        if other > (1 - thresholds.MOSTLY) * seconds_in(sites, stages.ITEM):
             return None
         kept += other
     if fix == "cache":
@@ -123,7 +137,7 @@ def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
     kept += feed.tally.batches * thresholds.RESIDENT_BATCH
     if not feed.recording.on_cuda:
         kept += feed.tally.samples * (feed.main.sample_bytes or 0) / thresholds.RESIDENT_CPU_RATE
-    return max(0.0, feed.seconds - kept)
+    return max(0.0, feed.seconds + feed.cold_steps - kept)
 
 
 def _reads_file(site: Site) -> bool:

@@ -9,9 +9,14 @@ MATTERS = 0.15  # a cost below this is not worth the user's attention
 MENTION = 0.10  # but a part of a cost that matters is listed from this size
 LOADER_MATTERS = 0.03  # a loader that costs less is left out of a fix
 VALIDATION = 0.30
+STRAGGLER = 0.20  # one rank's work beyond the others'
+HELD_UP = 0.30  # blocked in collectives, which take some time in any job
+MOSTLY = 0.8  # of a cost
 LINE = 0.15  # of a cause: a line that holds less does not explain it
 
 CHEAP_ITEM = 40e-6  # seconds: below this an item is a lookup, and the cost is Python's loop
+HANDOVER_BATCH = 3e-3  # seconds that passing on a worker's batch may take, and beyond that
+HANDOVER_RATE = 0.5e9  # bytes a second
 WORKERS_PER_CORE = 2  # more than this, and they get in each other's way
 STEP_JITTER = 1.15  # an undisturbed loop's mean step over its quick ones
 
@@ -22,6 +27,10 @@ SWAP_GROWTH = 200e6  # bytes
 STEADY_GROWTH = 200e6  # bytes, over at least GROWTH_SECONDS, some of it in every fifth of the run
 GROWTH_SECONDS = 2.0
 
-# What a resident loader still costs, from `python -m benchmarks.preload_loader`.
-RESIDENT_BATCH = 40e-6  # seconds
+# Predictions rest on these, which were fitted to `python -m benchmarks.verdicts`.
+RESIDENT_BATCH = 60e-6  # seconds that a resident loader still takes, and on the CPU also
 RESIDENT_CPU_RATE = 3e9  # bytes a second
+# A step that follows a long fetch finds the CPU's caches cold and torch's threads asleep.
+LONG_FETCH = 1e-3  # seconds
+COLD_STEP = 0.8e-3  # seconds that this adds even to the quick steps
+COLDEST_STEP = 3e-3  # and at most to the mean step

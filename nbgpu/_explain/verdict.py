@@ -1,6 +1,6 @@
 """Runs every rule, and ranks what they find."""
 
-from nbgpu._explain import data_rules, loop_rules, machine_rules, thresholds
+from nbgpu._explain import data_rules, loop_rules, machine_rules, rank_rules, thresholds
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
 from nbgpu._record.recording import Recording
@@ -13,7 +13,7 @@ RULES = (
     loop_rules.debug_mode,
     loop_rules.validation,
     loop_rules.too_many_threads,
-    loop_rules.straggler,
+    rank_rules.held_up,
     machine_rules.not_on_gpu,
     machine_rules.small_steps,
     machine_rules.throttled,
@@ -23,6 +23,8 @@ RULES = (
 
 def explain(recording: Recording) -> list[Finding]:
     """The findings, largest first; none for a run that is too short to judge."""
+    if recording.ranks:
+        return rank_rules.across_ranks(recording.ranks, explain)
     costs = Costs(recording)
     enough = recording.training.batches >= thresholds.MIN_STEPS
     if not (enough or (recording.loaders and costs.seconds >= thresholds.LONG_SECONDS)):

@@ -37,7 +37,7 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
         # Validation and prediction fire this event too; they alone hold the Learner's lock.
         if self._open or learn.lock.locked() or "lr_finder" in vars(learn):
             return
-        watch, patches = Watch(None, self._show, None), Patches()
+        watch, patches = Watch(None, self._show), Patches()
         self.last_run = watch.__enter__()
         self._open = watch, patches
         patches.wrap(Learner, "_with_events", self._closing)

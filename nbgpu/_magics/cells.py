@@ -63,7 +63,7 @@ class EveryCell:
     def _begin(self, info: Any) -> None:
         self._depth += 1
         if self._depth == 1 and not info.raw_cell.lstrip().startswith("%%gpu"):
-            self._watch = Watch(None, self._show, None, lazy=True)
+            self._watch = Watch(None, self._show, lazy=True)
             self._watch.__enter__()
 
     def _end(self, result: Any) -> None:

@@ -8,7 +8,6 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from nbgpu._errors import NbgpuError
 from nbgpu._magics.cells import EveryCell, run_cell
 from nbgpu._magics.fix import fixed_cell
 from nbgpu._run import Run, compare, runs, watch
@@ -25,13 +24,9 @@ USAGE = """\
 %gpu load [name or path]                                  put a dataset on the GPU"""
 
 
-class _Refusal(UsageError, NbgpuError):
-    """IPython shows a UsageError without a traceback."""
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _Refusal(f"{message}. Usage:\n{USAGE}")
+        raise UsageError(f"{message}. Usage:\n{USAGE}")
 
     def read(self, line: str) -> argparse.Namespace:
         try:
@@ -91,7 +86,7 @@ class GpuMagics(Magics):
 
                 pick(self._shell, rest.strip())
             case _:
-                raise _Refusal(f"%gpu has no command {command!r}. Usage:\n{USAGE}")
+                raise UsageError(f"%gpu has no command {command!r}. Usage:\n{USAGE}")
         return None
 
     gpu.__doc__ = f"See why the GPU is idle.\n\n{USAGE}"
@@ -109,12 +104,12 @@ class GpuMagics(Magics):
 def _find(name: str) -> Run:
     """The latest run, or the latest of that name."""
     if not runs:
-        raise _Refusal("Nothing has been watched yet. Put %%gpu on a training cell's first line.")
+        raise UsageError("Nothing has been watched yet. Put %%gpu on a training cell's first line.")
     for run in reversed(runs):
         if not name or run.name == name:
             return run
     names = ", ".join(sorted({repr(run.name) for run in runs if run.name})) or "none"
-    raise _Refusal(f"No run is named {name!r}. Named runs: {names}. Name one with %%gpu name.")
+    raise UsageError(f"No run is named {name!r}. Named runs: {names}. Name one with %%gpu name.")
 
 
 def _pair(names: list[str]) -> list[Run]:
@@ -123,5 +118,5 @@ def _pair(names: list[str]) -> list[Run]:
     if len(chosen) == 1 and chosen[0] is not runs[-1]:
         return [*chosen, runs[-1]]
     if len(chosen) < 2 and len(runs) < 2:
-        raise _Refusal("Comparing takes two runs. Watch the cell before a change, and after it.")
+        raise UsageError("Comparing takes two runs. Watch the cell before a change, and after it.")
     return chosen if len(chosen) > 1 else runs[-2:]

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, default_convert
 
 from nbgpu._batches import arrays_in
 from nbgpu._feed.loader import Loader
@@ -16,6 +16,7 @@ from nbgpu._record.recording import LoaderNote
 from nbgpu._record.torch_private import LoaderIterator, iterator_facts
 
 _NETWORK_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "9p", "lustre")
+_PLAIN_COLLATES = (None, default_collate, default_convert)
 _DRIVE = ("/content/drive/", "/content/gdrive/")
 
 
@@ -36,6 +37,7 @@ def describe(loader: Any) -> LoaderNote:
             workers=getattr(loader, "num_workers", 0),
             persistent=getattr(loader, "persistent_workers", False),
             pinned=getattr(loader, "pin_memory", False),
+            own_collate=getattr(loader, "collate_fn", None) not in _PLAIN_COLLATES,
         )
     elif hasattr(loader, "fake_l"):
         dataset = loader.dataset
@@ -50,6 +52,7 @@ def describe(loader: Any) -> LoaderNote:
         dataset, note = loader.dataset, LoaderNote("iterable")
     note.dataset = type(dataset).__name__
     note.fixes = _fixes(loader)
+    note.echoes = loader._passes if hasattr(type(loader), "_passes") else 1
     note.streamed = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
     note.length = _length(dataset)
     if note.streamed:
@@ -88,7 +91,7 @@ def fingerprint(batch: Any) -> int | None:
 
 def _fixes(loader: Any) -> list[str]:
     """nbgpu's loaders and datasets name the fixes that they stand for in `_fixes`."""
-    parts = [loader, getattr(loader, "dataset", None)]
+    parts: list[Any] = [loader, getattr(loader, "dataset", None)]
     while isinstance(parts[-1], Subset):
         parts.append(parts[-1].dataset)
     return sorted({fix for part in parts if hasattr(type(part), "_fixes") for fix in part._fixes})

@@ -35,6 +35,9 @@ class Listener(Protocol):
     def listening(self) -> bool:
         """False on other threads and inside a fetch, so that a batch is counted once."""
 
+    def hand_over(self) -> bool:
+        """In a forked process: stop listening, perhaps in favour of new hooks, and say so."""
+
     def open_pass(self, loader: Any) -> Pass | None: ...
 
     def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
@@ -72,7 +75,11 @@ class LoaderHooks:
         @functools.wraps(original)
         def start(loader: Any) -> Any:
             __tracebackhide__ = True
-            if not self._listener.listening() or (current := self._open(loader)) is None:
+            if not self._listener.listening():
+                return original(loader)
+            if self._listener.hand_over():
+                return iter(loader)
+            if (current := self._open(loader)) is None:
                 return original(loader)
             iterator = self._listener.fetch(current, original, loader, False)
             # Trainers check the type of torch's own iterator, so it is not wrapped.

@@ -26,6 +26,7 @@ class Pass:
     end: float = 0.0
     batches: int = 0  # unlike the tally, these two survive being filed away
     samples: int = 0
+    short_batch: bool = False  # the latest one, whose quick step says nothing of the others
     trained_on: int = 0  # backward passes that followed one of its batches
     trained_last: bool = False  # once, no other fetch came between
 
@@ -87,6 +88,7 @@ class Ledger:
     def add_batch(self, current: Pass, samples: int, grad_enabled: bool) -> None:
         self.batches += 1
         self.samples += samples
+        current.short_batch = samples * current.batches < current.samples
         current.batches += 1
         current.samples += samples
         current.tally.batches += 1
@@ -97,7 +99,7 @@ class Ledger:
     def add_step(self, current: Pass, seconds: float, now: float) -> None:
         current.end = now
         current.tally.step += seconds
-        if seconds > 0:
+        if seconds > 0 and not current.short_batch:
             current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
 
     def add_backward(self) -> None:
@@ -118,7 +120,7 @@ class Ledger:
         training = {TRAINING} if any_trained else {NO_BACKWARD}
         notes = []
         for index, note in enumerate(list(self.notes)):
-            own = [(role in training, *rest) for (at, role), *rest in entries if at == index]
+            own = [(role in training, t, s) for (at, role), t, s in entries if at == index]
             steps = sum((Counter(dict(s)) for trains, _, s in own if trains), Counter[int]())
             notes.append(
                 replace(

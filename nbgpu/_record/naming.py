@@ -107,14 +107,15 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _user_frames() -> list[FrameType]:
-    """Outermost first."""
-    frames = []
+    """Outermost first. Of a magic's cell and its body, which share their variables, the body."""
+    frames: dict[object, FrameType] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
         if is_users(frame.f_code.co_filename):
-            frames.append(frame)
+            is_module = frame.f_code.co_name == "<module>"
+            frames.setdefault(id(frame.f_globals) if is_module else frame, frame)
         frame = frame.f_back
-    return frames[::-1]
+    return list(frames.values())[::-1]
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.randomness import generator_states
+from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.timeline import Timeline
 
@@ -43,6 +44,7 @@ class Recorder:
 
     `on_tick` is called a few times a second: by the training thread between batches where it
     can, because some hosts drop output from other threads, and otherwise by the second thread.
+    `on_fork` is called in a forked process, other than a loader's worker, that starts a pass.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Recorder:
         *,
         limit: float | None = None,
         on_tick: Callable[[], None] = lambda: None,
+        on_fork: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.perf_counter,
         device: Device | None = None,
     ) -> None:
@@ -58,6 +61,7 @@ class Recorder:
         self.declared: str | None = None  # a framework's word for the passes that start now
         self._limit = limit
         self._on_tick = on_tick
+        self._on_fork = on_fork
         self._clock = clock
         self._device = device or Cuda()
         self._ledger = Ledger()
@@ -65,6 +69,7 @@ class Recorder:
         self._timeline = Timeline()
         self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._debug_modes: set[str] = set()
+        self._rank, self._world_size = own_rank()
         self._thread: int | None = None
         self._current: Pass | None = None
         self._fetch_began: float | None = None
@@ -123,7 +128,6 @@ class Recorder:
         for index, loader in enumerate(loaders):
             if loader.workers:
                 loader.random = self._lines.random_in_workers(index)
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         return Recording(
             self._gauges.machine,
             self.name,
@@ -131,7 +135,8 @@ class Recorder:
             seconds=self._now(),
             on_cuda=bool(self._device.uuids),
             torch_threads=torch.get_num_threads(),
-            ranks=torch.distributed.get_world_size() if distributed else 1,
+            rank=self._rank,
+            world_size=self._world_size,
             debug_modes=sorted(self._debug_modes),
             gpus=self._gauges.gpus(points, self._device.uuids),
             loaders=loaders,
@@ -158,8 +163,19 @@ class Recorder:
     def listening(self) -> bool:
         return not self._busy and self._thread == threading.get_ident()
 
+    def hand_over(self) -> bool:
+        if os.getpid() == self._process:
+            return False
+        self._thread = None
+        try:
+            if torch.utils.data.get_worker_info() is None and not _one_off.state.active:
+                self._on_fork()
+        except Exception as error:
+            self.warn(error)
+        return True
+
     def open_pass(self, loader: Any) -> Pass | None:
-        if _one_off.state.active or os.getpid() != self._process:
+        if _one_off.state.active or self.hand_over():
             return None
         try:
             if loader not in self._indexes:
@@ -245,6 +261,8 @@ class Recorder:
     def _look_at_torch(self) -> None:
         self._device.refresh()
         self._meter.settle()
+        if self._rank is None:  # the script may have formed its process group since
+            self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():
             self._debug_modes.add("anomaly detection")
         if self._device.uuids and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":

@@ -109,9 +109,11 @@ class LoaderNote:
     workers: int = 0
     persistent: bool = False
     pinned: bool = False
+    own_collate: bool = False  # it has a collate_fn, which runs for every batch whatever the fix
     streamed: bool = False  # items cannot be asked for by index
     fixes: list[str] = field(default_factory=list)  # nbgpu's that it already has
     folder: str | None = None  # where its files are, if that is on a network mount
+    echoes: int = 1  # times that it serves each sample it loads
     sample_bytes: float | None = None
     random: bool | None = None  # whether making items drew from a global generator
     repeated: bool = False  # two workers gave the same batch
@@ -133,6 +135,7 @@ class Site:
     call: str | None = None  # the library call beneath the line
     libraries: list[str] = field(default_factory=list)  # every package beneath it
     sliced: bool = False  # a later line of its function takes a slice of the result
+    after_draw: bool = False  # its function draws a random number on or before the line
     excerpt: Excerpt | None = None  # around a line that reads an item's file
     cpu: float = 0.0
     blocked: float = 0.0
@@ -148,18 +151,20 @@ class Recording:
 
     machine: Machine
     name: str | None = None
-    outcome: str = "finished"  # or "running", "trial", "interrupted", "failed"
+    outcome: str = "finished"  # or "running", "trial", "interrupted", "failed", "died"
     seconds: float = 0.0
     one_off_seconds: float = 0.0  # nbgpu's own loading
     on_cuda: bool = False
     torch_threads: int = 1
-    ranks: int = 1
+    rank: int | None = None
+    world_size: int = 1
     debug_modes: list[str] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
     loaders: list[LoaderNote] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
+    ranks: list["Recording"] = field(default_factory=list)  # that were merged into this one
 
     @property
     def training(self) -> Tally:
@@ -174,11 +179,18 @@ class Recording:
         """None where no loader was seen: the loop may well have waited, unmeasured."""
         if not self.loaders or not self.seconds:
             return None
-        return min(1.0, (self.training.wait + self.validation.wait) / self.seconds)
+        watched = sum(rank.seconds for rank in self.ranks) or self.seconds
+        return min(1.0, (self.training.wait + self.validation.wait) / watched)
 
     @property
     def samples_per_second(self) -> float | None:
         return self.training.samples / self.seconds if self.loaders and self.seconds else None
+
+    @property
+    def fresh_samples_per_second(self) -> float | None:
+        """Without the repeats of an echoing loader."""
+        fresh = sum(loader.training.samples / loader.echoes for loader in self.loaders)
+        return fresh / self.seconds if self.loaders and self.seconds else None
 
     @property
     def gpu_utilization(self) -> float | None:

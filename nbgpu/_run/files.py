@@ -14,10 +14,10 @@ FORMAT, VERSION = "nbgpu-run", 1
 _MAX_BYTES = 50_000_000  # a real run takes well under a megabyte
 
 
-def to_json(recording: Recording, findings: list[Finding]) -> str:
+def to_json(recording: Recording, findings: list[Finding], indent: int | None = 1) -> str:
     # Findings are kept, not derived again, so that a later release shows the same verdict.
     content = {"recording": asdict(recording), "findings": [asdict(each) for each in findings]}
-    return json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1) + "\n"
+    return json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=indent) + "\n"
 
 
 def read(path: Path) -> tuple[Recording, list[Finding]]:

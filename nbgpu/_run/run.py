@@ -7,8 +7,9 @@ from typing import Any
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding, explain
+from nbgpu._record.ranks import merge
 from nbgpu._record.recording import Gpu, Recording
-from nbgpu._run import files
+from nbgpu._run import files, ranks
 from nbgpu._show import markup, plain
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.comparison import Comparison, Entry
@@ -84,7 +85,8 @@ class Run:
         run = Run._of(self._read(), self._findings)  # one moment, even of a live run
         figures = "name steps samples seconds samples_per_second data_wait gpu_utilization"
         return {name: getattr(run, name) for name in figures.split()} | {
-            "cause": next((finding.cause for finding in run.findings), None)
+            "fresh_samples_per_second": run._read().fresh_samples_per_second,
+            "cause": next((finding.cause for finding in run.findings), None),
         }
 
     def plot(self) -> Any:
@@ -117,8 +119,11 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """A run that was saved as `.json`."""
-    return Run._of(*files.read(Path(path).expanduser()))
+    """A run that was saved as `.json`, or the merged ranks that a killed job left in a folder."""
+    path = Path(path).expanduser()
+    if path.is_dir() and (recordings := ranks.read_all(path)):
+        return Run._of(merge(recordings, final=True))
+    return Run._of(*files.read(path))
 
 
 def compare(*runs: Run) -> Comparison:

@@ -1,5 +1,6 @@
 """Watching a block of code."""
 
+import multiprocessing.util
 import os
 import threading
 import time
@@ -11,6 +12,8 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import explain
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recorder import Recorder, TrialOver
+from nbgpu._record.recording import Recording
+from nbgpu._run.ranks import RankFile, RankFolder
 from nbgpu._run.run import Run
 from nbgpu._show.displays import DISPLAYS, Display, warm_up
 from nbgpu._show.hosts import choose_way
@@ -64,11 +67,17 @@ def _on_this_thread() -> list["Watch"]:
 class Watch:
     """Watches may nest. Each measures for itself, and only the outermost one draws.
 
-    A `lazy` watch leaves no trace unless a loader is used.
+    A `lazy` watch leaves no trace unless a loader is used. Where the training happens in
+    processes that the block starts, the outermost watch takes their merged recordings as its own.
     """
 
     def __init__(
-        self, name: str | None, show: bool | str, seconds: float | None, *, lazy: bool = False
+        self,
+        name: str | None,
+        show: bool | str | Display,
+        seconds: float | None = None,
+        *,
+        lazy: bool = False,
     ) -> None:
         if not isinstance(name, str | None):
             raise NbgpuError(
@@ -78,8 +87,10 @@ class Watch:
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise NbgpuError(f"seconds must be a positive number, not {seconds!r}.")
         self._name, self._seconds, self._lazy = name, seconds, lazy
-        self._way = choose_way(show)
+        self._given = show if isinstance(show, Display) else None
+        self._way = None if isinstance(show, Display) else choose_way(show)
         self._drawing = threading.Lock()
+        self._draws = False
 
     def __enter__(self) -> Run:
         if self in _active:
@@ -87,16 +98,20 @@ class Watch:
         self._thread = threading.current_thread()
         outer = _on_this_thread()
         self._listed = self._name is not None or not outer
-        self._draws = self._way is not None and not any(each._draws for each in outer)
-        self._display: Display | None = None
+        self._draws = bool(self._way or self._given) and not any(each._draws for each in outer)
+        self._display = self._given
         self._next_draw = 0.0
-        self._recorder = Recorder(self._name, limit=self._seconds, on_tick=self._draw)
-        self._run = Run(self._recorder.snapshot)
-        if self._draws and not self._lazy:
+        self._recorder = Recorder(
+            self._name, limit=self._seconds, on_tick=self._draw, on_fork=_watch_forked_rank
+        )
+        self._run = Run(self._snapshot)
+        if self._draws and not (self._lazy or self._given):
             self._open_display()
+        self._ranks = RankFolder()
         self._recorder.start()
         try:
             _active.append(self)
+            self._ranks.open()
             self._draw()
         except BaseException as interrupt:
             self.__exit__(type(interrupt), interrupt, None)
@@ -113,7 +128,10 @@ class Watch:
         if self not in _active:  # a forked child leaves its parent's block
             return False
         _active.remove(self)
-        recording = self._recorder.stop(_outcome(error))
+        try:
+            recording = self._ranks.adopt(self._recorder.stop(_outcome(error)))
+        finally:
+            self._ranks.close()
         self._run._close(recording)
         if self._listed and (recording.loaders or not self._lazy):
             runs.append(self._run)
@@ -124,11 +142,16 @@ class Watch:
         except Exception as failure:
             self._recorder.warn(failure)
         try:
+            if self._draws and not self._display and recording.loaders:  # other processes trained
+                self._open_display()
             if self._display:
                 self._display.finish(recording, self._run.findings)
         except Exception as failure:
             self._recorder.warn(failure)
         return ours
+
+    def _snapshot(self) -> Recording:
+        return self._ranks.adopt(self._recorder.snapshot())
 
     def _open_display(self) -> None:
         assert self._way
@@ -150,7 +173,7 @@ class Watch:
         if self._display and self._drawing.acquire(blocking=False):
             began = time.thread_time()
             try:
-                recording = self._recorder.snapshot()
+                recording = self._snapshot()
                 self._display.update(recording, explain(recording))
                 cost = time.thread_time() - began
                 pause = max(self._display.pause(recording.seconds), min(2.0, cost / DRAWING_SHARE))
@@ -160,6 +183,14 @@ class Watch:
                 self._recorder.warn(error)
             finally:
                 self._drawing.release()
+
+
+def _watch_forked_rank() -> None:
+    """A process that the block forked, as `notebook_launcher` does, records until it exits."""
+    if not _active and (rank_file := RankFile.for_outer_watch()):
+        rank = Watch(None, rank_file)
+        rank.__enter__()
+        multiprocessing.util.Finalize(None, rank.__exit__, (None, None, None), exitpriority=0)
 
 
 def _outcome(error: BaseException | None) -> str:

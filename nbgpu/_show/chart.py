@@ -1,7 +1,7 @@
 """What the chart shows, whichever way it is drawn."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
 from nbgpu._record.recording import Point, Recording
@@ -12,7 +12,9 @@ from nbgpu._units import format_bytes, format_count
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#2b8cd6", "#d97400", "#00996f", "#c4679c", "#7b7f87"
 DASHES = ("solid", "dash", "dashdot", "dot")
 MAX_EPOCH_MARKS = 30
+MAX_RANKS = len(DASHES)
 
+Values = list[float | None]  # None where nothing was measured
 Ticks = list[tuple[float, str]]
 _PERCENT: Ticks = [(0, "0"), (0.5, "50%"), (1, "100%")]
 _TIME_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200)
@@ -22,7 +24,7 @@ _TIME_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800,
 class Series:
     label: str
     color: str
-    values: list[float | None]  # None where nothing was measured
+    values: Values
     dash: str = "solid"
     filled: bool = False
 
@@ -52,10 +54,15 @@ class Chart:
 def describe_chart(recording: Recording) -> Chart:
     points = recording.points
     span, time_ticks = _time_axis(recording.seconds, grow=recording.outcome == "running")
-    wait, throughput = _rates(recording)
+    times = [point.time for point in points]
+    rates = [_rates(each, times) for each in recording.ranks or [recording]]
+    throughput = [
+        None if all(rate is None for rate in moment) else sum(rate or 0 for rate in moment)
+        for moment in zip(*(samples for _, samples in rates), strict=True)
+    ]
     top = _round_up(max((rate or 0 for rate in throughput), default=0))
     shares = [
-        Series("Data wait", ORANGE, wait, filled=True),
+        *_wait_series(recording, [wait for wait, _ in rates]),
         *_gpu_series(recording, "utilization"),
         Series("CPU", GREY, _levels(points, "cpu"), dash="dot"),
     ]
@@ -66,32 +73,46 @@ def describe_chart(recording: Recording) -> Chart:
     ]
     for series in (series for panel in panels for series in panel.series):
         series.values[:0] = series.values[:1]  # the first point speaks for the time before it
-    times = [0.0, *(round(point.time, 3) for point in points)] if points else []
-    chart = Chart(times, span, time_ticks, panels)
+    chart = Chart(
+        [round(time, 3) for time in [0.0] * bool(times) + times], span, time_ticks, panels
+    )
     # The recording keeps only some spans of a run with very many, so those go unmarked.
-    if recording.training.passes <= MAX_EPOCH_MARKS:
-        chart.epochs = [each.start for each in recording.spans if not each.validation][1:]
-    if recording.validation.passes <= 3 * MAX_EPOCH_MARKS:
-        chart.validations = [(each.start, each.end) for each in recording.spans if each.validation]
+    marked = recording.ranks[0] if recording.ranks else recording
+    if marked.training.passes <= MAX_EPOCH_MARKS:
+        chart.epochs = [each.start for each in marked.spans if not each.validation][1:]
+    if marked.validation.passes <= 3 * MAX_EPOCH_MARKS:
+        chart.validations = [(each.start, each.end) for each in marked.spans if each.validation]
     return chart
 
 
-def _rates(recording: Recording) -> tuple[list[float | None], list[float | None]]:
-    """Wait share and throughput, over a trailing window that holds several batches."""
-    if not recording.loaders or not recording.points:
-        return [None] * len(recording.points), [None] * len(recording.points)
+def _rates(recording: Recording, moments: list[float]) -> tuple[Values, Values]:
+    """Wait share and throughput at each moment, over a trailing window of several batches."""
     points = [Point(0.0, 0.0, 0, 0), *recording.points]
     times = [point.time for point in points]
     per_batch = times[-1] / max(1, points[-1].batches)
     window = max(0.2, times[-1] / 100, min(6 * per_batch, times[-1] / 5))
-    waits: list[float | None] = []
-    throughputs: list[float | None] = []
-    for point in recording.points:
+    waits: Values = [None] * len(moments)
+    throughputs: Values = [None] * len(moments)
+    for index, moment in enumerate(moments):
+        point = points[min(len(times) - 1, bisect_left(times, moment))]
         earlier = points[max(0, bisect_right(times, point.time - window) - 1)]
-        seconds = max(point.time - earlier.time, 1e-9)
-        waits.append(round(min(1.0, max(0.0, (point.wait - earlier.wait) / seconds)), 3))
-        throughputs.append(round((point.samples - earlier.samples) / seconds, 2))
+        seconds = point.time - earlier.time
+        if recording.loaders and seconds > 0 and moment <= times[-1] + 1:  # a rank may end early
+            waits[index] = round(min(1.0, max(0.0, (point.wait - earlier.wait) / seconds)), 3)
+            throughputs[index] = round((point.samples - earlier.samples) / seconds, 2)
     return waits, throughputs
+
+
+def _wait_series(recording: Recording, waits: list[Values]) -> list[Series]:
+    """One for each rank; of many ranks, those that wait most."""
+    if len(waits) == 1:
+        return [Series("Data wait", ORANGE, waits[0], filled=True)]
+    ranks = sorted(zip(recording.ranks, waits, strict=True), key=lambda r: -(r[0].data_wait or 0))
+    shown = sorted(ranks[:MAX_RANKS], key=lambda each: each[0].rank or 0)
+    return [
+        Series(f"Wait {rank.rank}", ORANGE, wait, dash)
+        for (rank, wait), dash in zip(shown, DASHES, strict=False)
+    ]
 
 
 def _gpu_series(recording: Recording, metric: str) -> list[Series]:
@@ -102,10 +123,8 @@ def _gpu_series(recording: Recording, metric: str) -> list[Series]:
         capacity = gpu.memory_total if metric == "memory" else 1
         values = _levels(recording.points, f"gpu{gpu.index}.{metric}", capacity)
         if any(value is not None for value in values):
-            if metric == "utilization":
-                name += " busy"
-            elif len(cards) == 1:
-                name += f" {format_bytes(gpu.memory_peak or 0)}"
+            if len(cards) == 1:
+                name += f" {format_bytes(gpu.memory_peak or 0)}" if metric == "memory" else " busy"
             series.append(Series(name, BLUE, values, DASHES[position % len(DASHES)]))
     return series
 
@@ -126,7 +145,7 @@ def _host_memory(recording: Recording) -> list[Series]:
     return series
 
 
-def _levels(points: list[Point], name: str, capacity: float | None = 1) -> list[float | None]:
+def _levels(points: list[Point], name: str, capacity: float | None = 1) -> Values:
     return [
         round(min(1.0, point.levels[name] / capacity), 3)
         if capacity and name in point.levels

@@ -26,6 +26,10 @@ class Entry:
     def rate(self) -> float:
         return self.recording.training.samples / self.seconds if self.seconds > 0 else 0.0
 
+    @property
+    def echoed(self) -> bool:
+        return any(loader.echoes > 1 for loader in self.recording.loaders)
+
 
 class Comparison:
     """Shows as a table and a chart in a notebook, and prints as a table."""
@@ -51,7 +55,8 @@ class Comparison:
             return "These runs cannot be compared: one of them trained on no batches."
         gain = best.rate / first.rate
         if gain > NOISE:
-            return f"{best.label} is {_times(gain)} as fast as {first.label}."
+            repeats = ", counting echoed samples" if best.echoed else ""
+            return f"{best.label} is {_times(gain)} as fast as {first.label}{repeats}."
         if gain < 1 / NOISE:
             verdict = f"{best.label} is slower than {first.label} ({_times(gain)} its throughput)"
         else:

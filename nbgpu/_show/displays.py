@@ -3,6 +3,7 @@
 import functools
 import sys
 from abc import ABC, abstractmethod
+from typing import Any
 
 from tqdm import tqdm
 
@@ -41,10 +42,10 @@ class Text(Display):
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
         if recording.seconds >= 0.4:
-            _print_above_bars(plain.status_line(describe_run(recording, findings)))
+            print_above_bars(plain.status_line(describe_run(recording, findings)))
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
-        _print_above_bars(plain.report_text(describe_run(recording, findings)))
+        print_above_bars(plain.report_text(describe_run(recording, findings)))
 
     def pause(self, elapsed: float) -> float:
         return min(30.0, max(0.45, 2 * elapsed))
@@ -56,7 +57,7 @@ class Picture(Display):
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
 
-        self._handle = DisplayHandle()
+        self._handle: Any = DisplayHandle()
         self._shown = False
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
@@ -66,7 +67,7 @@ class Picture(Display):
         output = bundle(recording, findings)
         self._show(output, raw=True)
         if platform.in_kaggle_batch():
-            _print_above_bars(output["text/plain"])
+            print_above_bars(output["text/plain"])
 
     def _show(self, output: object, raw: bool) -> None:
         (self._handle.update if self._shown else self._handle.display)(output, raw=raw)
@@ -122,7 +123,7 @@ def _blank() -> Recording:
     return Recording(Machine(cores=1, ram_total=0, ram_free=0), outcome="running")
 
 
-def _print_above_bars(text: str) -> None:
+def print_above_bars(text: str) -> None:
     stream = sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     clear = "\r\x1b[K" if stream.isatty() else ""  # fastai's bar redraws itself on the next row

@@ -40,7 +40,7 @@ def _traces(chart: Chart) -> list[dict[str, Any]]:
         marks
         | {"name": "epoch", "x": [x for time in chart.epochs for x in (time, time, None)]}
         | {"y": [0, 1, None] * len(chart.epochs)}
-        | {"line": {"color": _fade(GREY, 0.6), "width": 1, "dash": "3px,3px"}},
+        | {"line": {"color": _fade(GREY, 0.45), "width": 1, "dash": "3px,3px"}},
     ]
     for panel, suffix in zip(chart.panels, _SUFFIXES, strict=True):
         number = ".0%" if panel.ticks[-1][1].endswith("%") else ",.0f"
@@ -92,6 +92,7 @@ def _fixed_layout() -> dict[str, Any]:
             "domain": upwards,
             "anchor": f"x{suffix}",
             "gridcolor": _fade(GREY, 0.3),
+            "ticklabelstandoff": 5,
         }
         legends.append({"x": across[0], "y": upwards[1], "xanchor": "left"})
     legends.append(legends[0] | {"x": layout["xaxis"]["domain"][1], "xanchor": "right"})

@@ -6,7 +6,13 @@ from nbgpu._explain import Finding
 from nbgpu._record.recording import Recording
 from nbgpu._units import format_bytes, format_count, format_seconds, plural
 
-_OUTCOMES = {"trial": "stopped after the trial", "interrupted": "interrupted", "failed": "failed"}
+UNEVEN = 0.2  # between cards, as when nn.DataParallel leaves the gathering to the first
+_OUTCOMES = {
+    "died": "died",
+    "trial": "stopped after the trial",
+    "interrupted": "interrupted",
+    "failed": "failed",
+}
 
 
 @dataclass
@@ -27,7 +33,10 @@ class Report:
 
 
 def describe_run(recording: Recording, findings: list[Finding]) -> Report:
-    rows = _live_rows(findings) if recording.outcome == "running" else _rows(recording, findings)
+    if recording.outcome == "running":
+        rows = _live_rows(findings)
+    else:
+        rows = [*map(_rank_row, recording.ranks), *_rows(recording, findings)]
     return Report(recording.name, headline(recording), rows, " · ".join(_details(recording)))
 
 
@@ -38,13 +47,18 @@ def headline(recording: Recording) -> str:
             f"No batches {'yet' if recording.outcome == 'running' else 'seen'} · {_gpu(recording)}"
         )
     waiting = f"Waiting for data {wait:.0%} of the time"
-    return f"{waiting} · {_gpu(recording)} · {format_count(rate)} samples/s"
+    fresh = recording.fresh_samples_per_second or 0
+    echoed = f" ({format_count(fresh)} fresh)" if fresh < rate else ""
+    return f"{waiting} · {_gpu(recording)} · {format_count(rate)} samples/s{echoed}"
 
 
 def _gpu(recording: Recording) -> str:
-    used = [gpu for gpu in recording.gpus if gpu.used]
-    if (utilization := recording.gpu_utilization) is not None:
-        return f"{f'{len(used)} GPUs' if len(used) > 1 else 'GPU'} {utilization:.0%} busy"
+    shares = [g.utilization for g in recording.gpus if g.used and g.utilization is not None]
+    if len(shares) == 1:
+        return f"GPU {shares[0]:.0%} busy"
+    if shares:
+        uneven = " (uneven)" if max(shares) - min(shares) > UNEVEN else ""
+        return f"{len(shares)} GPUs {min(shares):.0%} to {max(shares):.0%} busy{uneven}"
     if recording.on_cuda:
         return "GPU utilization unknown"
     return "GPU not used" if recording.gpus else "no GPU"
@@ -59,12 +73,17 @@ def _live_rows(findings: list[Finding]) -> list[Row]:
     return [Row(_label(top), top.message.removesuffix(".") + where)]
 
 
+def _rank_row(rank: Recording) -> Row:
+    return Row(f"Rank {rank.rank}", f"{headline(rank)} · {_details(rank)[0]}")
+
+
 def _rows(recording: Recording, findings: list[Finding]) -> list[Row]:
     if not recording.loaders:
         return [Row("Note", "No loader was used. Wrap the loop's iterable in nbgpu.track().")]
     if not findings:
         return [Row("Note", "Too short to judge: a verdict needs ten steps and half a second.")]
-    rows, advised = [], set()
+    rows: list[Row] = []
+    advised = set()
     for finding in findings:
         label = "Also" if rows else _label(finding)
         rows.append(Row(label, f"{finding.message} {finding.evidence}".strip(), finding.source))
@@ -82,7 +101,9 @@ def _label(finding: Finding) -> str:
 def _details(recording: Recording) -> list[str]:
     training, machine = recording.training, recording.machine
     parts = [f"{plural(training.batches, 'step')} in {format_seconds(recording.seconds)}"]
-    if outcome := _OUTCOMES.get(recording.outcome):
+    if recording.ranks:
+        parts[0] += f" on {plural(len(recording.ranks), 'rank')}"
+    elif outcome := _OUTCOMES.get(recording.outcome):
         parts[0] += f", {outcome}"
     if training.batches:
         wait, step = (format_seconds(t / training.batches) for t in (training.wait, training.step))

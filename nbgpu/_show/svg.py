@@ -59,8 +59,9 @@ def _panel(chart: Chart, panel: Panel, box: Box) -> str:
     ]
     rules = [f"M{box.left} {y(value):.0f}h{box.width}" for value, _ in panel.ticks]
     parts.append(f'<path d="{"".join(rules)}" stroke="{GREY}" opacity=".3"/>')
-    if marks := "".join(f"M{x(time):.1f} {box.top}v{box.height}" for time in chart.epochs):
-        parts.append(f'<path d="{marks}" stroke="{GREY}" opacity=".6" stroke-dasharray="3 3"/>')
+    if is_main and chart.epochs:
+        marks = "".join(f"M{x(time):.1f} {box.top}v{box.height}" for time in chart.epochs)
+        parts.append(f'<path d="{marks}" stroke="{GREY}" opacity=".45" stroke-dasharray="3 3"/>')
     parts += [text(box.left - 6, y(value) + 4, label, "end") for value, label in panel.ticks]
     if box is not BOXES[1]:
         ticks = chart.time_ticks[:: 1 if is_main else 2]

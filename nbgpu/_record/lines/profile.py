@@ -18,6 +18,7 @@ from nbgpu._record.recording import Site
 from nbgpu._record.user_code import excerpt_at, file_label, scope_at, source_of
 
 MAX_SITES = 300
+_DRAWS = re.compile(r"\b(rand\w*|rng|uniform|choice)\b")
 _READS_A_FILE = re.compile(r"(open|read|load|decode)\w*\(")
 
 
@@ -72,12 +73,21 @@ class LineProfile:
             if place.file and place.line:
                 site.file, site.line = self._label(place.file), place.line
                 site.source = linecache.getline(place.file, place.line).strip() or None
-                if place.stage == ITEM and _READS_A_FILE.search(site.source or ""):
-                    source = source_of(place.file)
+                source = source_of(place.file) if place.stage == ITEM else ""
+                site.after_draw = _follows_a_draw(source, place.line)
+                if source and _READS_A_FILE.search(site.source or ""):
                     site.sliced = _is_sliced(source, place.line)
                     site.excerpt = excerpt_at(source, place.line)
             self._described[place] = site
         return self._described[place]
+
+
+@functools.lru_cache(maxsize=256)
+def _follows_a_draw(source: str, line: int) -> bool:
+    return any(
+        isinstance(node, ast.Call) and node.lineno <= line and _DRAWS.search(ast.unparse(node.func))
+        for node in ast.walk(scope_at(source, line))
+    )
 
 
 @functools.lru_cache(maxsize=256)

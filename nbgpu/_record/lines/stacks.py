@@ -18,6 +18,7 @@ Stack = list[tuple[CodeType, int, str]]
 _RESUME = opcode.opmap["RESUME"]
 # These only pass calls along, so they say nothing about what is slow.
 _PLUMBING = (
+    "torch.nn.modules.module",
     "torch.utils.data",
     "torchvision.datasets",
     "fastai.data",
@@ -63,7 +64,11 @@ def locate(stack: Stack) -> Place:
     else:
         calls = {_callee(*at[:2]) for at, m in zip(stack, marks, strict=True) if m == stages.FORK}
         stage = stages.in_fetch(set(marks), calls, user is not None, in_worker)
-    telling = [frame for frame in beneath if not frame[2].startswith(_PLUMBING)]
+    telling = [
+        (code, offset, module)
+        for code, offset, module in beneath
+        if not (module.startswith(_PLUMBING) or code.co_qualname.startswith("Compose."))
+    ]
     if user is None and edge is None:
         telling = telling[:1]
     call = f"{telling[-1][2]}.{telling[-1][0].co_qualname}" if telling else leaf_call

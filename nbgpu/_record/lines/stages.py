@@ -69,6 +69,7 @@ _MARKS = {
     "fastai.torch_core:to_device": BATCH_COPY,
     "torch.fx.traceback:format_stack": ANOMALY,
     "torch.distributed.distributed_c10d": COLLECTIVE,
+    "torch.nn.parallel.distributed:_distributed_broadcast_coalesced": COLLECTIVE,
     **dict.fromkeys(("torch.serialization", "safetensors", "pickle", "joblib"), CHECKPOINT),
     **dict.fromkeys(
         ("logging", "tqdm", "fastprogress", "rich", "matplotlib", "ipykernel.iostream"), LOGGING

@@ -1,0 +1,45 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack
+
+demo: .venv/base
+	$(BIN)/nbgpu demo
+
+lab: .venv/lab
+	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
+
+test: .venv/dev
+	NBGPU_OFFLINE=1 $(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+benchmarks: .venv/dev
+	$(BIN)/python -m benchmarks
+
+# Installs nothing, so it works without a network: it needs torch, NumPy, pytest and the like.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
+	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu -m gpu
+	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/lab .venv/dev: .venv/%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[$*]"
+	touch $@

@@ -1,0 +1,143 @@
+"""Is the verdict right, and does its fix gain what it predicts?
+
+    NBGPU_TEST_DATA=folder python -m benchmarks.verdicts [names of loops]
+
+Each loop in loops.toml runs in a fresh process. Where the verdict predicts a gain, its code is
+run as written and the loop is timed again.
+"""
+
+import linecache
+import multiprocessing
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import tomllib
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import nbgpu
+from benchmarks.common import Targets, fashion_pngs
+from nbgpu._machine.host import usable_cores
+
+PRELUDE = """\
+import gc, io, select, subprocess, time
+import numpy as np, pandas as pd, soundfile as sf, torch
+import torch.nn.functional as F, torchvision.transforms as T
+from PIL import Image, ImageFilter
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+import nbgpu
+
+def photos(): return sorted(data.glob("flowers/*/*/*.jpg"))
+def recordings(folder): return sorted((data / folder).rglob("*.ogg"))
+def mlp(inputs, hidden, outputs=10):
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+def cnn(channels, width=8):
+    layers = nn.Conv2d(channels, width, 3, 2), nn.ReLU(), nn.Conv2d(width, width, 3, 2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), mlp(width, 16))
+def batches(count, features, size=64):
+    ready = [(torch.rand(size, features), torch.randint(10, (size,))) for _ in range(count)]
+    return DataLoader(ready, batch_size=None)
+
+class Arrays(Dataset):
+    def __init__(self, rows, features): self.x = np.random.rand(rows, features).astype("float32")
+    def __len__(self): return len(self.x)
+    def __getitem__(self, i): return self.x[i], i % 10
+
+def step(model, x, y):
+    if not hasattr(model, "optimizer"):
+        model.optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    loss = F.cross_entropy(model(x), y)
+    model.optimizer.zero_grad()
+    loss.backward()
+    model.optimizer.step()
+    return loss
+def fit(model, batches, epochs=3):
+    for epoch in range(epochs):
+        for x, y in batches:
+            step(model, x, y)
+step(mlp(1, 1), torch.zeros(1, 1), torch.tensor([0]))
+"""
+
+
+def judge(case):
+    """The loop's top finding, and the gain measured after running its fix."""
+    warnings.simplefilter("ignore")
+    multiprocessing.set_start_method("fork", force=True)  # as in a notebook
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        sys.path.insert(0, folder)
+        names = {
+            "__name__": "notebook",
+            "scratch": scratch,
+            "data": Path(os.environ["NBGPU_TEST_DATA"]),
+            "cores": usable_cores(),
+            "png_folder": lambda: _some_pngs(scratch / "pngs"),
+        }
+
+        def run(name, source):
+            path = scratch / f"{name}.py"
+            path.write_text(source)
+            linecache.checkcache(str(path))
+            exec(compile(source, path, "exec"), names)
+
+        def watch_loop():
+            with nbgpu.watch(show=False) as watched:
+                run("loop", case.get("loop", "fit(model, loader)"))
+            return watched
+
+        run("prelude", PRELUDE)
+        run("setup", case["setup"])
+        before = watch_loop()
+        top = before.findings[0] if before.findings else nbgpu.Finding("too short", 0)
+        if not top.speedup:
+            return before, top, None
+        run("fix", top.fix)
+        return before, top, before.seconds / watch_loop().seconds
+
+
+def _some_pngs(root):
+    for path in sorted(fashion_pngs().glob("*/*/*0.png")):
+        copy = root / path.relative_to(fashion_pngs())
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    return root
+
+
+def main():
+    cases = tomllib.loads(Path(__file__).with_name("loops.toml").read_text())
+    cases = {name: case for name, case in cases.items() if name in (sys.argv[1:] or cases)}
+    os.environ["TQDM_DISABLE"] = "1"
+    causes, lines, errors, needless = [], [], [], 0
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torchvision", "pandas", "nbgpu._run"])
+    with Targets() as targets:
+        for name, case in cases.items():
+            with ProcessPoolExecutor(1, context) as pool:
+                run, top, gain = pool.submit(judge, case).result()
+            causes.append(top.cause == case["cause"] and case.get("says", "") in top.message)
+            right = causes[-1]
+            if "# planted" in case["setup"] + case.get("loop", ""):
+                lines.append("# planted" in (top.source or ""))
+                right &= lines[-1]
+            if case["cause"] == "compute_bound":
+                needless += any(finding.fix or finding.advice for finding in run.findings)
+            gains = f"predicted {top.speedup:.1f}x, measured {gain:.1f}x" if gain else ""
+            errors += [abs(top.speedup / gain - 1)] if gain else []
+            print(f"{name:<42}{top.cause:<16}{top.share:>4.0%}  {gains}", flush=True)
+            if not right:
+                print(f"WRONG: expected {case['cause']}\n{run}\n")
+        targets.check(f"top cause right, of {len(causes)}", statistics.mean(causes), at_least=0.9)
+        if lines:
+            targets.check(f"line right, of {len(lines)}", statistics.mean(lines), at_least=0.9)
+        targets.check("healthy loops given a fix", needless, at_most=0)
+        if errors:
+            label = f"median error of {len(errors)} predictions"
+            targets.check(label, statistics.median(errors), at_most=0.2)
+
+
+if __name__ == "__main__":
+    main()

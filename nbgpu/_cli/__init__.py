@@ -1,0 +1,62 @@
+"""The `nbgpu` command. Its parts are imported on use, so that `--help` need not wait for torch."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from nbgpu._errors import NbgpuError
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "demo":
+            from nbgpu._cli.demo import demo
+
+            demo(options.save)
+        elif options.command == "run":
+            from nbgpu._cli.script import run_script
+
+            return run_script(options.script, options.arguments, options.save)
+        else:
+            from nbgpu._run import load_run
+
+            run = load_run(options.path)
+            print(f"Wrote {run.save(options.save)}" if options.save else run)
+    except NbgpuError as error:
+        print(f"nbgpu: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nbgpu", description="See why your GPU is idle.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="train on digits before and after the one-line fix")
+    demo.add_argument(
+        "--save", type=_ending(".html"), default="nbgpu-demo.html", metavar="PATH", help="the page"
+    )
+
+    run = commands.add_parser("run", help="watch an unchanged script, also under torchrun")
+    report = commands.add_parser("report", help="print a saved run, or render it as a page")
+    for command in (run, report):
+        command.add_argument(
+            "--save", type=_ending(".json", ".html"), metavar="PATH", help="a .json or .html file"
+        )
+    run.add_argument("script", type=Path)
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    report.add_argument("path", type=Path, help="a .json file, or the folder that ranks left")
+    return parser
+
+
+def _ending(*suffixes: str) -> Callable[[str], Path]:
+    """Checked before training, not after it. The script may change the working folder."""
+
+    def path(text: str) -> Path:
+        if not text.lower().endswith(suffixes):
+            raise argparse.ArgumentTypeError(f"{text!r} must end in {' or '.join(suffixes)}")
+        return Path(text).expanduser().absolute()
+
+    return path

@@ -1,0 +1,85 @@
+"""Rules for several processes that train in step."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from nbgpu._explain import thresholds
+from nbgpu._explain.blame import culprit_among, pin
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.finding import Finding
+from nbgpu._record.lines import stages
+from nbgpu._record.recording import Recording, Site
+from nbgpu._units import format_seconds
+
+
+def across_ranks(
+    ranks: list[Recording], explain: Callable[[Recording], list[Finding]]
+) -> list[Finding]:
+    """The straggler and its cause, or else the findings of the rank that has most to do."""
+    costs = [Costs(rank) for rank in ranks if rank.training.batches]
+    if not costs:
+        return []
+    slowest, *others = sorted(costs, key=_own_work, reverse=True)
+    findings = [each for each in explain(slowest.recording) if each.cause != "straggler"]
+    if not findings or not others or slowest.recording.world_size == 1:
+        return findings
+    excess = _own_work(slowest) - statistics.median(map(_own_work, others))
+    lost = excess * slowest.recording.training.batches
+    if slowest.weight(lost) < thresholds.STRAGGLER:
+        return findings
+    cause = findings[0]
+    if cause.cause == "compute_bound":
+        model = [site for site in slowest.loop_sites if site not in _waiting_sites(slowest)]
+        advice = "Give every rank batches of like size, and the same hardware."
+        cause = Finding("", 0, "Its steps themselves are slower.", advice=advice)
+        cause = pin(cause, culprit_among(model))
+    straggler = replace(
+        cause,
+        cause="straggler",
+        share=max(slowest.share(lost), cause.share),  # it stands for its cause too
+        message=f"Rank {slowest.recording.rank} holds up the rest, "
+        f"by {format_seconds(excess)} a step. {cause.message}",
+        speedup=None,  # the next slowest rank would set the pace
+    )
+    rest = (replace(each, speedup=None) for each in findings[1:] if each.share <= straggler.share)
+    return [straggler, *rest]
+
+
+def held_up(costs: Costs) -> Iterator[Finding]:
+    """A straggler, as seen from one of the ranks that wait for it."""
+    recording, seconds = costs.recording, _waiting(costs)
+    if recording.world_size > 1 and costs.weight(seconds) >= thresholds.HELD_UP:
+        per_step = format_seconds(seconds / max(1, recording.training.batches))
+        finding = Finding(
+            "straggler",
+            costs.share(seconds),
+            f"This rank waits for another of the {recording.world_size}, or for the network.",
+            f"It is blocked for {per_step} a step.",
+            advice="Start the job with torchrun -m nbgpu run, which merges the ranks and names it.",
+        )
+        yield pin(finding, culprit_among(_waiting_sites(costs), lambda site: site.blocked))
+
+
+def _waiting_sites(costs: Costs) -> list[Site]:
+    """Collectives, and on the CPU the backward pass, which blocks until gradients are shared."""
+    return [
+        site
+        for site in costs.loop_sites
+        if site.stage == stages.COLLECTIVE
+        or ("backward" in (site.call or "") and not costs.recording.on_cuda)
+    ]
+
+
+def _waiting(costs: Costs) -> float:
+    return sum(site.blocked for site in _waiting_sites(costs))
+
+
+def _own_work(costs: Costs) -> float:
+    """A rank's seconds per step, without its waiting for the others."""
+    recording = costs.recording
+    if recording.on_cuda:  # a GPU that waits in a collective looks busy, so steps say nothing
+        seconds = costs.data + sum(site.seconds for site in costs.overhead_sites)
+    else:
+        seconds = sum(feed.tally.fetch + feed.tally.step for feed in costs.feeds) - _waiting(costs)
+    return seconds / recording.training.batches

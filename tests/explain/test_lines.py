@@ -1,0 +1,121 @@
+"""The line, found in real loops. This file counts as the user's code."""
+
+import gc
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import nbgpu
+from tests.watch.parts import backward
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lines are sampled on Linux only")
+
+
+class Mixed:
+    """A Python line beside a NumPy line that releases the GIL, and a blocked one."""
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        total = sum(k * k for k in range(200_000))
+        np.sort(np.arange(50_000.0)[::-1])
+        time.sleep(0.008)
+        return float(total)
+
+
+def findings_of(loader, step=lambda batch: None, seconds=1.5):
+    with nbgpu.watch(show=False, seconds=seconds) as run:
+        while True:
+            for batch in loader:
+                step(batch)
+    return {finding.cause: finding for finding in run.findings}
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_cpu_and_blocked_time_go_to_their_own_lines(start):
+    options = {"num_workers": 1, "multiprocessing_context": start, "persistent_workers": True}
+    loader = DataLoader(Mixed(), 4, **options if start else {})
+    next(iter(loader))  # the workers are running before the watch begins
+    findings = findings_of(loader, seconds=3)
+    assert findings["item_compute"].source == "total = sum(k * k for k in range(200_000))"
+    assert findings["item_compute"].file == __file__
+    assert findings["item_io"].source == "time.sleep(0.008)"
+    assert "time.sleep" in findings["item_io"].evidence
+
+
+def test_a_persistent_worker_stops_sampling_when_the_watch_ends():
+    def threads(_):
+        import threading
+
+        time.sleep(0.02)
+        return [thread.name for thread in threading.enumerate()]
+
+    loader = DataLoader(range(40), collate_fn=threads, num_workers=1, persistent_workers=True)
+    with nbgpu.watch(show=False):
+        assert "nbgpu" in next(iter(loader))
+    assert "nbgpu" not in list(loader)[-1]
+
+
+def test_collate_is_told_from_items():
+    def collate(items):
+        return sum(k * k for k in range(200_000))
+
+    (finding,) = findings_of(DataLoader(range(100), 4, collate_fn=collate)).values()
+    assert (finding.cause, finding.source[:11]) == ("batch_assembly", "return sum(")
+
+
+def test_pandas_lookups_are_named():
+    class Table:
+        frame = pd.DataFrame({"id": range(1000), "label": 1})
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            return self.frame[self.frame["id"] == index]["label"].iloc[0]
+
+    finding = findings_of(DataLoader(Table(), 8))["item_compute"]
+    assert "pandas DataFrame" in finding.message
+    assert "in pandas." in finding.evidence
+
+
+def test_a_whole_file_decoded_for_a_clip_is_named(tmp_path):
+    import soundfile
+
+    soundfile.write(tmp_path / "long.flac", np.sin(np.arange(400_000) / 9), 16_000)
+
+    class Clips:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            wave, _ = soundfile.read(tmp_path / "long.flac")
+            return wave[index : index + 100]
+
+    assert "whole audio file" in findings_of(DataLoader(Clips(), 2))["item_compute"].message
+
+
+def test_overhead_in_the_loop_body():
+    def step(batch):
+        for _ in range(200):
+            backward()
+        gc.collect()
+
+    finding = findings_of(DataLoader(range(100)), step, seconds=11)["loop_overhead"]
+    assert (finding.source, finding.fix) == ("gc.collect()", None)
+
+
+def test_a_stream_that_each_worker_repeats():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(10.0**4).view(-1, 4))
+
+    loader = DataLoader(Stream(), 8, num_workers=2)
+    finding = findings_of(loader, lambda batch: time.sleep(0.01))["oversubscribed"]
+    assert "IterableDataset" in finding.message

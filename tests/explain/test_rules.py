@@ -1,0 +1,166 @@
+import pytest
+
+from nbgpu._explain import explain
+from nbgpu._record.recording import Tally
+from nbgpu._run import Run, compare
+from tests.explain.recordings import recording, site, t4
+
+DECODE = site("item", cpu=80, source="image = Image.open(path)", libraries=["PIL"])
+SYNC = site("sync", cpu=50, source="total += loss.item()")
+COPY = site("copy", cpu=60, source="x = x.to(device)")
+GIGABYTE = 10**9
+
+
+@pytest.mark.parametrize(
+    ("cause", "words", "run"),
+    [
+        ("item_compute", "CPU busy", recording(DECODE, wait=80, gpus=[t4(0.15)])),
+        ("small_steps", "not starved", recording(site("model", 98), wait=2, gpus=[t4(0.15)])),
+        ("host_sync", "queue", recording(SYNC, site("model", 50), gpus=[t4(0.55)])),
+        ("transfer", "copied", recording(COPY, site("model", 40), gpus=[t4(0.4)])),
+        ("compute_bound", "limit", recording(SYNC, site("model", 50), gpus=[t4(0.97)])),
+        ("compute_bound", "limit", recording(COPY, site("model", 40), gpus=[t4(0.97)])),
+        ("compute_bound", "limit", recording(SYNC, site("model", 50), gpus=[t4(None)])),
+        (
+            "compute_bound",  # the queue hides the logging
+            "limit",
+            recording(site("logging", 50), site("model", 50), gpus=[t4(0.96)]),
+        ),
+        (
+            "loop_overhead",
+            "checkpoints",
+            recording(site("checkpoint", 30, 20), site("model", 50), gpus=[t4(0.45)]),
+        ),
+        (
+            "debug_mode",
+            "CUDA_LAUNCH_BLOCKING",
+            recording(site("model", 100), gpus=[t4(0.5)], debug_modes=["blocking launches"]),
+        ),
+        (
+            "debug_mode",
+            "Anomaly",
+            recording(site("anomaly", 40), debug_modes=["anomaly detection"]),
+        ),
+        ("throttled", "heat", recording(gpus=[t4(0.99, throttled=0.9, throttle_reasons=["heat"])])),
+        (
+            "compute_bound",
+            "limit",
+            recording(gpus=[t4(0.99, throttled=1.0, throttle_reasons=["power cap"])]),
+        ),
+        ("not_on_gpu", "stands idle", recording(gpus=[t4(0.0, used=False)])),
+        ("not_on_gpu", "CPU build", recording(gpus=[t4(0.0, used=False, problem="a CPU build")])),
+        ("not_on_gpu", "hides", recording(gpus=[t4(0.0, used=False, visible=False)])),
+        ("not_on_gpu", "CPU runtime", recording(machine={"host": "Kaggle"})),
+        ("compute_bound", "limit", recording(site("model", 100))),
+        ("compute_bound", "limit", recording(site("host", blocked=100, source="time.sleep(1)"))),
+        ("oversubscribed", "32 torch threads", recording(torch_threads=32)),
+        ("memory_pressure", "swapping", recording(levels=lambda t: {"swap": t * 1e8})),
+        ("memory_pressure", "Shared memory", recording(levels=lambda t: {"shm": 0.95e9})),
+        ("memory_pressure", "stalls", recording(levels=lambda t: {"memory_stall": 0.4})),
+        (
+            "memory_pressure",
+            "GPU memory keeps growing",
+            recording(gpus=[t4(0.9)], levels=lambda t: {"allocated": t * 1e8}),
+        ),
+        ("compute_bound", "limit", recording(levels=lambda t: {"process": min(t, 9) * 1e9})),
+        (
+            "oversubscribed",
+            "128 workers compete for 4 cores",
+            recording(
+                site("item", cpu=40, in_worker=True, libraries=["PIL"]),
+                wait=90,
+                loader={"workers": 128},
+            ),
+        ),
+        (
+            "item_io",
+            "Google Drive",
+            recording(site("item", blocked=80), wait=80, loader={"folder": "/content/drive"}),
+        ),
+        (
+            "validation",
+            "taking over",
+            recording(loader={"validation": Tally(9, 900, 9000, step=60)}),
+        ),
+        ("straggler", "waits", recording(site("collective", blocked=50), world_size=2)),
+        ("item_compute", "Making batches", recording(wait=80)),  # where lines cannot be sampled
+    ],
+)
+def test_the_top_cause(cause, words, run):
+    top = explain(run)[0]
+    assert (top.cause, words in top.message) == (cause, True), top
+    assert 0 <= top.share <= 1
+    assert bool(top.advice) == (cause != "compute_bound")
+
+
+def test_findings_are_ranked_and_point_at_their_own_lines():
+    saving = site("checkpoint", cpu=25, source="torch.save(model, path)")
+    findings = explain(recording(DECODE, saving, site("model", 15), wait=60))
+    assert [(each.cause, each.share, each.source) for each in findings] == [
+        ("item_compute", pytest.approx(0.6), DECODE.source),
+        ("loop_overhead", pytest.approx(0.25), saving.source),
+    ]
+
+
+def test_an_idle_second_gpu_is_mentioned_only_beside_a_full_first():
+    second = t4(0.0, index=1, used=False)
+    assert [f.cause for f in explain(recording(gpus=[t4(0.95), second]))] == [
+        "compute_bound",
+        "not_on_gpu",
+    ]
+    starved = recording(DECODE, wait=80, gpus=[t4(0.2), second])
+    assert [finding.cause for finding in explain(starved)] == ["item_compute"]
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(0.4, 1000), (3, 9)])
+def test_a_short_run_is_not_judged(seconds, steps):
+    run = recording(loader={"training": Tally(1, steps, steps, step=seconds)})
+    run.seconds = seconds
+    assert explain(run) == []
+    assert "Too short to judge" in repr(Run._of(run))
+
+
+@pytest.mark.parametrize(
+    ("loader", "fix"),
+    [
+        ({}, "preload"),
+        ({"sample_bytes": 300_000}, "cache"),  # 19 GB: more than the card has
+        ({"sample_bytes": 10**7}, "tune"),
+        ({"sample_bytes": 10**7, "workers": 3}, "prefetch"),
+        ({"streamed": True}, "prefetch"),
+        ({"streamed": True, "fixes": ["prefetch"]}, None),
+    ],
+)
+def test_the_fix_fits_the_data_and_the_machine(loader, fix):
+    decode = site("item", cpu=80, libraries=["PIL"], in_worker="workers" in loader)
+    top = explain(recording(decode, wait=80, gpus=[t4(0.2)], loader=loader))[0]
+    assert top.fix == (fix and f"train_dl = nbgpu.{fix}(train_dl)")
+    assert (top.speedup is not None) == (fix in ("preload", "cache"))
+
+
+def test_the_prediction_leaves_the_models_time_and_wins_back_stolen_cores():
+    assert explain(recording(DECODE, wait=80))[0].speedup == pytest.approx(5, rel=0.01)
+    in_workers = site("item", cpu=180, in_worker=True, libraries=["PIL"])
+    crowded = {"workers": 4, "quick_step": 0.01 / 1.15}  # a fifth of the mean step
+    top = explain(recording(in_workers, wait=50, loader=crowded))[0]
+    assert top.share == pytest.approx(0.9, abs=0.01)
+    assert top.speedup == pytest.approx(10, rel=0.1)
+
+
+def test_no_gain_is_predicted_where_augmentation_is_much_of_the_work():
+    augment = site("item", cpu=80, libraries=["albumentations"])
+    top = explain(recording(augment, wait=80))[0]
+    assert (top.fix, top.speedup) == ("train_dl = nbgpu.preload(train_dl)", None)
+
+
+def test_compare_shows_predicted_beside_actual_gain():
+    after = recording(name="after")
+    after.seconds = 25.0
+    table = repr(compare(Run._of(recording(DECODE, wait=80, name="before")), Run._of(after)))
+    assert table.startswith("after is 4× as fast as before.")
+    assert table.splitlines()[-1].split()[-2:] == ["5×", "4×"]
+
+
+def test_a_busier_gpu_is_not_better():
+    runs = (Run._of(recording(gpus=[t4(busy)])) for busy in (0.15, 0.9))
+    assert "no faster than run 1: the GPU is busier" in repr(compare(*runs))

@@ -1,0 +1,31 @@
+import signal
+import threading
+
+import pytest
+import torch
+from torch.utils.data import dataloader
+
+import nbgpu
+from nbgpu._feed.loader import Loader
+
+
+def hookable():
+    return (
+        dataloader.DataLoader.__iter__,
+        dataloader._BaseDataLoaderIter.__next__,
+        dataloader._BaseDataLoaderIter._next_index,
+        dataloader._MultiProcessingDataLoaderIter._try_get_data,
+        Loader.__iter__,
+        torch.autograd._engine_run_backward,
+        signal.getsignal(signal.SIGURG),
+    )
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    """Fails any test after which something is still patched or running."""
+    before = hookable()
+    nbgpu.runs.clear()
+    yield
+    assert hookable() == before
+    assert [thread for thread in threading.enumerate() if thread.name == "nbgpu"] == []

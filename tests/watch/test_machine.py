@@ -1,0 +1,110 @@
+import sys
+
+import pytest
+import torch
+
+import nbgpu
+from nbgpu._machine import gpus, host
+from nbgpu._show.chart import describe_chart
+from nbgpu._show.machine import machine_text
+from nbgpu._show.report import describe_run, headline
+from tests.watch.parts import Clock, FakeNvml, QueuedDevice, card, loader_of, recorded
+
+
+def record_on(monkeypatch, *cards):
+    nvml, clock = FakeNvml(*cards), Clock()
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with recorded(clock=clock, device=QueuedDevice(clock)) as result:
+        for _ in loader_of():
+            clock.sleep(1)
+    assert nvml.open == 0
+    return result[0]
+
+
+def test_the_card_in_use_is_matched_by_uuid(monkeypatch):
+    recording = record_on(monkeypatch, card("ffff-bbbb", 90), card("0000-aaaa", 12, bits=0x21))
+    assert [(gpu.used, gpu.throttle_reasons) for gpu in recording.gpus] == [
+        (False, []),
+        (True, ["heat"]),
+    ]
+    assert recording.gpu_utilization == pytest.approx(0.12)
+    assert "GPU 12% busy" in headline(recording)
+    labels = [series.label for series in describe_chart(recording).panels[0].series]
+    assert labels == ["Data wait", "GPU 0", "GPU 1", "CPU"]
+
+
+def test_a_refused_metric_is_unknown_and_the_rest_is_shown(monkeypatch):
+    recording = record_on(monkeypatch, card("0000-aaaa", busy=None))
+    assert recording.gpu_utilization is None
+    assert recording.gpus[0].memory_peak == 2e9
+    assert "GPU utilization unknown" in headline(recording)
+    assert "NVML gives no utilization" in describe_run(recording, []).details
+    shares, _, memory = describe_chart(recording).panels
+    assert not any("GPU" in series.label for series in shares.series)
+    assert memory.series[0].label == "GPU 2 GB"
+
+
+def test_without_nvml_it_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    with nbgpu.watch(show=False) as run:
+        list(loader_of())
+    assert (run.gpus, run.gpu_utilization) == ([], None)
+    assert "no GPU" in repr(run)
+    assert "NVML failed" in machine_text()
+
+
+def test_the_machine_report_names_what_is_wrong(monkeypatch):
+    cards = card("a", 3, capability=(6, 0)), card("b", None)
+    monkeypatch.setitem(sys.modules, "pynvml", FakeNvml(*cards))
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: "sm_75 compute_90", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    text = machine_text()
+    assert "Tesla T4, 13 GB of 15 GB free, 3% busy" in text
+    assert "no kernels for compute capability 6.0" in text
+    assert "GPU 1 is hidden" in text
+
+
+@pytest.mark.parametrize(
+    ("setting", "visible"),
+    [("1", True), ("0", False), ("", False), ("-1,1", False), ("GPU-ab", True), ("0, 1", True)],
+)
+def test_cuda_visible_devices(monkeypatch, setting, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert gpus._visible(1, "GPU-abcd") is visible
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/pod/box",
+            {
+                "pod/cpu.max": "100000 100000",
+                "pod/box/cpu.max": "max 100000",
+                "pod/box/memory.max": "1000000000",
+                "pod/box/memory.current": "900000000",
+                "pod/box/memory.stat": "active_file 100000000\ninactive_file 400000000",
+            },
+        ),
+        (
+            "4:memory:/not/mounted\n2:cpu,cpuacct:/not/mounted",
+            {
+                "cpu/cpu.cfs_quota_us": "100000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000000000",
+                "memory/memory.usage_in_bytes": "900000000",
+                "memory/memory.stat": "inactive_file 7\ntotal_inactive_file 500000000",
+            },
+        ),
+    ],
+)
+def test_the_containers_limits_bind(tmp_path, monkeypatch, own, files):
+    for name, text in {**files, "own": own}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    assert host.usable_cores() == 1
+    assert host.ram() == host.Space(used=400_000_000, total=1_000_000_000)
