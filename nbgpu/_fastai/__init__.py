@@ -11,9 +11,10 @@ except ModuleNotFoundError as error:
         f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
     ) from error
 
+from nbgpu._fastai import caching, feeding, tuning
 from nbgpu._fastai.preloading import is_loader, preload
 
-__all__ = ["DataLoader", "is_loader", "loaded_dls", "preload"]
+__all__ = ["DataLoader", "caching", "feeding", "is_loader", "loaded_dls", "preload", "tuning"]
 
 
 def loaded_dls(*arguments: Any) -> Any:

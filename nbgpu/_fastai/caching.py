@@ -90,7 +90,7 @@ class CachedDLs(DataLoaders):  # type: ignore[misc]
                 dl.release()
 
     def __copy__(self) -> Any:
-        made = object.__new__(type(self))
+        made: Any = object.__new__(type(self))
         vars(made).update(vars(self))
         return made
 
@@ -119,6 +119,10 @@ def cache(source: Any, options: Options) -> Any:
             continue
         plain = ordinary_copy(dl)
         adapter = ItemSource(plain)
+        if own := adapter.own_adapter():  # clips keep their recordings
+            plain.dataset = own.cached(options)
+            made.append(plain)
+            continue
         items = Items(adapter, tiers, adapter._after_item)
         items.refresh()
         tier = None if options.gpu == 0 else DeviceTier(items, resolve_device(dl.device), gpu)
@@ -126,7 +130,7 @@ def cache(source: Any, options: Options) -> Any:
         made.append(_serve(plain, items, tier))
     result = with_loaders(source, made)
     if isinstance(result, DataLoaders) and not isinstance(result, CachedDLs):
-        result.__class__ = _mixed(CachedDLs, type(result))
+        result.__class__ = _mixed(CachedDLs, result.__class__)
     return result
 
 
@@ -139,7 +143,7 @@ def _needs_nothing(dl: Any, options: Options) -> bool:
 def _serve(dl: Any, items: Items, tier: DeviceTier | None) -> Any:
     dl._items, dl._tier = items, tier
     dl._recipe, dl._is_current = _recipe(dl), True
-    dl.__class__ = _mixed(CachedDL, type(dl))
+    dl.__class__ = _mixed(CachedDL, dl.__class__)
     return dl
 
 

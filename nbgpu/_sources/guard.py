@@ -27,11 +27,14 @@ class Split(Protocol):
     def saves_work(self, index: int) -> bool: ...
 
 
-def find_split(probe: Probe, keep: Callable[[Any], Any]) -> Split | None:
+def find_split(
+    probe: Probe, keep: Callable[[Any], Any], saves_time: Callable[[Split], bool] = lambda _: False
+) -> Split | None:
     """A split that equals the source on the probe's sample; None if nothing there is random.
 
     `keep` takes a value through the caller's storage and back. Call this inside
     `probe.quietly()`. The caller must see to it that no other item's fixed part draws either.
+    `saves_time` may vouch for a split whose fixed part seems only to look things up.
     """
     random = [index for index in probe.sample if probe.draws(index)]
     for index in probe.sample:
@@ -39,11 +42,11 @@ def find_split(probe: Probe, keep: Callable[[Any], Any]) -> Split | None:
             raise refusal(probe, index, "differs between readings, even under equal seeds")
     if not random:
         return None
-    starts = _first_random_steps(probe)
+    starts = first_random_steps(probe)
     for kind, skipped in ((DeferringSplit, starts), (PausingSplit, starts), (PausingSplit, {})):
         try:
             split: Split = kind(probe, skipped)
-            if _holds(probe, split, keep) and split.saves_work(random[0]):
+            if _holds(probe, split, keep) and (split.saves_work(random[0]) or saves_time(split)):
                 return split
         except Exception:  # the source read well just now, so it is this split that fails
             continue
@@ -85,7 +88,7 @@ def _holds(probe: Probe, split: Split, keep: Callable[[Any], Any]) -> bool:
     )
 
 
-def _first_random_steps(probe: Probe) -> dict[int, int]:
+def first_random_steps(probe: Probe) -> dict[int, int]:
     """For each pipeline that drew while the sample was read, by id, its first step to do so."""
     starts: dict[int, int] = {}
 

@@ -48,6 +48,11 @@ class PausingSplit:
         for index in probe.sample:
             self._begin(self._read, Call((index,), {}), learn=True)
 
+    @property
+    def function_names(self) -> list[str]:
+        """In the order of the numbers by which saved readings refer to them."""
+        return [f.__qualname__ for f, number in self._numbers.items() if number is not None]
+
     def fixed(self, index: int) -> Any:
         return self._begin(self._read, Call((index,), {}), learn=False)
 

@@ -7,7 +7,6 @@ import torch
 from fastai.vision import all as fv
 
 import nbgpu
-import nbgpu._fastai.caching
 from nbgpu._batches import same
 from tests.cache.helpers import epochs, row, write_images
 

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import albumentations
 import numpy as np
 import pandas as pd
 import pytest
@@ -317,6 +318,18 @@ def test_a_random_function_is_refused(draw):
     for _ in range(2):
         with pytest.raises(NbgpuError, match="would freeze"):
             cached(1)
+
+
+def test_fixed_and_random_albumentations():
+    fixed = albumentations.Compose([albumentations.Resize(4, 4)])
+    flips = albumentations.Compose([albumentations.HorizontalFlip(p=0.001)])
+    resize = nbgpu.cache(lambda n: fixed(image=np.full((8 + n, 8), n, np.uint8))["image"])
+    assert [resize(n)[0, 0] for n in (1, 2, 1, 2)] == [1, 2, 1, 2]
+    assert row(resize, "RAM") == (2, 2)
+    with pytest.raises(NbgpuError, match="would freeze"):
+        nbgpu.cache(lambda n: flips(image=np.eye(n, dtype=np.uint8)))(4)
+    with pytest.raises(NbgpuError, match="would freeze"):
+        nbgpu.cache(lambda n: albumentations.GaussNoise(p=1)(image=np.eye(n, dtype=np.uint8)))(8)
 
 
 def test_seeded_noise_is_fixed(log):

@@ -107,8 +107,8 @@ def _cached_loader(loader: DataLoader[Any], options: Options) -> Any:
 def _cached_dataset(source: TorchSource, options: Options) -> Any:
     dataset = source.dataset
     parent = unwrap(dataset)[0]
-    if adapter := getattr(type(parent), "_adapter", None):  # clips keep their recordings
-        return adapter(dataset).cached(options)
+    if adapter := source.own_adapter():  # clips keep their recordings
+        return adapter.cached(options)
     is_default = options == Options.checked("auto", 0, None, "auto", None)
     if isinstance(parent, Resident) or (isinstance(parent, CachedDataset) and is_default):
         return dataset

@@ -54,7 +54,7 @@ def parse_size(name: str, size: Any) -> Budget:
             return None
         if match := _SIZE.fullmatch(size.strip()):
             power = " kmgt".index((match[2] or " ").lower())
-            return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+            return int(round(float(match[1]) * (1024 if match[3] else 1000) ** power, 0))
     elif isinstance(size, Real) and not isinstance(size, bool):
         number = float(size)
         if number == 0 or 1 <= number < float("inf"):

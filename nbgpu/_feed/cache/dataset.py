@@ -83,7 +83,8 @@ class CachedLoader(DataLoader[Any]):
 def loader_over(dataset: Any, source: TorchSource) -> Any:
     """The user's loader with another dataset, and with their own sampler for `set_epoch`."""
     original, rebuilt = source.loader, source.rebuild(dataset)
-    made: Any = object.__new__(_cached_class(type(original)))
+    kind: Any = type(original)
+    made: Any = object.__new__(_cached_class(kind))
     vars(made).update(vars(original), dataset=dataset, _iterator=None)
     vars(made).update(batch_sampler=rebuilt.batch_sampler, collate_fn=rebuilt.collate_fn)
     return made

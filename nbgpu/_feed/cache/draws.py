@@ -4,7 +4,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -33,7 +33,8 @@ def fixed_result(
     """`compute()`, or NotFixed. An audit also looks for generators that are made on the spot."""
     streams = Streams(generators)
     before = streams.mark()
-    with entropy_watch() if is_audited else nullcontext([]) as hidden:
+    watch: AbstractContextManager[list[Any]] = entropy_watch() if is_audited else nullcontext([])
+    with watch as hidden:
         result = compute()
     drew, is_suspect = streams.mark() != before, is_audited and (is_suspect or bool(hidden))
     if not (drew or is_suspect):
@@ -77,7 +78,7 @@ def calls_seen(on_call: Callable[[FrameType], None]) -> Iterator[None]:
     """Shows each Python call of this thread. A debugger goes on working."""
     previous = sys.gettrace()
 
-    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+    def trace(frame: FrameType, event: Any, argument: Any) -> Any:
         on_call(frame)
         return previous(frame, event, argument) if previous else None
 

@@ -203,10 +203,12 @@ class Fingerprint:
         kind = type(value)
         self.add(kind)
         self.parts.append(value)
+        if package(value) == "albumentations":  # they tell which of their draws decide nothing
+            self.generators.append(value)
         attributes = getattr(value, "__dict__", None)
         if (
             type(attributes) is not dict
-            or kind.__new__ is not object.__new__
+            or not traits.is_made_plainly(kind)
             or traits.has_slots(kind)
         ):
             try:  # it has state beside its attributes, which it would tell pickle of

@@ -111,7 +111,7 @@ class CachedFunction:
         if given.opaque:
             raise NbgpuError(
                 f"nbgpu.cache cannot tell one {type(given.opaque[0]).__name__} from another. "
-                "Pass plain arguments, or key=, a function of the same arguments that names the item."
+                "Pass plain arguments, or key=, a function of the same ones that names the item."
             )
         return given, instances
 

@@ -82,7 +82,7 @@ class Items:
             partial(self.split.fixed if self.split else self.source.read, index),
             [self.facts, index.to_bytes(8, "little")],
             self._names(),
-            self._generators,
+            identity.generators,
             other_files=identity.files,
             wants_ram=wants_ram,
             is_probed=True,
@@ -116,7 +116,7 @@ class Items:
                 self._is_examined = True
             with entropy_watch() as hidden:
                 is_random = any(map(probe.draws, probe.sample))
-            self._cuts = guard._first_random_steps(probe) if is_random else {}
+            self._cuts = guard.first_random_steps(probe) if is_random else {}
         self.identity = self._identify(last)
         with _editing(), probe.quietly():
             try:
@@ -126,9 +126,9 @@ class Items:
             except NbgpuError as error:
                 raise _without_preloads_options(error) from error.__cause__
         self.identity.absorb()
-        self._generators, self._opens_lazily = _own_generators(probe), bool(probe.parts.bookkeeping)
+        self._opens_lazily = bool(probe.parts.bookkeeping)
         # What is saved of a split refers to its functions by number.
-        functions = [f.__qualname__ for f in getattr(self.split, "_numbers", ())]
+        functions = getattr(self.split, "function_names", None)
         layout = self.split and (type(self.split).__name__, functions, nbgpu.__version__)
         self.facts = self.identity.digest + repr(layout).encode()
 
@@ -154,12 +154,6 @@ class Items:
 
     def _alone(self) -> AbstractContextManager[Any]:
         return _editing() if self._cuts else nullcontext()
-
-
-def _own_generators(probe: Probe) -> list[Any]:
-    """Not the global ones: a forked worker must not touch those of CUDA."""
-    watched = {*map(id, probe.streams._watched)}
-    return [part for part in probe.streams._private if id(part) in watched]
 
 
 def _without_preloads_options(error: NbgpuError) -> NbgpuError:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nbgpu._feed.cache.traits import is_made_plainly
 from nbgpu._feed.cache.uses import is_users_class
 from nbgpu._sources.deferring import Deferred
 from nbgpu._sources.parts import package
@@ -103,7 +104,7 @@ def _is_record(kind: type) -> bool:
         or dataclasses.is_dataclass(kind)
         or issubclass(kind, Mapping)
     )
-    return known and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return known and is_made_plainly(kind) and not hasattr(kind, "__del__")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -219,6 +219,10 @@ class DeviceLoader(Wrapper):
         names += ["prefetch_factor", "persistent_workers", "multiprocessing_context"]
         self._orders = tier.loader(loader.batch_sampler, **{n: getattr(loader, n) for n in names})
 
+    @property
+    def _fixes(self) -> tuple[str, ...]:
+        return (self._fix,)
+
     def release(self) -> None:
         """Frees the GPU's memory and the RAM now. Later epochs fill them again."""
         self._tier.release()

@@ -71,6 +71,10 @@ def _per_call(kind: type) -> set[str]:
     return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
+def is_made_plainly(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
 def has_slots(kind: type) -> bool:
     return any({*vars(base).get("__slots__", ())} - {"__weakref__"} for base in kind.__mro__)
 
