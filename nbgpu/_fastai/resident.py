@@ -25,6 +25,7 @@ class ResidentDL(DataLoader):  # type: ignore[misc]
     showing are fastai's own, and a loader for other items (`test_dl`, `export`) is an ordinary one.
     """
 
+    _fixes = ("preload",)
     _holding: Holding
     _recipe: list[Any]
     _ordinary: type

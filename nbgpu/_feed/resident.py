@@ -27,6 +27,7 @@ _MAX_DEFAULT_WORKERS = 4
 class Resident(Dataset[Any]):
     """A dataset in memory. Attributes that it lacks, such as `classes`, are the original's."""
 
+    _fixes = ("preload",)
     _holding: Holding
     _batch_transform: BatchTransform | None
     _rows: torch.Tensor | None

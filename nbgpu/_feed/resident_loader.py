@@ -27,6 +27,8 @@ class ResidentLoader(Loader):
     Attributes that it lacks, such as `drop_last`, are those of the DataLoader it stands for.
     """
 
+    _fixes = ("preload",)
+
     def __init__(self, dataset: "Resident", source: TorchSource) -> None:
         assert source.loader is not None
         self.dataset, self._source = dataset, source

@@ -9,7 +9,8 @@ from typing import Any
 
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recording import Binding
-from nbgpu._record.user_code import Function, excerpt_at, file_label, is_users, scope_at, source_of
+from nbgpu._record.user_code import Function, excerpt_at, file_label, scope_at, source_of
+from nbgpu._whose import is_users_text
 
 _MAX_MEMBERS = 200  # looked at in each dict or object
 
@@ -111,7 +112,7 @@ def _user_frames() -> list[FrameType]:
     frames: dict[object, FrameType] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
-        if is_users(frame.f_code.co_filename):
+        if is_users_text(frame.f_code.co_filename):
             is_module = frame.f_code.co_name == "<module>"
             frames.setdefault(id(frame.f_globals) if is_module else frame, frame)
         frame = frame.f_back

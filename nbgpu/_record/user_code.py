@@ -1,26 +1,14 @@
-"""Tells the user's code from libraries', and reads its source."""
+"""Reads the source of the user's code."""
 
 import ast
 import functools
 import linecache
-import sysconfig
 import tokenize  # noqa: F401  # linecache imports it lazily, which a sampling thread must not do
-from pathlib import Path
 
 from nbgpu._machine.platform import shell
 from nbgpu._record.recording import Excerpt
 
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
-_LIBRARY_MARKS = ("site-packages", "dist-packages", "torchinductor_")
-
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users(file: str) -> bool:
-    if file.startswith("<"):
-        return file.startswith(("<ipython-input", "<stdin>", "<python-input"))
-    return not file.startswith(_LIBRARY_FOLDERS) and not any(m in file for m in _LIBRARY_MARKS)
 
 
 def source_of(file: str) -> str:

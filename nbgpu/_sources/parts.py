@@ -2,23 +2,22 @@
 
 import functools
 import io
-import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from nbgpu._whose import is_users_file
+
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _MAX_PARTS = 20_000
 _MAX_ENTRIES = 256  # a longer container holds the data itself, and is not searched
 _HANDLES = {"h5py", "lmdb", "netCDF4", "soundfile", "sqlite3", "tables"}
 _OPAQUE = _HANDLES | {"IPython", "PIL", "logging", "multiprocessing", "pandas", "pathlib", "plum"}
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
 
 
 class Parts:
@@ -71,9 +70,7 @@ def package(value: Any) -> str:
 
 
 def is_users(code: types.CodeType) -> bool:
-    """Whether code is the user's own, and not a library's."""
-    name = code.co_filename
-    return not (name.startswith(_LIBRARIES) or "site-packages" in name or "dist-packages" in name)
+    return is_users_file(code.co_filename)
 
 
 def _is_dataset(part: Any) -> bool:
@@ -88,7 +85,12 @@ def _is_restored(part: Any) -> bool:
 def _has_attributes(part: Any) -> bool:
     if isinstance(part, type | types.ModuleType | torch.Tensor | np.ndarray):
         return False
-    return type(part).__dictoffset__ != 0 and package(part) not in _OPAQUE
+    if type(part).__dictoffset__ == 0 or package(part) in _OPAQUE:
+        return False
+    try:  # some built-in types, such as TypeVar, have a dict and do not show it
+        return isinstance(vars(part), dict)
+    except Exception:
+        return False
 
 
 def _users_methods(kind: type) -> list[types.FunctionType]:

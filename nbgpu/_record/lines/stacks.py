@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from nbgpu._record.lines import stages
-from nbgpu._record.user_code import is_users, parse
+from nbgpu._record.user_code import parse
+from nbgpu._whose import is_users_text
 
 # Innermost first: (code, offset of the running instruction, module). It holds no frames, which
 # would keep the user's tensors alive.
@@ -55,7 +56,9 @@ def locate(stack: Stack) -> Place:
     edge = next((i for i, mark in enumerate(marks) if mark in stages.FETCH_EDGES), None)
     in_worker = edge is not None and marks[edge] == stages.WORKER_LOOP
     stack, marks = stack[:edge], marks[:edge]
-    user = next((i for i, (code, _, _) in enumerate(stack) if is_users(code.co_filename)), None)
+    user = next(
+        (i for i, (code, _, _) in enumerate(stack) if is_users_text(code.co_filename)), None
+    )
     beneath = stack[:user]
     leaf_call = _callee(*stack[0][:2]) if stack else None
     if edge is None:
