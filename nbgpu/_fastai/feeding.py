@@ -8,14 +8,14 @@ import torch
 from fastai.data.core import DataLoaders
 
 from nbgpu._fastai.fed import FedDL, Feed, fed
-from nbgpu._fastai.preloading import _set_batch_transform
+from nbgpu._fastai.preloading import set_batch_transform
 from nbgpu._machine.devices import DeviceLike, resolve_device
 
 
 def prefetch(source: Any, device: DeviceLike, batch_transform: Any) -> Any:
     loaders = [fed(dl, _feed_of(dl)._replace(prefetches=True)) for dl in loaders_of(source)]
     for dl in loaders if batch_transform is not None else ():
-        _set_batch_transform(dl, batch_transform)
+        set_batch_transform(dl, batch_transform, "prefetch")
     result = with_loaders(source, loaders)
     result.to(resolve_device(loaders[0].device if device is None else device))
     return result

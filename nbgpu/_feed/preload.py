@@ -1,15 +1,18 @@
 """`nbgpu.preload`."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from nbgpu._errors import NbgpuError
+from nbgpu._feed.cache.on_device import DeviceLoader
 from nbgpu._feed.holding import Holding
 from nbgpu._feed.resident import Resident
 from nbgpu._feed.resident_loader import BatchTransform, ResidentLoader
+from nbgpu._feed.wrapping import beneath, is_fastai, is_wrapped
 from nbgpu._machine.devices import DeviceLike, resolve_device
-from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
+from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._sources.torch_source import TorchSource, unwrap
 
 
@@ -41,7 +44,10 @@ def preload(
             f"batch_transform is a {type(batch_transform).__name__}. Pass one function that "
             "takes a batch and returns a batch."
         )
-    if fastai_in_use() and fastai_adapter().is_loader(source):
+    if is_wrapped(source):
+        again = partial(preload, device=device, batch_transform=batch_transform, freeze=freeze)
+        return again(source._loader) if isinstance(source, DeviceLoader) else beneath(source, again)
+    if is_fastai(source):
         return fastai_adapter().preload(source, device, batch_transform, freeze)
     if isinstance(source, ResidentLoader):
         dataset = preload(

@@ -3,6 +3,7 @@ import itertools
 import multiprocessing
 import threading
 import time
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -113,7 +114,6 @@ def test_augmentation_is_fresh_for_each_repeat_and_files_are_read_once(tmp_path,
 
 @pytest.mark.parametrize("options", [{}, {"gpu": "1MB"}])
 @pytest.mark.parametrize("noise", [False, True])
-@pytest.mark.filterwarnings("ignore:nbgpu.cache keeps nothing on the GPU")
 def test_over_a_cache_which_it_fills(noise, options):
     reads = multiprocessing.RawValue("i")
 
@@ -122,6 +122,7 @@ def test_over_a_cache_which_it_fills(noise, options):
         x = np.full(4, index, np.float32)
         return x + np.random.rand(4) if noise else x, index
 
+    warnings.filterwarnings("ignore", "nbgpu.cache keeps nothing on the GPU")
     cached = nbgpu.cache(DataLoader(Items(item), 4), key="test", **options)
     loader = nbgpu.prefetch(nbgpu.echo(cached, passes=3), device="cpu")
     assert versions(loader) == {3 if noise else 1}
@@ -217,6 +218,15 @@ def test_editing_a_batch_reaches_neither_its_repeats_nor_the_data(options):
         assert not batch.any()
         batch += 1
     assert not data.any()
+
+
+def test_large_batches_which_are_gathered_ahead():
+    large = DataLoader(Items(lambda i: (torch.full((200_000,), float(i)), i), 10), 2)
+    loader, before = nbgpu.echo(large, passes=3), running()
+    assert counts(x[:, -1] for x, _ in loader) == dict.fromkeys(range(10), 3)
+    assert_same(epochs(loader, 1), epochs(loader, 1))
+    next(iter(loader))
+    assert_stopped(before)
 
 
 def test_an_endless_stream():

@@ -22,9 +22,6 @@ from fastai.vision.all import (
 from torch import nn
 
 import nbgpu
-import nbgpu._fastai.caching
-import nbgpu._fastai.feeding
-import nbgpu._fastai.tuning
 from nbgpu._feed.tune import tuned
 from nbgpu._feed.tune.trials import Trials
 from tests.feed.helpers import Items, assert_same, seed, write_pictures
@@ -87,7 +84,7 @@ def test_prefetch_trains_to_the_same_weights(make, workers):
 def test_a_learner_does_everything_with_the_result(make, paths, tmp_path, fix):
     plain = make()
     dls = fix(plain)
-    assert type(dls) is type(plain)
+    assert isinstance(dls, type(plain))
     learn = fitted(dls)
     assert learn.recorder.losses[-1] > 0
     assert len(learn.recorder.losses) == 2 * len(dls.train) == 2 * len(list(dls.train))
@@ -149,6 +146,8 @@ def test_batch_transform_is_part_of_the_pipeline(make):
 
     dls = nbgpu.prefetch(nbgpu.prefetch(make(), batch_transform=flat), batch_transform=flat)
     assert [next(iter(dl))[0].shape for dl in dls] == [(4, 432)] * 2
+    dls = nbgpu.preload(dls, batch_transform=lambda batch: (batch[0][:2], batch[1][:2]))
+    assert dls.one_batch()[0].shape == (2, 432)
 
 
 def test_tune_sets_the_workers_and_leaves_the_order(make, monkeypatch):

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import math
 import multiprocessing
 import os
@@ -213,6 +214,15 @@ class Stream(IterableDataset):
 def test_a_stream_is_never_duplicated(shards, workers):
     loader = nbgpu.tune(DataLoader(Stream(shards), 2, num_workers=workers), seconds=0.5)
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(8))
+
+
+def test_an_endless_stream():
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return itertools.count()
+
+    plain = DataLoader(Endless(), num_workers=1, persistent_workers=True)
+    assert next(iter(nbgpu.tune(plain, seconds=0.3))) == 0
 
 
 def test_a_stream_that_is_duplicated_already_is_mended():

@@ -66,6 +66,16 @@ def ahead(
         background.stop(finish=exactly)
 
 
+def one_ahead(values: Iterator[Any]) -> Generator[Any, None, None]:
+    """For work of our own, which draws from no global generator."""
+    background = Background(values, lambda: None)
+    try:
+        background.start(_as_here(partial(next, values)), 1)
+        yield from background
+    finally:
+        background.stop(finish=False)
+
+
 def _is_missed_by_lightning(loader: Any) -> bool:
     """It puts a DistributedSampler into a DataLoader, but not into a loader that wraps one."""
     if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:

@@ -98,12 +98,18 @@ class ItemWork:
         try:
             probe.source.examine(probe)
             is_itemwise = probe.source.stack is not restack
-            split = guard.find_split(probe, lambda saved: packer.loads(packer.dumps(saved)))
+            split = guard.find_split(
+                probe, lambda saved: packer.loads(packer.dumps(saved)), saves_time=self._saves_time
+            )
         except NbgpuError as error:
             if error.__cause__:  # an item cannot be read
                 raise
             return None, True, is_itemwise
         return split, split is not None, is_itemwise
+
+    def _saves_time(self, split: guard.Split) -> bool:
+        loading, finishing = self._seconds(split)
+        return loading > max(finishing, _NOTICEABLE)
 
     def _can_pack(self, item: Any) -> bool:
         try:

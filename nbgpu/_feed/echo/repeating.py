@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from nbgpu._batches import arrays_in
-from nbgpu._feed.ahead import ahead, begin
+from nbgpu._batches import arrays_in, flatten
+from nbgpu._feed.ahead import ahead, begin, one_ahead
 from nbgpu._feed.ahead.upload import receive, send
 from nbgpu._feed.echo.chunks import Chunk, own_copy, shuffler
 from nbgpu._feed.order import draw_seed
@@ -21,6 +21,7 @@ from nbgpu._machine.devices import device_memory
 _CHUNKS_PER_EPOCH = 16
 _FEWEST_BATCHES, _STREAM_BATCHES, _MOST_BATCHES = 2, 4, 64
 _MEMORY_SHARE = 0.05  # per chunk; two exist at a time
+_SLOW_TO_GATHER = 1_000_000  # bytes in a batch; a smaller one is ready before a thread is
 
 
 @dataclass
@@ -58,16 +59,20 @@ def _interleaved(
     fresh: Iterator[Any], size: int, passes: int, shuffle: Callable[[list[Any]], Chunk]
 ) -> Generator[Any, None, None]:
     batches = list(itertools.islice(fresh, 1))
-    size = min(size, _batches_that_fit(batches))
+    nbytes, place = _size_and_place(batches)
+    # By total memory and not by free memory, so that a seeded run repeats.
+    size = min(size, max(1, int(device_memory(place).total * _MEMORY_SHARE / max(1, nbytes))))
     batches += itertools.islice(fresh, size - 1)
     while batches:
         chunk, batches = shuffle(batches), []
-        served = itertools.chain.from_iterable(chunk.shuffled() for _ in range(passes))
-        for count, batch in enumerate(served, 1):
-            yield batch
-            if count % passes == 0:  # so loading a batch has that many steps to hide behind
-                batches += itertools.islice(fresh, 1)
-        del chunk
+        served = (batch for _ in range(passes) for batch in chunk.shuffled())
+        if place.type == "cpu" and nbytes > _SLOW_TO_GATHER:
+            served = one_ahead(served)
+        with closing(served):
+            for count, batch in enumerate(served, 1):
+                yield batch
+                if count % passes == 0:  # so loading a batch has that many steps to hide behind
+                    batches += itertools.islice(fresh, 1)
 
 
 def _chunk_batches(loader: Any) -> int:
@@ -77,12 +82,9 @@ def _chunk_batches(loader: Any) -> int:
         return _STREAM_BATCHES
 
 
-def _batches_that_fit(first: list[Any]) -> int:
-    """By total memory and not by free memory, so that a seeded run repeats."""
-    arrays = list(arrays_in(first))
-    packed = [item for batch in first if isinstance(batch, list) for item in batch]
-    nbytes = sum(len(item) for item in packed if isinstance(item, bytes))
-    nbytes += sum(a.nbytes for a in arrays if getattr(a, "layout", torch.strided) == torch.strided)
-    places = [array.device for array in arrays if isinstance(array, torch.Tensor)]
-    total = device_memory(places[0] if places else torch.device("cpu")).total
-    return max(1, int(total * _MEMORY_SHARE / max(1, nbytes)))
+def _size_and_place(batches: list[Any]) -> tuple[int, torch.device]:
+    arrays = [a for a in arrays_in(batches) if getattr(a, "layout", torch.strided) == torch.strided]
+    packed = [leaf for leaf in flatten(batches)[0] if isinstance(leaf, bytes)]
+    places = (array.device for array in arrays if isinstance(array, torch.Tensor))
+    nbytes = sum(array.nbytes for array in arrays) + sum(map(len, packed))
+    return nbytes, next(places, torch.device("cpu"))

@@ -95,7 +95,7 @@ class Trials:
             warnings.simplefilter("ignore")  # of more workers than cores, which is being measured
             batches = iter(loader)
         try:
-            for batch in batches:
+            for batch in itertools.islice(batches, self._indices.count):  # a stream may not end
                 if not self.batch_bytes:
                     sizes = (getattr(a, "nbytes", 0) for a in arrays_in(batch))
                     self.batch_bytes = sum(sizes) * self._indices.scale
