@@ -33,8 +33,11 @@ def slow_loaders(costs: Costs) -> Iterator[Finding]:
         if seconds == max(lost.values()) or costs.weight(seconds) >= thresholds.MENTION:
             feed = max(costs.feeds, key=lambda feed: (feed.causes[cause], feed is busiest))
             message, evidence, culprit = _ACCOUNTS[cause](feed)
-            if costs.weight(feed.contention) >= thresholds.MENTION and cause != "worker_startup":
-                evidence += " The workers also slow each step, by taking its cores."
+            if (
+                seconds == max(lost.values())
+                and costs.weight(feed.contention) >= thresholds.MENTION
+            ):
+                evidence = f"The workers also slow each step, by taking its cores. {evidence}"
             finding = Finding(cause, costs.share(seconds), message, evidence.strip())
             finding = replace(finding, fix=cure.fix, advice=cure.advice, speedup=cure.speedup)
             yield pin(replace(finding, _edits=cure.edits), culprit)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from nbgpu._explain import thresholds
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
-from nbgpu._record.recording import Point
+from nbgpu._record.recording import Point, Recording
 from nbgpu._units import format_bytes, format_seconds
 
 
@@ -66,9 +66,26 @@ def small_steps(costs: Costs) -> Iterator[Finding]:
             share,
             "The GPU is under-filled, not starved: each step gives it too little to do.",
             f"A step takes {format_seconds(step)}, mostly in Python, launching small kernels.",
-            advice="Raise the batch size, which changes training, or cut the launches with "
-            'model = torch.compile(model, mode="reduce-overhead").',
+            advice=_ways_to_fill(recording),
         )
+
+
+def _ways_to_fill(recording: Recording) -> str:
+    capability = min((gpu.capability or 0 for gpu in recording.gpus if gpu.used), default=0)
+    fastai = any(note.kind == "fastai" for note in recording.loaders)
+    advice = (
+        f"nbgpu.find_batch_size({'learn' if fastai else 'model, loader, loss_fn'}) finds a batch "
+        "size that fills it, which changes training. nbgpu.train_together trains several models "
+        "on the same batches."
+    )
+    if capability >= 7.0:  # Triton and tensor cores; before 8.0, bfloat16 is only emulated
+        dtype, short = ("bfloat16", "bf16") if capability >= 8.0 else ("float16", "fp16")
+        mixed = f"learn.to_{short}()" if fastai else f'torch.autocast("cuda", torch.{dtype})'
+        advice += (
+            ' torch.compile(model, mode="reduce-overhead") cuts the launches, and mixed precision, '
+            f"{mixed}, makes room for a larger batch."
+        )
+    return advice
 
 
 def throttled(costs: Costs) -> Iterator[Finding]:

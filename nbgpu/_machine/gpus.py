@@ -26,6 +26,7 @@ class Identity:
     name: str
     uuid: str
     memory_total: int | None
+    capability: float | None
     visible: bool
     problem: str | None
 
@@ -84,13 +85,15 @@ class Nvml:
     def _identify(self, index: int, handle: Any) -> Identity:
         uuid = _text(self._ask("nvmlDeviceGetUUID", handle))
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        capability = self._ask("nvmlDeviceGetCudaComputeCapability", handle)
         return Identity(
             index=index,
             name=_text(self._ask("nvmlDeviceGetName", handle)) or "GPU",
             uuid=uuid,
             memory_total=None if memory is None else int(memory.total),
+            capability=capability and capability[0] + capability[1] / 10,
             visible=_visible(index, uuid),
-            problem=_problem(self._ask("nvmlDeviceGetCudaComputeCapability", handle)),
+            problem=_problem(capability),
         )
 
     def _ask(self, function: str, *arguments: Any) -> Any:

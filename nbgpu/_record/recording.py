@@ -32,6 +32,7 @@ class Gpu:
     memory_total: int | None = None
     throttled: float | None = None
     throttle_reasons: list[str] = field(default_factory=list)
+    capability: float | None = None
     visible: bool = True
     problem: str | None = None
 

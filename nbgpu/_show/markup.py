@@ -75,5 +75,5 @@ def _row(row: Row, wrap: str) -> str:
     code = f'<pre style="{_CODE}">{escape(row.code)}</pre>' if row.code else ""
     return (
         f'<div style="margin-top:3px"><b style="float:left">{escape(row.label)}</b>'
-        f'<div style="margin-left:64px;{wrap}">{escape(row.words)}{code}</div></div>'
+        f'<div style="margin-left:70px;{wrap}">{escape(row.words)}{code}</div></div>'
     )

@@ -93,6 +93,16 @@ def test_the_top_cause(cause, words, run):
     assert bool(top.advice) == (cause != "compute_bound")
 
 
+@pytest.mark.parametrize(
+    ("capability", "offered"),
+    [(6.0, []), (7.5, ["reduce-overhead", ".float16"]), (9.0, ["reduce-overhead", "bfloat16"])],
+)
+def test_small_steps_are_offered_what_the_card_supports(capability, offered):
+    (finding,) = explain(recording(site("model", 100), gpus=[t4(0.1, capability=capability)]))
+    ways = ["find_batch_size", "train_together", "reduce-overhead", ".float16", "bfloat16"]
+    assert [way for way in ways if way in finding.advice] == ways[:2] + offered
+
+
 def test_findings_are_ranked_and_point_at_their_own_lines():
     saving = site("checkpoint", cpu=25, source="torch.save(model, path)")
     findings = explain(recording(DECODE, saving, site("model", 15), wait=60))

@@ -34,6 +34,12 @@ def test_the_card_in_use_is_matched_by_uuid(monkeypatch):
     assert labels == ["Data wait", "GPU 0", "GPU 1", "CPU"]
 
 
+def test_an_imbalance_between_cards_in_use_is_in_the_headline(monkeypatch):
+    recording = record_on(monkeypatch, card("ffff-bbbb", 35), card("0000-aaaa", 80))
+    recording.gpus[0].used = True
+    assert "2 GPUs 35% to 80% busy (uneven)" in headline(recording)
+
+
 def test_a_refused_metric_is_unknown_and_the_rest_is_shown(monkeypatch):
     recording = record_on(monkeypatch, card("0000-aaaa", busy=None))
     assert recording.gpu_utilization is None

@@ -148,6 +148,14 @@ def test_preloading_inside_a_watch_is_not_training():
     assert run._read().one_off_seconds > 0
 
 
+def test_echoed_samples_are_reported_beside_fresh_ones():
+    with nbgpu.watch(show=False) as run:
+        list(nbgpu.echo(nbgpu.prefetch(loader_of()), passes=4))
+    assert (run.steps, run.samples) == (32, 256)
+    assert run.summary()["fresh_samples_per_second"] == pytest.approx(run.samples_per_second / 4)
+    assert "fresh)" in repr(run)
+
+
 def test_nested_watches_each_measure_their_own_part():
     with nbgpu.watch("outer", show=False) as outer:
         list(loader_of(16))
