@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from nbgpu._feed.preload import preload
     from nbgpu._feed.tune import tune
     from nbgpu._run import Run, compare, load_run, runs, track, watch
+    from nbgpu._steps.sizing import find_batch_size
+    from nbgpu._steps.together import train_together
 
 __version__ = "0.1.0"
 
 # GpuMonitorCallback is left out so that `import *` needs no fastai.
-__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "load", "load_run", "prefetch", "preload", "runs", "track", "tune", "watch"]
+__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "find_batch_size", "load", "load_run", "prefetch", "preload", "runs", "track", "train_together", "tune", "watch"]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
 _HOMES = {
@@ -30,12 +32,14 @@ _HOMES = {
     "cache": "_feed.cache",
     "compare": "_run",
     "echo": "_feed.echo",
+    "find_batch_size": "_steps.sizing",
     "load": "_datasets",
     "load_run": "_run",
     "prefetch": "_feed.prefetch",
     "preload": "_feed.preload",
     "runs": "_run",
     "track": "_run",
+    "train_together": "_steps.together",
     "tune": "_feed.tune",
     "watch": "_run",
 }

@@ -11,10 +11,19 @@ except ModuleNotFoundError as error:
         f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
     ) from error
 
-from nbgpu._fastai import caching, feeding, tuning
+from nbgpu._fastai import caching, feeding, steps, tuning
 from nbgpu._fastai.preloading import is_loader, preload
 
-__all__ = ["DataLoader", "caching", "feeding", "is_loader", "loaded_dls", "preload", "tuning"]
+__all__ = [
+    "DataLoader",
+    "caching",
+    "feeding",
+    "is_loader",
+    "loaded_dls",
+    "preload",
+    "steps",
+    "tuning",
+]
 
 
 def loaded_dls(*arguments: Any) -> Any:

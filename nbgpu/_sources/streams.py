@@ -35,14 +35,20 @@ class Streams:
         """Compares equal to an earlier mark unless something was drawn in between."""
         return [_comparable(_state(generator)) for generator in self._watched]
 
+    def save(self) -> list[Any]:
+        return [_state(generator) for generator in self._all]
+
+    def restore(self, states: list[Any]) -> None:
+        for generator, state in zip(self._all, states, strict=True):
+            _restore(generator, state)
+
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        states = [_state(generator) for generator in self._all]
+        states = self.save()
         try:
             yield
         finally:
-            for generator, state in zip(self._all, states, strict=True):
-                _restore(generator, state)
+            self.restore(states)
 
     def seed(self, seed: int) -> None:
         _seed_each(self._all, seed)

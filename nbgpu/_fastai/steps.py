@@ -1,0 +1,69 @@
+"""`find_batch_size` for a `Learner`, and gradient accumulation that ends with the epoch."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from fastai.callback.core import CancelBatchException
+from fastai.callback.fp16 import AMPMode, MixedPrecision
+from fastai.callback.training import GradientAccumulation
+from fastai.learner import Learner
+from fastai.torch_core import default_device, find_bs, to_float
+
+from nbgpu._steps.workload import Loss
+
+
+class WholeAccumulation(GradientAccumulation):  # type: ignore[misc]
+    """fastai's own carries a short last group into the next epoch, and drops the final one."""
+
+    count: int
+
+    def before_step(self) -> None:
+        self.count += find_bs(self.learn.yb)
+        if self.count < self.n_acc and self.learn.iter + 1 < self.learn.n_iter:
+            raise CancelBatchException
+        if self.count != self.n_acc:  # each loss was weighed as a part of n_acc samples
+            for weight in self.learn.model.parameters():
+                if weight.grad is not None:
+                    weight.grad.mul_(self.n_acc / self.count)
+        self.count = 0
+
+
+def is_learner(value: Any) -> bool:
+    return isinstance(value, Learner)
+
+
+def prepared(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Loss]:
+    """Moves a borrowed model as `fit` would, and gives the ways to get its loss.
+
+    Callbacks log and save, so they run only if there is no loss without them, as for text models.
+    """
+    device = getattr(learn.dls, "device", default_device())
+    model.to(device)
+    if hasattr(loss_fn, "to"):
+        loss_fn.to(device)
+    others = [cb for cb in learn.cbs.sorted("order") if not isinstance(cb, MixedPrecision)]
+    return [partial(_loss, learn, loss_fn, callbacks) for callbacks in ([], others)]
+
+
+def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any) -> Any:
+    modes = [cb.amp_mode for cb in learn.cbs if isinstance(cb, MixedPrecision)]
+    dtype = torch.bfloat16 if AMPMode.BF16 in modes else torch.float16
+    trial = _twin(learn, model=model, training=True)
+    callbacks = [_twin(callback, learn=trial) for callback in callbacks]
+    if hasattr(model, "reset"):  # a recurrent state has the last batch's size
+        model.reset()
+    trial._split(batch)
+    with torch.autocast("cuda", dtype, enabled=bool(modes) and torch.cuda.is_available()):
+        for callback in callbacks:
+            callback("before_batch")
+        trial.pred = model(*trial.xb)
+        for callback in callbacks:
+            callback("after_pred")
+        return loss_fn(to_float(trial.pred) if modes else trial.pred, *trial.yb)
+
+
+def _twin(original: Any, **changes: Any) -> Any:
+    twin = object.__new__(type(original))  # copying would go through __getstate__, which drops some
+    vars(twin).update(vars(original), **changes)
+    return twin

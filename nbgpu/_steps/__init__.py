@@ -1,0 +1,1 @@
+"""Filling a GPU that small steps leave idle: larger batches, or several models at once."""

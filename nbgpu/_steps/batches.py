@@ -1,0 +1,120 @@
+"""Batches of any size, made from a few of the user's own."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from nbgpu._batches import arrays_in, flatten, unflatten
+from nbgpu._errors import NbgpuError
+from nbgpu._feed.workers import changed, stop
+from nbgpu._feed.wrapping import ensure_loader, is_fastai
+from nbgpu._sources.parts import Parts
+from nbgpu._sources.probe import copied
+from nbgpu._sources.streams import Streams
+
+_BATCHES, _SECONDS = 4, 2.0  # how much is read, in search of a batch of long samples
+
+
+def training_loader(source: Any, caller: str) -> Any:
+    loader = source.train if is_fastai(source) and hasattr(type(source), "train") else source
+    ensure_loader(loader, caller)
+    return loader
+
+
+def stated_size(loader: Any) -> int | None:
+    size = getattr(loader, "bs" if is_fastai(loader) else "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
+    """A function from a size to a batch, and the loader's own size. It repeats samples."""
+    if isinstance(loader, Iterator):
+        raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
+    if _collates_itself(loader):  # only its collate_fn knows how samples are laid out
+        items = _largest(changed(loader, num_workers=0, pin_memory=False, collate_fn=lambda b: b))
+        if isinstance(items, list):
+            return partial(_collated, items, loader.collate_fn), loader.batch_size
+    is_torch = isinstance(loader, DataLoader)
+    batch = _largest(changed(loader, persistent_workers=False) if is_torch else loader)
+    rows = _rows(batch, stated_size(loader))
+    return partial(_repeated, batch, rows), stated_size(loader) or rows
+
+
+def counted(loader: Any) -> Iterator[tuple[Any, int]]:
+    """Each batch, with its number of samples."""
+    size = stated_size(loader)
+    if size and _collates_itself(loader) and not isinstance(loader.dataset, IterableDataset):
+        total = len(loader.sampler)
+        return ((batch, min(size, total - i * size)) for i, batch in enumerate(loader))
+    return ((batch, _rows(batch, size)) for batch in loader)
+
+
+def _collates_itself(loader: Any) -> bool:
+    is_batched = type(loader) is DataLoader and loader.batch_size is not None
+    return is_batched and loader.collate_fn is not default_collate
+
+
+def _largest(loader: Any) -> Any:
+    parts, deadline = Parts(loader), time.perf_counter() + _SECONDS
+    with ExitStack() as undo:
+        undo.enter_context(Streams(parts).preserved())
+        undo.enter_context(parts.untouched())
+        if is_fastai(loader):  # it replaces its generator on every pass
+            undo.callback(setattr, loader, "rng", loader.rng)
+        batches = iter(loader)
+        undo.callback(stop, batches)
+        read = []
+        for batch in itertools.islice(batches, _BATCHES):
+            read.append(copied(batch))
+            if time.perf_counter() > deadline:
+                break
+    if not read:
+        raise NbgpuError("The loader gave no batches. Check its dataset, and drop_last.")
+    return max(read, key=lambda batch: sum(array.nbytes for array in arrays_in(batch)))
+
+
+def _rows(batch: Any, stated: int | None) -> int:
+    lengths = [len(array) for array in arrays_in(batch) if array.ndim and len(array)]
+    if not lengths:
+        raise NbgpuError(
+            f"The samples in a batch cannot be counted: this {type(batch).__name__} holds no "
+            "tensors. Pass a DataLoader with a batch_size."
+        )
+    if stated and stated in lengths:
+        return stated
+    return statistics.mode([n for n in lengths if not stated or n < stated] or lengths)
+
+
+def _collated(items: list[Any], collate: Callable[[Any], Any], size: int) -> Any:
+    return collate([copied(items[i % len(items)]) for i in range(size)])
+
+
+def _repeated(batch: Any, rows: int, size: int) -> Any:
+    index = np.arange(size) % rows
+
+    def resize(part: Any, *, is_field: bool = True) -> Any:
+        if isinstance(part, torch.Tensor | np.ndarray):
+            return part[index] if part.ndim and len(part) == rows else part
+        if is_field and isinstance(part, list | tuple) and _is_column(part, rows):
+            return type(part)(part[i] for i in index)
+        structure = flatten(part)[1]
+        if structure is None:
+            return part
+        structure = structure._replace(children=(None,) * len(structure.children))
+        return unflatten(structure, map(resize, flatten(part, structure)[0]))
+
+    return resize(batch, is_field=False)
+
+
+def _is_column(part: Any, rows: int) -> bool:
+    """Whether a list has an entry for each sample, such as its name, and not one for each field."""
+    is_fields = all(getattr(entry, "shape", ())[:1] == (rows,) for entry in part)
+    return len(part) == rows and not is_fields

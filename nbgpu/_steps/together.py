@@ -1,0 +1,159 @@
+"""`nbgpu.train_together`."""
+
+import copy
+import itertools
+import math
+import numbers
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._feed.ahead import background
+from nbgpu._feed.ahead.upload import map_fields
+from nbgpu._feed.workers import stop
+from nbgpu._steps.batches import training_loader
+from nbgpu._steps.dice import Dice
+
+PATIENCE = 10  # losses in a row that are not finite; mixed precision recovers from a few
+
+
+class Histories(dict[Any, list[float]]):
+    """Each model's loss on each batch, by name."""
+
+    def __init__(self, names: Any) -> None:
+        super().__init__({name: [] for name in names})
+        self._stopped: dict[Any, str] = {}
+
+    def __repr__(self) -> str:
+        width = max(map(len, ["model", *map(str, self)]))
+        lines = [f"{'model':{width}}    steps  first loss   last loss"]
+        for name, losses in self.items():
+            ends = "".join(f"{loss:12.4g}" for loss in losses[:1] + losses[-1:])
+            why = self._stopped.get(name, "")
+            lines.append(f"{name!s:{width}} {len(losses):8,}{ends:24}  {why}".rstrip())
+        return "\n".join(lines)
+
+
+def train_together(
+    steps: Mapping[Any, Callable[[Any], Any]], loader: Any, *, epochs: int = 1
+) -> Histories:
+    """Runs each step on every batch, so that several models pay for loading once.
+
+    Each gets its own copy of the batch, and its own random streams, which start from the state at
+    this call. One that diverges or raises is stopped with a warning, and the rest go on.
+
+    Args:
+        steps: `{name: step}`. `step(batch)` moves the batch to its model's device, updates the
+            model and returns the loss.
+        loader: Any iterable of batches, or fastai `DataLoaders`.
+        epochs: The number of passes over it.
+
+    Returns:
+        A dict from each name to its losses, one float for each batch. It prints as a table.
+    """
+    loader = training_loader(loader, "train_together")
+    _check(steps, loader, epochs)
+    field = _Field(steps)
+    sampler: Any = getattr(loader, "sampler", None)
+    try:
+        for epoch in range(epochs):
+            if epoch and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(getattr(sampler, "epoch", epoch - 1) + 1)
+            if field.running:
+                field.run_epoch(loader)
+    finally:
+        field.dice.finish()
+    return field.histories
+
+
+def _check(steps: Any, loader: Any, epochs: Any) -> None:
+    if not (isinstance(steps, Mapping) and steps):
+        raise NbgpuError("steps names no models. Pass a dict such as {'small': step, ...}.")
+    for name, step in steps.items():
+        if not callable(step):
+            raise NbgpuError(f"The step {name!r} cannot be called. Pass a function of a batch.")
+    if isinstance(epochs, bool) or not isinstance(epochs, numbers.Integral) or int(epochs) < 1:
+        raise NbgpuError(f"epochs={epochs!r} is no number of passes. Pass a positive integer.")
+    if int(epochs) > 1 and isinstance(loader, Iterator):
+        raise NbgpuError("An iterator is empty after one epoch. Pass the loader itself, or a list.")
+
+
+class _Field:
+    """The models that are still running."""
+
+    def __init__(self, steps: Mapping[Any, Callable[[Any], Any]]) -> None:
+        self.running, self.histories, self.dice = dict(steps), Histories(steps), Dice(steps)
+        self._unread: dict[Any, Any] = {}
+        self._errors = 0
+
+    def run_epoch(self, loader: Any) -> None:
+        with ExitStack() as stack:
+            with self.dice.starting_epoch():
+                batches = iter(loader)
+                stack.callback(stop, batches)
+                first = list(itertools.islice(batches, 1))
+            if not first:
+                raise NbgpuError("The loader gave no batches. Check its dataset, and drop_last.")
+            for batch in itertools.chain(first, batches):
+                _pause_fetching(loader)
+                self._read_losses()  # only now, so that the GPUs worked during the fetch
+                if not self.running:
+                    break
+                self._step_all(batch)
+        self._read_losses()
+
+    def _step_all(self, batch: Any) -> None:
+        for name, step in list(self.running.items()):
+            own = map_fields(_copied, batch)
+            try:
+                with self.dice.turn(name):
+                    self._unread[name] = _as_loss(step(own))
+            except Exception as error:
+                self._errors += 1
+                if self._errors == len(self.histories):  # there is nothing left to save
+                    raise
+                where = "".join(traceback.format_tb(error.__traceback__)[1:][-3:])
+                self._stop(name, f"raised {error!r}", where)
+
+    def _read_losses(self) -> None:
+        for name in list(self._unread):
+            losses = self.histories[name]
+            losses.append(float(self._unread.pop(name)))
+            if len(losses) >= PATIENCE and not any(map(math.isfinite, losses[-PATIENCE:])):
+                self._stop(name, "diverged")
+
+    def _stop(self, name: Any, why: str, details: str = "") -> None:
+        del self.running[name]
+        self.histories._stopped[name] = why
+        done = len(self.histories[name])
+        message = f"{name!r} {why}, and is stopped after {done} steps. Any others go on.\n{details}"
+        warnings.warn(message.rstrip(), NbgpuWarning, stacklevel=5)
+
+
+def _pause_fetching(loader: Any) -> None:
+    """`prefetch` or `echo` would make items on a thread, with a model's random streams in place."""
+    if not getattr(getattr(loader, "fake_l", loader), "num_workers", 0):
+        for thread in list(background._open):
+            thread.wait(None)
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    with suppress(TypeError, RuntimeError):  # an open file, say, which has to be shared
+        return copy.deepcopy(leaf)
+    return leaf
+
+
+def _as_loss(loss: Any) -> Any:
+    """A tensor stays on its device. It is copied, since a CUDA graph reuses its outputs."""
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return loss.detach().clone()
+    with suppress(TypeError, ValueError, RuntimeError):
+        return float(loss)
+    raise NbgpuError(f"The step returned a {type(loss).__name__}. Return its loss, as one number.")

@@ -1,0 +1,95 @@
+"""The speed and memory of a step at one batch size."""
+
+import gc
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from nbgpu._batches import to_device
+
+_SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+
+
+class Trial(NamedTuple):
+    """`memory` is the peak in bytes. Both figures are None if the size ran out of memory."""
+
+    batch_size: int
+    samples_per_second: float | None
+    memory: int | None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class Bench:
+    """`host_peaks` holds this process's most RAM in each trial, on a GPU too."""
+
+    def __init__(
+        self, step: Callable[[Any], None], make: Callable[[int], Any], device: torch.device
+    ) -> None:
+        self._step, self._make, self.device = step, make, device
+        self.host_peaks: list[int] = []
+
+    def run(self, size: int) -> Trial:
+        try:
+            return self._measure(size)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        gc.collect()  # out here, where no traceback holds the step's tensors
+        return Trial(size, None, None)
+
+    def _measure(self, size: int) -> Trial:
+        is_cuda = self.device.type == "cuda"
+        if is_cuda:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+        with self._watching_ram():
+            self._timed(size)  # also the warm-up
+        times: list[float] = []
+        started = time.perf_counter()
+        while len(times) < _STEPS or time.perf_counter() - started < _SECONDS:
+            times.append(self._timed(size))
+            if sum(times) > 1:
+                break
+        memory = torch.cuda.max_memory_allocated(self.device) if is_cuda else self.host_peaks[-1]
+        return Trial(size, size / min(times), memory)  # noise only ever adds time
+
+    def _timed(self, size: int) -> float:
+        batch = to_device(self._make(size), self.device)
+        started = self._clock()
+        self._step(batch)
+        return self._clock() - started
+
+    def _clock(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    @contextmanager
+    def _watching_ram(self) -> Iterator[None]:
+        """torch keeps no peak for the CPU, so a thread looks on."""
+        process, done = psutil.Process(), threading.Event()
+        seen = [process.memory_info().rss]
+
+        def look() -> None:
+            while not done.wait(0.002):
+                seen.append(process.memory_info().rss)
+
+        thread = threading.Thread(target=look, daemon=True)
+        try:
+            thread.start()
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self.host_peaks.append(max(*seen, process.memory_info().rss))

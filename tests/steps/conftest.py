@@ -1,0 +1,18 @@
+import itertools
+import types
+
+import pytest
+
+from nbgpu._steps import sizing, trials
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Every step takes a tenth of a second, and whatever a test adds to `extra`."""
+    ticks = itertools.count()
+    fake = types.SimpleNamespace(extra=0.0)
+    fake.perf_counter = lambda: next(ticks) / 10 + fake.extra
+    for module in (sizing, trials):
+        monkeypatch.setattr(module, "time", fake)
+    monkeypatch.setitem(sizing.SECONDS, "cpu", 1000)
+    return fake
