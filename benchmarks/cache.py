@@ -22,7 +22,8 @@ import nbgpu
 from benchmarks.common import Targets, side_by_side
 from nbgpu._batches import same
 
-RATE, SECONDS, FILES, ITEMS = 22_050, 30, 8, 192
+RATE, SECONDS, FILES = 22_050, 30, 8
+ITEMS = {0: 64, 2: 512}  # by workers, whose start would be most of a shorter cached epoch
 
 
 class Spectrograms(Dataset):
@@ -41,7 +42,7 @@ class Spectrograms(Dataset):
         return torch.nn.functional.interpolate(decibels[None, None], (256, 256))[0], label
 
 
-def write_tracks(source, folder):
+def write_tracks(source, folder, length):
     recordings = [
         p for p in sorted(source.rglob("*")) if p.suffix in (".ogg", ".wav", ".flac", ".mp3")
     ]
@@ -53,8 +54,8 @@ def write_tracks(source, folder):
         with soundfile.SoundFile(folder / f"{number}.ogg", "w", RATE, 1) as file:
             for second in track.reshape(SECONDS, -1):  # the Vorbis encoder's stack is small
                 file.write(second)
-    paths = [str(folder / f"{index % FILES}.ogg") for index in range(ITEMS)]
-    return pd.DataFrame({"path": paths, "label": np.arange(ITEMS) % 10})
+    paths = [str(folder / f"{index % FILES}.ogg") for index in range(length)]
+    return pd.DataFrame({"path": paths, "label": np.arange(length) % 10})
 
 
 def epoch(loader):
@@ -66,9 +67,9 @@ def main():
     default = Path(os.environ.get("NBGPU_TEST_DATA", ".")) / "long-audio"
     source = Path(sys.argv[1]) if len(sys.argv) > 1 else default
     with tempfile.TemporaryDirectory() as scratch, Targets() as targets:
-        dataset = Spectrograms(write_tracks(source, Path(scratch)))
-        for workers in (0, 2):
-            plain = DataLoader(dataset, 32, shuffle=True, num_workers=workers)
+        table = write_tracks(source, Path(scratch), max(ITEMS.values()))
+        for workers, length in ITEMS.items():
+            plain = DataLoader(Spectrograms(table[:length]), 32, shuffle=True, num_workers=workers)
             folder = Path(scratch) / f"cache-{workers}"
             loaders = {"RAM": nbgpu.cache(plain), "disk": nbgpu.cache(plain, ram=0, folder=folder)}
             first = {}
@@ -77,8 +78,8 @@ def main():
                 epoch(loader)
                 first[name] = time.perf_counter() - started
             contenders = {"plain": plain, **loaders}
-            times = side_by_side({k: lambda v=v: epoch(v) for k, v in contenders.items()}, rounds=3)
-            print(f"{workers} workers: {times['plain'] / ITEMS * 1e3:.1f} ms an item uncached")
+            times = side_by_side({k: lambda v=v: epoch(v) for k, v in contenders.items()}, rounds=2)
+            print(f"{workers} workers: {times['plain'] / length * 1e3:.1f} ms an item uncached")
             batches = {}
             for name, loader in contenders.items():
                 torch.manual_seed(0)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import nbgpu
 from benchmarks.common import Targets, side_by_side
 
-ITEM_BYTES, USUAL = 40_000, 3000
+ITEM_BYTES, USUAL = 40_000, 1500
 
 
 class Blocks(Dataset):

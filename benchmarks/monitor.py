@@ -33,7 +33,7 @@ def block(steps, products):
             x @ y
     return time.perf_counter() - began
 
-def added(way, pairs=16, steps=400):
+def added(way, pairs=10, steps=400):
     torch.set_num_threads(1)
     products = round(100 * 0.005 * 200 / block(200, 100))
     ratios = []

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nbgpu._feed.echo import echo
     from nbgpu._feed.prefetch import prefetch
     from nbgpu._feed.preload import preload
+    from nbgpu._feed.speed_up import speed_up
     from nbgpu._feed.tune import tune
     from nbgpu._run import Run, compare, load_run, runs, track, watch
     from nbgpu._steps.sizing import find_batch_size
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # GpuMonitorCallback is left out so that `import *` needs no fastai.
-__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "find_batch_size", "load", "load_run", "prefetch", "preload", "runs", "track", "train_together", "tune", "watch"]
+__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "find_batch_size", "load", "load_run", "prefetch", "preload", "runs", "speed_up", "track", "train_together", "tune", "watch"]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
 _HOMES = {
@@ -38,6 +39,7 @@ _HOMES = {
     "prefetch": "_feed.prefetch",
     "preload": "_feed.preload",
     "runs": "_run",
+    "speed_up": "_feed.speed_up",
     "track": "_run",
     "train_together": "_steps.together",
     "tune": "_feed.tune",

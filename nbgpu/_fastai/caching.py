@@ -18,6 +18,7 @@ from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.on_device import DeviceTier
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._machine.devices import resolve_device
+from nbgpu._sources.torch_source import adapter_offered_by, unwrap
 
 
 class CachedDL(DataLoader):  # type: ignore[misc]
@@ -88,6 +89,8 @@ class CachedDLs(DataLoaders):  # type: ignore[misc]
         for dl in self.loaders:
             if hasattr(type(dl), "release"):
                 dl.release()
+            elif adapter_offered_by(dl.dataset):
+                unwrap(dl.dataset)[0].release()
 
     def __copy__(self) -> Any:
         made: Any = object.__new__(type(self))

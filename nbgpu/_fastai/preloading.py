@@ -8,6 +8,7 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fasttransform import ItemTransform, Pipeline, Transform
 
+from nbgpu._fastai.fed import Feed, fed
 from nbgpu._fastai.resident import ResidentDL, ordinary_copy, serve
 from nbgpu._fastai.sources import source_for
 from nbgpu._feed.holding import Holding
@@ -32,7 +33,7 @@ def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool)
     if all(kept) and batch_transform is None:
         return source
     plans = [
-        None if holding else Plan(source_for(dl), place, freeze=freeze)
+        None if holding else Plan.of(source_for(dl), place, freeze=freeze)
         for dl, holding in zip(loaders, kept, strict=True)
     ]
     ensure_all_fit([plan for plan in plans if plan])
@@ -49,8 +50,13 @@ def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool)
     for dl in served:
         dl.to(place)
         if batch_transform is not None:
-            _set_batch_transform(dl, batch_transform)
+            set_batch_transform(dl, batch_transform, "preload")
     return _with_loaders(source, served).to(place) if isinstance(source, DataLoaders) else served[0]
+
+
+def source_beneath(dl: Any) -> Any:
+    """What would be preloaded of one loader, under any `prefetch` or `echo`."""
+    return source_for(fed(dl, Feed()))
 
 
 def _with_loaders(dls: Any, loaders: list[Any]) -> Any:
@@ -64,14 +70,14 @@ def _holding_to_keep(dl: Any, device: Any, freeze: bool) -> Holding | None:
     return holding if holding and holding.serves(device, freeze) else None
 
 
-def _set_batch_transform(dl: Any, function: Any) -> None:
+def set_batch_transform(dl: Any, function: Any, fix: str) -> None:
     """As the last batch transform, so that `test_dl`, `predict` and `export` have it too."""
     step = function
     if not isinstance(function, Transform):
         step = ItemTransform(lambda batch: function(tuple(batch)), order=_LAST)
-    step.given_to_preload = True  # a cell that is run again replaces it
+    step.given_to = fix  # a cell that is run again replaces it
     steps = dl.after_batch.fs if isinstance(dl.after_batch, Pipeline) else [dl.after_batch]
-    others = [other for other in steps if not getattr(other, "given_to_preload", False)]
+    others = [other for other in steps if getattr(other, "given_to", None) != fix]
     dl.after_batch = Pipeline([*others, step])
 
 

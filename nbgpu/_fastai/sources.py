@@ -16,6 +16,7 @@ from nbgpu._feed.holding import Holding
 from nbgpu._sources.pipelines import class_name
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Source, file_in
+from nbgpu._sources.torch_source import adapter_offered_by
 
 _RESIZE = "fastai.vision.augment.Resize"
 
@@ -56,6 +57,9 @@ class ItemSource(Source):
             ]
             if any(map(probe.draws, probe.sample)):
                 self._after_item.fs = steps
+
+    def own_adapter(self) -> Any:
+        return adapter_offered_by(self.dataset) if _does_nothing(self._dl, "after_item") else None
 
     def file(self, index: int) -> str | None:
         lists = getattr(self.dataset, "tls", None) or [self.dataset]

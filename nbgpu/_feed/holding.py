@@ -35,7 +35,7 @@ class Holding:
 
     @classmethod
     def of(cls, source: Source, device: torch.device, *, freeze: bool) -> "Holding":
-        plan = Plan(source, device, freeze=freeze)
+        plan = Plan.of(source, device, freeze=freeze)
         ensure_all_fit([plan])
         return cls.filled(plan)
 
@@ -71,7 +71,7 @@ class Holding:
             return
         message = f"{change.name} has changed since preloading, so the data is read again."
         warnings.warn(message, NbgpuWarning, stacklevel=4)
-        plan = Plan(probe.source, self.device, freeze=self.freeze)
+        plan = Plan.of(probe.source, self.device, freeze=self.freeze)
         self.release()
         ensure_all_fit([plan])
         self._store = plan.fill()
@@ -97,5 +97,5 @@ class Holding:
 
     def _follow(self, plan: Plan) -> None:
         self.probe, self.freeze = plan.probe, plan.freeze
-        self._is_random = plan.split is not None
+        self._is_random = plan.is_random
         self._settings = Settings(plan.probe.parts)

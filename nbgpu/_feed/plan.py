@@ -1,5 +1,6 @@
 """Deciding from a sample how a source will be stored, then storing it."""
 
+import statistics
 import time
 from collections.abc import Generator
 from contextlib import closing
@@ -22,12 +23,10 @@ from nbgpu._sources.probe import SAMPLE_SIZE, Probe
 from nbgpu._sources.source import Source
 from nbgpu._sources.torch_source import as_tensor
 
-WAY_OUT = (
-    "Make the items smaller before any random step, preload a Subset, or keep what fits with "
-    "nbgpu.cache."
-)
 _RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
 _MAX_SURPRISES = 4
+# Roughly twice what it takes to fetch one kept item.
+_FETCH_SECONDS, _FETCH_SECONDS_PER_BYTE = 2e-4, 5e-10
 
 
 class _Drew(Exception):
@@ -40,6 +39,13 @@ class _Drew(Exception):
 class Plan:
     """Making one allocates nothing of size."""
 
+    way_out = (
+        "Make the items smaller before any random step, preload a Subset, or keep what fits with "
+        "nbgpu.cache."
+    )
+    by_item = False  # whether an epoch still has work to do for each item
+    spares_work = True  # whether making an item takes clearly longer than fetching a kept one
+
     def __init__(self, source: Source, device: torch.device, *, freeze: bool) -> None:
         self.probe = Probe(source)
         self.split: guard.Split | None = None
@@ -48,6 +54,15 @@ class Plan:
             source.examine(self.probe)
             self._alike = source.stack is not None
             self._decide()
+
+    @classmethod
+    def of(cls, source: Source, device: torch.device, *, freeze: bool) -> "Plan":
+        adapter = None if freeze else source.own_adapter()
+        return (adapter and adapter.plan(source, device)) or cls(source, device, freeze=freeze)
+
+    @property
+    def is_random(self) -> bool:
+        return self.split is not None
 
     @property
     def needs(self) -> tuple[torch.device, int]:
@@ -76,15 +91,21 @@ class Plan:
             self.split = guard.find_split(probe, lambda v: with_parts.loads(with_parts.dumps(v)))
             packer = with_parts if self.split else packer
         self._fixed = self.split.fixed if self.split else self._source.read
-        started = time.perf_counter()
-        sample = [probe.read(index, lambda i: decoded(self._fixed(i))) for index in probe.sample]
+        sample, seconds = [], []
+        for index in probe.sample:
+            started = time.perf_counter()
+            sample.append(probe.read(index, lambda i: decoded(self._fixed(i))))
+            seconds.append(time.perf_counter() - started)
         count = max(1, len(sample))
-        self._item_seconds = (time.perf_counter() - started) / count
+        self._item_seconds = sum(seconds) / count
         self._writer: TableWriter | PackedWriter = self._table_writer(sample) or PackedWriter(
             sample, packer, len(self._source)
         )
         raw = sum(array.nbytes for array in arrays_in(sample)) / count
         self._item_bytes = max(1, raw, self._writer.nbytes / max(1, len(self._source)))
+        self.by_item = isinstance(self._writer, PackedWriter)
+        fetching = _FETCH_SECONDS + self._item_bytes * _FETCH_SECONDS_PER_BYTE
+        self.spares_work = statistics.median(seconds or [0.0]) > fetching
 
     def _table_writer(self, sample: list[Any]) -> TableWriter | None:
         """A writer for a table, if a table of the sample gives the sample's items back."""
@@ -172,4 +193,4 @@ def ensure_all_fit(plans: list[Plan]) -> None:
     for device in {device for device, _ in needs}:
         nbytes = sum(nbytes for place, nbytes in needs if place == device)
         count = sum(len(plan.probe.source) for plan in plans)
-        ensure_fits(nbytes, device, f"this data ({count:,} items)", WAY_OUT)
+        ensure_fits(nbytes, device, f"this data ({count:,} items)", plans[0].way_out)

@@ -44,6 +44,13 @@ class Source(ABC):
         """One array per field, if the items are merely their rows."""
         return None
 
+    def own_adapter(self) -> Any:
+        """What a dataset of clips offers the fixes, to keep its recordings and not its items.
+
+        It has `plan(source, device)`, for `preload`, and `cached(options)`, a cached dataset.
+        """
+        return None
+
     def file(self, index: int) -> str | None:
         return file_in(self.dataset, index)
 

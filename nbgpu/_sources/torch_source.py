@@ -66,6 +66,9 @@ class TorchSource(Source):
         arrays = flatten(self.dataset.arrays)[0] if isinstance(self.dataset, _Rows) else None
         return arrays if arrays and all(map(_is_numeric, arrays)) else None
 
+    def own_adapter(self) -> Any:
+        return adapter_offered_by(self.dataset)
+
     def file(self, index: int) -> str | None:
         dataset, rows = unwrap(self.dataset)
         return file_in(dataset, index if rows is None else int(rows[index]))
@@ -105,6 +108,12 @@ def unwrap(dataset: Any) -> tuple[Any, np.ndarray[Any, Any] | None]:
         own = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices, np.int64)
         dataset, rows = dataset.dataset, own if rows is None else own[rows]
     return dataset, rows
+
+
+def adapter_offered_by(dataset: Any) -> Any:
+    """`nbgpu.audio` lies above this layer, so its dataset names its adapter in a private hook."""
+    adapter = getattr(type(unwrap(dataset)[0]), "_nbgpu_adapter", None)
+    return adapter and adapter(dataset)
 
 
 class _Rows(data.Dataset[Any]):

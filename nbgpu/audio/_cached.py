@@ -17,7 +17,7 @@ _ROW = 512
 
 
 class _NoRoom(Exception):
-    pass
+    """The recording would not be kept, so only the clip is worth decoding."""
 
 
 class CachedRecordings:
@@ -33,11 +33,12 @@ class CachedRecordings:
         path = str(recordings.paths[number])
         facts = [self._settings, repr((path, recordings.stamps[number].tolist())).encode()]
         files = [] if recordings.contents else [path]
-        job = Job(partial(self._decode, number), facts, Names([]), [], files, rows=rows)
+        job = Job(
+            partial(self._decode, number), facts, Names([]), [], files, rows=rows, is_probed=True
+        )
         try:
             found, _ = fetch(self.tiers, job)
         except _NoRoom:
-            self.tiers.add("computed")
             return recordings.read(number, first, count)
         codes = found[:, 1:].unflatten(1, (-1, _ROW)).transpose(0, 1).flatten(1)
         samples: torch.Tensor = codes[:, first % _ROW :][:, :count] * 2.0 ** int(found[0, 0])
@@ -51,7 +52,8 @@ class CachedRecordings:
         recordings = self._recordings
         length = int(recordings.lengths[number])
         nbytes = -(-length // _ROW) * (1 + recordings.channels * _ROW) * self._dtype.itemsize
-        if not self.tiers.has_room(nbytes):  # the clip alone is far quicker to decode
+        # With more than a record's header and checksums, or a near fit is decoded every time.
+        if not self.tiers.has_room(nbytes + nbytes // 1000 + 1000):
             raise _NoRoom
         samples = recordings.read(number, 0, length)
         codes, exponent = encode(samples, self._dtype, recordings.paths[number])

@@ -1,5 +1,6 @@
 """Checking arguments, and the libraries of the `audio` extra."""
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping, Set
@@ -9,6 +10,7 @@ from typing import Any
 from nbgpu._errors import NbgpuError
 
 
+@functools.cache
 def library(name: str) -> Any:
     try:
         return import_module(name)

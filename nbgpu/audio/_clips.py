@@ -45,7 +45,7 @@ class Clips(Dataset[Any]):
         exact: Have `cache` and `preload` keep float32 samples, in twice the memory of 16 bits.
     """
 
-    _adapter = ClipAdapter  # where `preload` and `cache` look
+    _nbgpu_adapter = ClipAdapter  # where `preload` and `cache` look
 
     def __init__(
         self,

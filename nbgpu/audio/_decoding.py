@@ -20,7 +20,8 @@ Samples = np.ndarray[Any, np.dtype[np.float32]]  # (frames, channels)
 _BLOCK = 1 << 16  # frames
 _UNKNOWN_LENGTH = 1 << 62
 _OGG_PAGE = re.compile(rb"OggS\0.(.{8})", re.DOTALL)  # the group is the frame count so far
-_OGG_PAGE_BYTES, _VORBIS_PAGE_FRAMES = 65_307, 255 * 4096  # the most that the formats allow
+_OGG_PAGE_BYTES = 65_307  # at most
+_VORBIS_PAGE_SECONDS = 20  # at most 255 packets, and encoders keep a packet under 80 ms
 
 
 class Header(NamedTuple):
@@ -68,7 +69,7 @@ class AudioFile(NamedTuple):
         self._seek(sound, first)
         samples: Samples = sound.read(count, dtype="float32", always_2d=True)
         # libsndfile goes on after a damaged page, and what follows would be out of place.
-        if sound.format == "OGG" and "libogg reports a hole" in sound.extra_info:
+        if "libogg reports a hole" in sound.extra_info:
             raise self.failure(f"it is damaged near {first / sound.samplerate:.0f} s")
         return samples
 
@@ -102,18 +103,20 @@ class AudioFile(NamedTuple):
 
     def _seek(self, sound: Any, first: int) -> None:
         """Seeks to a place from which decoding is exact, and decodes the rest of the way."""
-        place = first
-        if not type(sound).seekable(sound):
-            place = 0
-        elif sound.format == "MP3":
-            place -= _mp3_run_up(sound.samplerate, sound.channels)
-        elif sound.subtype == "OPUS":
+        place, codec = first, sound.subtype
+        if codec == "VORBIS":
+            if first > sound.frames - _VORBIS_PAGE_SECONDS * sound.samplerate:
+                place = min(first, sound.frames - self._last_page_frames(sound.frames))
+        elif codec == "OPUS":
             place -= sound.samplerate  # the decoder's state takes a while to converge
-        elif sound.subtype == "VORBIS" and first > sound.frames - _VORBIS_PAGE_FRAMES:
-            place = min(first, sound.frames - self._last_page_frames(sound.frames))
+        elif codec.startswith("MPEG"):
+            place -= _mp3_run_up(sound.samplerate, sound.channels)
+        elif not type(sound).seekable(sound):
+            place = 0
         if place > 0:
             sound.seek(place)
-        _skip(sound, first - max(0, place))
+        if place < first:
+            _skip(sound, first - max(0, place))
 
     def _last_page_frames(self, frames: int) -> int:
         """libsndfile miscounts after a seek into an ogg's last page, whose end is trimmed."""

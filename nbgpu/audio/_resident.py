@@ -50,9 +50,11 @@ class ClipPlan(Plan):
         codes = torch.empty(self._shape, dtype=self._clips._dtype, device=self.device)
         try:
             with self.probe.quietly():
-                scales = self._write_all(codes)
+                scales = self._decode_into(codes)
         except BaseException:
-            codes.set_()  # a notebook keeps the traceback, and with it every variable here
+            codes.set_(
+                codes.new_empty(0).untyped_storage()
+            )  # a notebook keeps the traceback, and with it every variable here
             raise
         firsts = np.array([piece.first for piece in self._pieces], np.int64)
         origins = (self._bounds[:-1] - firsts)[self._owners]
@@ -61,14 +63,14 @@ class ClipPlan(Plan):
         can_gather = stack is not None and len(tape) and self._clips.transform is None
         return ClipTable(tape, stack) if can_gather else tape
 
-    def _write_all(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
+    def _decode_into(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
         count, frames = len(self._pieces), self._shape[1]
         step = max(1, _RUN_FRAMES * count // max(1, frames))
         runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
         workers = workers_for(self.probe, frames / _FRAMES_PER_SECOND)
         scales = np.empty(count, np.float32)
         with (
-            closing(read_runs(self._read_run, runs, self.probe, workers)) as packs,
+            closing(read_runs(self._decode_run, runs, self.probe, workers)) as packs,
             Progress(total=count, desc="Preloading", unit=" recordings") as progress,
         ):
             for run, pack in zip(runs, packs, strict=True):
@@ -78,7 +80,7 @@ class ClipPlan(Plan):
                 progress.update(len(run))
         return scales
 
-    def _read_run(self, run: range) -> list[tuple[torch.Tensor, int]]:
+    def _decode_run(self, run: range) -> list[tuple[torch.Tensor, int]]:
         clips, paths = self._clips, self._clips._recordings.paths
         pieces = self._pieces[run.start : run.stop]
         return [encode(clips._cut(*p), clips._dtype, paths[p.recording]) for p in pieces]

@@ -10,6 +10,8 @@ import torch
 from nbgpu._batches import Structure, flatten, unflatten
 from nbgpu._feed.ahead.upload import map_fields
 
+_LARGE_ROW = 50_000  # bytes
+
 
 class Chunk(Protocol):
     def shuffled(self) -> Iterator[Any]: ...
@@ -76,6 +78,10 @@ class _Rows:
             yield unflatten(self._structure, taken)
 
 
+class _Apart(list[torch.Tensor]):
+    """Large rows, left where they are: joining them would hold up a step."""
+
+
 def _around_columns(node: Structure, leaves: Iterator[Any]) -> Structure:
     """The structure in which a plain list, such as of file names or packed items, is one field."""
     if node is None:
@@ -99,6 +105,9 @@ def _joined(parts: tuple[Any, ...]) -> Any:
     if len({(type(part), getattr(part, "dtype", None)) for part in parts}) > 1:
         raise TypeError("joining would change a field's type")
     if isinstance(parts[0], torch.Tensor):
+        is_even = len({part.shape[1:] for part in parts}) == 1
+        if is_even and parts[0].is_cpu and parts[0].nbytes > _LARGE_ROW * len(parts[0]):
+            return _Apart(itertools.chain(*parts))
         return torch.cat(parts)
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
@@ -108,4 +117,6 @@ def _joined(parts: tuple[Any, ...]) -> Any:
 def _taken(column: Any, rows: list[int]) -> Any:
     if isinstance(column, np.ndarray):
         return column[rows]
+    if isinstance(column, _Apart):
+        return torch.stack([column[row] for row in rows])
     return type(column)(column[row] for row in rows)

@@ -1,0 +1,106 @@
+"""What a few items and this machine say about a source, for choosing its fix."""
+
+import os
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from nbgpu._feed.budget import room_for_data
+from nbgpu._feed.choose import Situation
+from nbgpu._feed.loader import Loader
+from nbgpu._feed.plan import Plan
+from nbgpu._feed.resident import Resident
+from nbgpu._feed.wrapping import Wrapper, is_fastai
+from nbgpu._machine.devices import device_memory, resolve_device
+from nbgpu._sources.lookup import fastai_adapter
+from nbgpu._sources.parts import package
+from nbgpu._sources.torch_source import TorchSource, unwrap
+from nbgpu._units import format_bytes
+
+_CPU = torch.device("cpu")
+
+
+class Survey:
+    """`notes` says why the data cannot be preloaded, if so; `place` is where it would be kept."""
+
+    def __init__(self, source: Any) -> None:
+        parts = fastai_adapter().feeding.loaders_of(source) if is_fastai(source) else [source]
+        device = resolve_device(getattr(source, "device", None) if is_fastai(source) else None)
+        applied = frozenset(f for p in parts if hasattr(type(p), "_fixes") for f in p._fixes)
+        self.notes: list[str] = []
+        is_loader = all(map(_is_loader, parts))
+        plans = self._plans(parts, device, applied)
+        self.is_random = any(plan.is_random for plan in plans)
+        by_item = any(plan.by_item for plan in plans)
+        items_matter = any(plan.spares_work for plan in plans)
+        needs = Counter[torch.device]()
+        for plan in plans:
+            place, nbytes = plan.needs
+            needs[place] += 0 if _is_resident(plan.probe.source.dataset) else nbytes
+        place = max(needs, key=lambda place: needs[place] / max(1, _room(place)), default=device)
+        self.place = "RAM" if place == _CPU else str(place)
+        helps = bool(plans) and (items_matter or (is_loader and not by_item))
+        # Accelerate counts on seeing its loader's last batch when the loop does.
+        is_free = is_loader and package(source) != "accelerate"
+        self.situation = Situation(
+            nbytes=needs[place] if helps else None,
+            device_room=_room(place),
+            ram_room=_room(_CPU),
+            items_matter=items_matter,
+            workers_wrong=is_free and not any(map(_is_stream, parts)),  # trials will tell
+            on_cuda=is_free and device.type == "cuda",
+            applied=applied,
+            # A dataset may yet go to a loader's workers, which cannot use the GPU.
+            ruled_out=frozenset(() if is_loader else ["preload"]),
+            by_item=by_item,
+        )
+        if plans and not helps:
+            self.notes.append("Making an item takes no longer than fetching a kept one would.")
+        elif needs[place] > self.situation.device_room:
+            self.notes.append(
+                f"Too large to preload: about {format_bytes(needs[place])}, and {self.place} has "
+                f"room for {format_bytes(self.situation.device_room)}."
+            )
+        if any(plan.probe.source.own_adapter() for plan in plans):
+            self.notes.append("Recordings are kept in 16 bits, unless the clips have exact=True.")
+        if not is_loader:
+            self.notes.append("This is not a loader, so it can only be cached. Pass its loader.")
+
+    def _plans(self, parts: list[Any], device: torch.device, applied: frozenset[str]) -> list[Plan]:
+        if "preload" in applied:
+            self.notes.append("The data is preloaded already.")
+            return []
+        try:
+            return [Plan.of(_source_for(part), device, freeze=False) for part in parts]
+        except Exception as error:  # whatever cannot be probed may still be tuned
+            self.notes.append(f"nbgpu.preload does not apply: {error}")
+            return []
+
+
+def _source_for(part: Any) -> Any:
+    while isinstance(part, Wrapper):
+        part = part._loader
+    return (
+        fastai_adapter().preloading.source_beneath(part) if is_fastai(part) else TorchSource(part)
+    )
+
+
+def _is_loader(part: Any) -> bool:
+    return isinstance(part, DataLoader | Loader) or is_fastai(part)
+
+
+def _is_stream(part: Any) -> bool:
+    return isinstance(getattr(part, "dataset", None), IterableDataset)
+
+
+def _is_resident(dataset: Any) -> bool:
+    return isinstance(unwrap(dataset)[0], Resident)
+
+
+def _room(place: torch.device) -> int:
+    """The ranks on a machine each keep a copy, and see the same free RAM before any has."""
+    memory = device_memory(place)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if place == _CPU else 1
+    return room_for_data(memory.free, memory.total) // ranks
