@@ -67,7 +67,7 @@ def report(targets, title, is_same, original, fast, limit=None, rounds=3):
 def plain_loop(targets, title, loader, step=None, is_right=None, ram=None):
     """With `ram`, nbgpu is told that the machine has so little."""
     space = host.Space(used=0, total=ram)
-    with mock.patch.object(host, "ram", lambda: space) if ram else nullcontext():
+    with mock.patch.object(host, "ram", return_value=space) if ram else nullcontext():
         fast = nbgpu.speed_up(loader)
     pause = None if step else seconds_per_batch(loader) / 4
 
@@ -101,7 +101,7 @@ def digits(targets):
 
 
 def spectrograms(targets, folder):
-    dataset = cache.Spectrograms(cache.write_tracks(AUDIO, folder)[:64])
+    dataset = cache.Spectrograms(cache.write_tracks(AUDIO, folder, 64))
     plain_loop(targets, "2. Spectrograms", DataLoader(dataset, 16, shuffle=True, num_workers=2))
 
 

@@ -34,7 +34,8 @@ import nbgpu
 def photos(): return sorted(data.glob("flowers/*/*/*.jpg"))
 def recordings(folder): return sorted((data / folder).rglob("*.ogg"))
 def mlp(inputs, hidden, outputs=10):
-    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    layers = nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    return nn.Sequential(nn.Flatten(), *layers)
 def cnn(channels, width=8):
     layers = nn.Conv2d(channels, width, 3, 2), nn.ReLU(), nn.Conv2d(width, width, 3, 2)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), mlp(width, 16))

@@ -22,7 +22,25 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # GpuMonitorCallback is left out so that `import *` needs no fastai.
-__all__ = ["Finding", "NbgpuError", "Run", "cache", "compare", "echo", "find_batch_size", "load", "load_run", "prefetch", "preload", "runs", "speed_up", "track", "train_together", "tune", "watch"]
+__all__ = [
+    "Finding",
+    "NbgpuError",
+    "Run",
+    "cache",
+    "compare",
+    "echo",
+    "find_batch_size",
+    "load",
+    "load_run",
+    "prefetch",
+    "preload",
+    "runs",
+    "speed_up",
+    "track",
+    "train_together",
+    "tune",
+    "watch",
+]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
 _HOMES = {

@@ -115,13 +115,13 @@ def test_a_script_keeps_its_arguments_and_exit_code(folder):
         "loader = torch.utils.data.DataLoader(Numbers(True), 8, num_workers=2)\n"
         "list(loader)\nos.chdir('/')\nsys.exit(7)\n"
     )
-    command = "-m nbgpu run --save run.json alone.py --save -h".split()
+    command = ["-m", "nbgpu", "run", "--save", "run.json", "alone.py", "--save", "-h"]
     code, out, err = python(folder, *command)
     assert code == 7, err
     assert "__main__ ['alone.py', '--save', '-h']" in out
     assert "import nbgpu\n" in nbgpu.load_run(folder / "run.json").findings[0].fix
     assert "time.sleep(0.01)" in python(folder, "-m", "nbgpu", "report", "run.json")[1]
-    python(folder, *"-m nbgpu report run.json --save run.html".split())
+    python(folder, *["-m", "nbgpu", "report", "run.json", "--save", "run.html"])
     assert "Waiting for data" in (folder / "run.html").read_text()
 
 
