@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack
+.PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack wheel
 
 demo: .venv/base
 	$(BIN)/nbgpu demo
@@ -23,8 +23,17 @@ format: .venv/dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
+old-stack:
+	.ci/old-stack
+
+tutorials: .venv/dev
+	$(BIN)/python notebooks/refresh.py $(ARGS)
+
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
+
 benchmarks: .venv/dev
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing, so it works without a network: it needs torch, NumPy, pytest and the like.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

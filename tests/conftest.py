@@ -1,5 +1,7 @@
 import os
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,10 @@ os.environ["NBGPU_OFFLINE"] = "1"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+# A shell starts background jobs with interrupts ignored, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
+ROOT = Path(__file__).parents[1]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -43,6 +48,19 @@ def fashion_mnist():
     if not FASHION_MNIST.is_dir():
         missing("Debian's dataset-fashion-mnist is not installed")
     return FASHION_MNIST
+
+
+@pytest.fixture
+def checkout(tmp_path_factory):
+    """A git repository with a copy of the package."""
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "nbgpu", folder / "nbgpu")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    author = ("-c", "user.name=nbgpu", "-c", "user.email=nbgpu@example.invalid")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,14 @@
-"""The code in the manual and the tutorials runs as written, offline."""
+"""The code in the manual runs as written, offline."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
+
+import nbgpu
+from nbgpu._explain import data_rules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,14 +32,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_first_tutorial_loses_its_wait_and_keeps_its_accuracy(tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks/01-digits-in-a-folder.ipynb", 4)
-    checks = """
-before, after = nbgpu.runs
-assert "preload(dls)" in before.findings[0].fix
-assert after.data_wait < before.data_wait
-assert accuracy_before > 0.75 and abs(accuracy_after - accuracy_before) < 0.02
-"""
-    notebook.cells.append(nbformat.v4.new_code_cell(checks))
-    client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}})
-    client.execute(env=os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")})
+def test_every_cause_has_an_entry_to_link_to():
+    rules = "".join(path.read_text() for path in ROOT.glob("nbgpu/_explain/*.py"))
+    causes = {*re.findall(r'Finding\(\s*"(\w+)"', rules), *data_rules._ACCOUNTS}
+    entries = re.findall(r"^### (\w+)$", (ROOT / "docs/verdicts.md").read_text(), re.MULTILINE)
+    assert causes == set(entries)
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in nbgpu.__all__ if f"`{name}" not in reference] == []

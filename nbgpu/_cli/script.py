@@ -8,7 +8,7 @@ from types import FrameType, ModuleType
 
 from nbgpu._cli.job import Job
 from nbgpu._errors import NbgpuError
-from nbgpu._run.watch import Watch
+from nbgpu._run.watching import Watch
 
 
 class _Terminated(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""The demo's training script, as a user would write it. It runs from a copy beside the data."""
+"""The demo's training script, as a user would write it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,12 +12,13 @@ from torchvision.transforms.functional import to_tensor
 import nbgpu
 from nbgpu._machine.devices import resolve_device
 
+DATA: Path  # set by the demo
 SAMPLES = 80_000  # to train on, over all epochs
 
 
 class Digits(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, split: str) -> None:
-        self.paths = sorted(Path(__file__).parent.glob(f"{split}/*/*.png"))
+        self.paths = sorted(DATA.glob(f"{split}/*/*.png"))
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -1,9 +1,7 @@
 """The datasets that `load` knows by name."""
 
-import socket
 import tempfile
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,8 @@ import numpy as np
 
 from nbgpu._datasets import disk_cache
 from nbgpu._datasets.contents import Contents, Request, Split
+from nbgpu._datasets.downloads import downloading
 from nbgpu._errors import NbgpuError
-from nbgpu._machine import platform
-
-STALL_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -77,29 +73,13 @@ def _digits() -> Contents:
 
 
 def _download(name: str) -> Contents:
-    if platform.offline():
-        raise NbgpuError(
-            f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
-            f"Unset it, or pass the path of a copy. {_without_network()}"
-        )
     from torchvision import datasets
 
     downloader = getattr(datasets, DATASETS[name].downloader or "")
-    patience = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(patience or STALL_SECONDS)  # torchvision would wait for ever
-    try:
-        # A fresh folder: torchvision takes a half-unpacked file of an earlier try for a whole one.
-        with tempfile.TemporaryDirectory(prefix="nbgpu-") as folder:
-            train = downloader(folder, train=True, download=True)
-            splits = {"train": _split(train), "valid": _split(downloader(folder, train=False))}
-    except (OSError, RuntimeError, HTTPException) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise NbgpuError(
-            f"{name} could not be downloaded ({reason}). Check the connection and try again. "
-            + _without_network()
-        ) from error
-    finally:
-        socket.setdefaulttimeout(patience)
+    # A fresh folder: torchvision takes a half-unpacked file of an earlier try for a whole one.
+    with downloading(name), tempfile.TemporaryDirectory(prefix="nbgpu-") as folder:
+        train = downloader(folder, train=True, download=True)
+        splits = {"train": _split(train), "valid": _split(downloader(folder, train=False))}
     return Contents(splits, list("0123456789" if name == "mnist" else train.classes))
 
 
@@ -107,10 +87,3 @@ def _split(dataset: Any) -> Split:
     images = np.asarray(dataset.data)
     images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
     return Split(np.ascontiguousarray(images), np.asarray(dataset.targets, np.int64))
-
-
-def _without_network() -> str:
-    return (
-        "On Kaggle, turn on Internet in the notebook's settings, or attach the dataset with "
-        "Add Input and load its folder in /kaggle/input. nbgpu.load('digits') needs no network."
-    )

@@ -9,7 +9,7 @@ from fastai.learner import Learner
 from nbgpu._record.ledger import TRAINING, VALIDATION
 from nbgpu._record.patches import Patches
 from nbgpu._run import Run
-from nbgpu._run.watch import Watch, declare
+from nbgpu._run.watching import Watch, declare
 from nbgpu._show.hosts import choose_way
 
 

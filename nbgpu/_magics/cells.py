@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from nbgpu._run.watch import Watch
+from nbgpu._run.watching import Watch
 
 
 def run_cell(shell: Any, cell: str, watch: Watch) -> Any:

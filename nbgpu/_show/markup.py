@@ -75,5 +75,17 @@ def _row(row: Row, wrap: str) -> str:
     code = f'<pre style="{_CODE}">{escape(row.code)}</pre>' if row.code else ""
     return (
         f'<div style="margin-top:3px"><b style="float:left">{escape(row.label)}</b>'
-        f'<div style="margin-left:70px;{wrap}">{escape(row.words)}{code}</div></div>'
+        f'<div style="margin-left:70px;{wrap}">{_link(row.link)}{escape(row.words)}{code}</div>'
+        "</div>"
+    )
+
+
+def _link(target: str | None) -> str:
+    """The entry's name. A path in a checkout would lead nowhere from a notebook, so it is a tip."""
+    if target is None:
+        return ""
+    attribute = "href" if target.startswith("https://") else "title"
+    return (
+        f'<a {attribute}="{escape(target)}" style="float:right;margin-left:12px;color:{GREY}">'
+        f"{escape(target.rpartition('#')[2])}</a>"
     )

@@ -15,6 +15,8 @@ def report_text(report: Report) -> str:
             row.words, 100, initial_indent=row.label.ljust(len(_INDENT)), subsequent_indent=_INDENT
         )
         lines += [f"{_INDENT}    {line}" for line in (row.code or "").splitlines()]
+    if link := next((row.link for row in report.rows if row.link), None):
+        lines.append("See".ljust(len(_INDENT)) + link)
     return "\n".join(map(printable, lines))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nbgpu._address import page
 from nbgpu._explain import Finding
 from nbgpu._record.recording import Recording
 from nbgpu._units import format_bytes, format_count, format_seconds, plural
@@ -22,6 +23,7 @@ class Row:
     label: str
     words: str
     code: str | None = None
+    link: str | None = None  # to the manual
 
 
 @dataclass
@@ -86,7 +88,8 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[Row]:
     advised = set()
     for finding in findings:
         label = "Also" if rows else _label(finding)
-        rows.append(Row(label, f"{finding.message} {finding.evidence}".strip(), finding.source))
+        words = f"{finding.message} {finding.evidence}".strip()
+        rows.append(Row(label, words, finding.source, page(f"docs/verdicts.md#{finding.cause}")))
         if finding.advice and finding.advice not in advised:  # several causes can share a fix
             advised.add(finding.advice)
             gain = f"About {format_count(finding.speedup)}× faster. " if finding.speedup else ""

@@ -2,14 +2,10 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
 
 
 def call(*command, **options):
@@ -18,27 +14,20 @@ def call(*command, **options):
     return result.stdout
 
 
-def from_wheel(folder):
-    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT)
-    return next(folder.glob("*.whl"))
+def from_wheel(checkout):
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout)
+    return next(checkout.glob("dist/*.whl"))
 
 
-def from_git(folder):
-    shutil.copytree(ROOT / "nbgpu", folder / "nbgpu")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
-    author = ("-c", "user.name=nbgpu", "-c", "user.email=nbgpu@example.invalid")
-    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
-        call("git", *command, cwd=folder)
-    return f"git+{folder.as_uri()}"
+def from_git(checkout):
+    return f"git+{checkout.as_uri()}"
 
 
 @pytest.mark.parametrize("package", [from_wheel, from_git])
-def test_the_installed_demo_trains_before_and_after(tmp_path, package):
-    source, site = tmp_path / "source", tmp_path / "site-packages"
-    source.mkdir()
+def test_the_installed_demo_trains_before_and_after(tmp_path, checkout, package):
+    site = tmp_path / "site-packages"
     install = ("install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site)
-    call(sys.executable, "-m", "pip", *install, package(source))
+    call(sys.executable, "-m", "pip", *install, package(checkout))
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in call(sys.executable, "-c", "import nbgpu; print(nbgpu)", **options)
 

@@ -13,7 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
-from nbgpu._datasets import named
+from nbgpu._datasets import downloads, samples
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 from tests.datasets.test_arrays import idx
 
@@ -98,7 +98,7 @@ def test_a_failed_download_says_what_to_do_and_can_be_tried_again(site, monkeypa
 
 
 def test_a_silent_server_is_given_up_on(site, monkeypatch):
-    monkeypatch.setattr(named, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/"
         monkeypatch.setattr(datasets.MNIST, "mirrors", [url])
@@ -124,3 +124,26 @@ def test_a_folder_with_a_datasets_name(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"digits/a/1.png": 1}))
     assert len(load_warned("digits", "'./digits'").train) == 1797
     assert len(load("./digits").train) == 1
+
+
+def test_the_tutorials_photos_are_downloaded_once(site, real_data, monkeypatch, capsys):
+    with tarfile.open(site / "flower_photos.tgz", "w:gz") as archive:
+        archive.add(real_data / "flowers/val", "flower_photos")
+    monkeypatch.setattr(samples, "FLOWERS", datasets.MNIST.mirrors[0] + "flower_photos.tgz")
+    folder = samples.photos()
+    (site / "flower_photos.tgz").unlink()
+    assert samples.photos() == folder
+    assert len(list(folder.glob("*/*.jpg"))) == 40
+    assert "Using 40 files of Flickr photos" in capsys.readouterr().out
+
+
+def test_the_tutorials_recordings_are_checked_and_have_a_stand_in(
+    site, real_data, monkeypatch, capsys
+):
+    monkeypatch.setattr(samples, "RECORDINGS", datasets.MNIST.mirrors[0])
+    write(site, {path.name: b"a login page" for path in real_data.glob("long-audio/*.ogg")})
+    assert samples.recordings().name == "chirps"
+    assert "cannot be downloaded" in capsys.readouterr().out
+    write(site, {path.name: path.read_bytes() for path in real_data.glob("long-audio/*.ogg")})
+    assert samples.recordings().name == "recordings"
+    assert "Using 3 files of librosa's examples" in capsys.readouterr().out

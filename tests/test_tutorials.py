@@ -1,0 +1,94 @@
+"""Each tutorial runs offline from top to bottom, and its outputs bear out its prose."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from nbgpu._address import ADDRESS
+from tests.kernel import running_kernel
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+REFRESH = runpy.run_path(str(ROOT / "notebooks/refresh.py"))
+CLAIMS = {
+    "01": """
+before, after = nbgpu.runs
+assert "preload(dls)" in before.findings[0].fix and after.data_wait < before.data_wait
+assert accuracy_before > 0.75 and abs(accuracy_after - accuracy_before) < 0.02""",
+    "02": """
+workers, preloaded, _ = nbgpu.runs
+assert any("preload(loader)" in (finding.fix or "") for finding in workers.findings)
+assert preloaded.data_wait < workers.data_wait
+assert found.batch_size * found.accumulation_steps >= 16_000""",
+    "03": """
+assert "librosa" in nbgpu.runs[0].findings[0].source
+assert torch.equal(cached.dataset[7][0], preloaded.dataset[7][0].cpu())""",
+    "04": """
+plain, _, prefetched = nbgpu.runs
+assert prefetched.data_wait < plain.data_wait and len(set(names)) == len(paths)""",
+    "05": """
+assert "whole audio file" in nbgpu.runs[0].findings[0].message
+echo = nbgpu.runs[-1].summary()
+assert abs(echo["samples_per_second"] / echo["fresh_samples_per_second"] - 4) < 0.01""",
+    "06": """
+assert versions(kept_by_hand) == 1 and versions(loader.dataset) > 10
+assert images.dtype == torch.uint8""",
+    "07": """
+assert nbgpu.runs[0].findings[0].cause == "straggler"
+assert len({run.samples for run in nbgpu.runs}) == 1""",
+}
+
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@each_notebook
+def test_it_runs_and_its_claims_hold(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.name[:2]]))
+    client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}})
+    client.execute(env=os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")})
+    assert "(offline)" in str(notebook.cells[3].outputs)
+
+
+@each_notebook
+def test_it_is_saved_stamped_and_with_small_outputs(path):
+    saved, stamped = nbformat.read(path, 4), nbformat.read(path, 4)
+    REFRESH["stamp"](stamped, path.name, ADDRESS)
+    assert stamped == saved, "run `make tutorials`"
+    assert "Cores" in saved.cells[1].outputs[0].text
+    assert "Waiting for data" in path.read_text()
+    assert "widgets" not in saved.metadata  # GitHub would refuse the whole notebook
+    assert path.stat().st_size < 150_000
+
+
+def test_badges_come_and_go_with_the_address():
+    notebook, name = nbformat.read(NOTEBOOKS[0], 4), NOTEBOOKS[0].name
+    for _ in range(2):
+        REFRESH["stamp"](notebook, name, "https://github.com/owner/repo")
+    assert notebook.cells[0].source.count("[![Open in") == 3
+    assert f"/github/owner/repo/blob/main/notebooks/{name})" in notebook.cells[0].source
+    REFRESH["stamp"](notebook, name, None)
+    assert "Open in" not in notebook.cells[0].source
+
+
+@pytest.mark.parametrize("source", ["checkout", "wheel", "address", "nothing"])
+def test_the_install_cell_finds_the_project(source, tmp_path, checkout):
+    """pip really runs, into a folder of its own; the kernel only starts out blind to nbgpu."""
+    site, folder = tmp_path / "site", checkout / "notebooks" if source == "checkout" else tmp_path
+    folder.mkdir(exist_ok=True)
+    if source == "wheel":
+        build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
+        subprocess.run([*build, checkout], check=True, capture_output=True)
+    cell = REFRESH["INSTALL"].format(address=repr(checkout.as_uri() * (source == "address")))
+    cell = cell.replace('["nbgpu",', '["not_installed",').partition("%load_ext")[0]
+    pip = {"TARGET": str(site), "NO_DEPS": "1", "NO_INDEX": "1", "NO_BUILD_ISOLATION": "0"}
+    with running_kernel(folder, **{f"PIP_{name}": value for name, value in pip.items()}) as kernel:
+        result = kernel.run(cell, fails=source == "nothing")
+    assert (site / "nbgpu/__init__.py").exists() == (source != "nothing"), result.text
+    assert ("make wheel" in result.traceback) == (source == "nothing")
