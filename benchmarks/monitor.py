@@ -22,27 +22,31 @@ from nbgpu._record.recorder import TICK, Recorder
 from nbgpu._show.displays import bundle
 
 LIVE = """
-import statistics, time, torch, nbgpu
+import itertools, statistics, time, torch, nbgpu
+from torch.utils.data import DataLoader
 a = torch.rand(96, 96)
 
-def block(steps, products):
-    loader = torch.utils.data.DataLoader([(a, a)] * steps, batch_size=None)
-    began = time.perf_counter()
-    for x, y in loader:
+def stretches(count, products):
+    # The seconds of each 200 steps, which hold a redraw or two.
+    marks = []
+    for step, (x, y) in enumerate(DataLoader([(a, a)] * (200 * count + 1), batch_size=None)):
+        if step % 200 == 0:
+            marks.append(time.perf_counter())
         for _ in range(products):
             x @ y
-    return time.perf_counter() - began
+    return [end - start for start, end in itertools.pairwise(marks)]
 
-def added(way, pairs=10, steps=400):
+def added(way, rounds=8):
     torch.set_num_threads(1)
-    products = round(100 * 0.005 * 200 / block(200, 100))
-    ratios = []
-    for _ in range(pairs):
-        bare = block(steps // 2, products)
+    products = round(100 * 0.005 * 200 / min(stretches(3, 100)))
+    bare, watched = [], []
+    for _ in range(rounds):
+        bare += stretches(3, products)
         with nbgpu.watch(show=way):
-            watched = block(steps, products)
-        ratios.append(watched / (bare + block(steps // 2, products)))
-    return 100 * (statistics.median(ratios) - 1)
+            watched += stretches(3, products)
+    # Other load on the machine only ever adds time, and more of it than is measured here.
+    bare, watched = (statistics.mean(sorted(each)[:rounds]) for each in (bare, watched))
+    return 100 * (watched / bare - 1)
 """
 
 
@@ -76,7 +80,7 @@ def _event_cost(steps=20_000):
 
 
 def live(targets):
-    """In a real kernel: each watched block lies between two halves of an unwatched one."""
+    """In a real kernel: watched and unwatched runs take turns, and the quickest thirds are compared."""
     from tests.kernel import running_kernel
 
     with tempfile.TemporaryDirectory() as folder, running_kernel(Path(folder)) as kernel:

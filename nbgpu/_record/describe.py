@@ -98,6 +98,8 @@ def _fixes(loader: Any) -> list[str]:
 
 
 def _rows(batch: Any) -> int:
+    if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor:  # the usual
+        batch = batch[0] if batch[0].ndim else batch
     if shape := getattr(batch, "shape", None):
         return int(shape[0])
     if isinstance(batch, Mapping | tuple | list) and len(batch):

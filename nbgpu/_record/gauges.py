@@ -1,4 +1,4 @@
-"""Reads the machine's levels, a few times a second."""
+"""Reads the machine's levels, about twice a second."""
 
 from dataclasses import replace
 

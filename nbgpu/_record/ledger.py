@@ -85,7 +85,7 @@ class Ledger:
         tally = current.tally if current in self._open else self._filed_for(current)[0]
         tally.wait += seconds
 
-    def add_batch(self, current: Pass, samples: int, grad_enabled: bool) -> None:
+    def add_batch(self, current: Pass, samples: int, may_train: bool) -> None:
         self.batches += 1
         self.samples += samples
         current.short_batch = samples * current.batches < current.samples
@@ -93,13 +93,14 @@ class Ledger:
         current.samples += samples
         current.tally.batches += 1
         current.tally.samples += samples
-        if grad_enabled:
+        if may_train:
             self._since_backward.add(current)
 
     def add_step(self, current: Pass, seconds: float, now: float) -> None:
         current.end = now
         current.tally.step += seconds
-        if seconds > 0 and not current.short_batch:
+        is_sampled = current.batches < 50 or not current.batches % 7
+        if is_sampled and seconds > 0 and not current.short_batch:
             current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
 
     def add_backward(self) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,7 +23,6 @@ from nbgpu._record.gauges import Gauges
 from nbgpu._record.hooks import LoaderHooks
 from nbgpu._record.ledger import Ledger, Pass
 from nbgpu._record.lines.profile import LineProfile
-from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.randomness import generator_states
@@ -30,7 +30,7 @@ from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.timeline import Timeline
 
-TICK = 0.25  # between readings of the machine
+TICK = 0.5  # between readings of the machine; half of that in a run's first second
 _STUDIED_BATCHES = 4  # of each loader, for its sizes and randomness
 _NO_BATCH = object()
 
@@ -42,7 +42,7 @@ class TrialOver(BaseException):
 class Recorder:
     """Times fetches on the training thread, while a second thread reads the machine.
 
-    `on_tick` is called a few times a second: by the training thread between batches where it
+    `on_tick` is called about twice a second: by the training thread between batches where it
     can, because some hosts drop output from other threads, and otherwise by the second thread.
     `on_fork` is called in a forked process, other than a loader's worker, that starts a pass.
     """
@@ -76,7 +76,7 @@ class Recorder:
         self._step_began: float | None = None
         self._busy = self._tick_due = self._warned = False
         self._backward_calls = 0
-        self._studied: dict[int, int] = {}
+        self._to_study: dict[int, int] = defaultdict(lambda: _STUDIED_BATCHES)
         self._states: int | None = None
         self._fingerprint: int | None = None
         self._cleanup = ExitStack()
@@ -111,6 +111,7 @@ class Recorder:
             self._watcher.join()
             try:
                 self._end_step(now)
+                self._note_backward()
                 self._look_at_torch()
                 self._lines.poll()
                 self._read_machine(now)
@@ -203,37 +204,44 @@ class Recorder:
             self._busy = False
 
     def _before(self, current: Pass) -> Any:
-        if self._limit is not None and self._now() >= self._limit:
+        # This and `_after` run on CPU caches that the step has left cold, so each call counts.
+        now = self._clock() - self._began
+        if self._limit is not None and now >= self._limit:
             raise TrialOver(self)
         try:
-            self._end_step(self._now())
-            self._ledger.enter(current)
-            self._current = current
-            if self._studied.get(current.loader, 0) < _STUDIED_BATCHES:
-                self._look_at_torch()
-                self._states = generator_states()
-            if self._tick_due:
+            self._end_step(now)
+            if current is not self._current or current.trained_on < 2:
+                self._note_backward()
+                self._ledger.enter(current)
+                self._current = current
+            if self._to_study[current.loader] or self._tick_due:
                 self._look_at_torch()
                 self._tick_if_due()
-            mark = self._device.mark()
-            self._fetch_began = self._now()
+                self._states = generator_states() if self._to_study[current.loader] else None
+                now = self._now()
+            mark = self._device.mark() if self._device.uuids else None
+            self._fetch_began = now
             return mark
         except Exception as error:
             self.warn(error)
             return None
 
     def _after(self, current: Pass, mark: Any, batch: Any) -> None:
-        now, began, self._fetch_began = self._now(), self._fetch_began, None
+        now, began, self._fetch_began = self._clock() - self._began, self._fetch_began, None
         if began is None:
             return
         try:
             self._ledger.add_fetch(current, now - began, now)
-            self._meter.add(current, now - began, mark, mark and self._device.mark())
+            if mark is None:
+                self._ledger.add_wait(current, now - began)
+            else:
+                self._meter.add(current, now - began, mark, self._device.mark())
             if batch is not _NO_BATCH:
                 samples = count_samples(self._ledger.notes[current.loader], current.samples, batch)
-                if self._studied.get(current.loader, 0) < _STUDIED_BATCHES:
+                if self._to_study[current.loader]:
                     self._study(current, batch, samples)
-                self._ledger.add_batch(current, samples, torch.is_grad_enabled())
+                may_train = current.trained_on < 2 and torch.is_grad_enabled()
+                self._ledger.add_batch(current, samples, may_train)
                 self._step_began = now
         except Exception as error:
             self.warn(error)
@@ -242,13 +250,15 @@ class Recorder:
         if self._current and self._step_began is not None:
             self._ledger.add_step(self._current, now - self._step_began, now)
             self._step_began = None
+
+    def _note_backward(self) -> None:
         if (calls := self._count_backward()) != self._backward_calls:
             self._backward_calls = calls
             self._ledger.add_backward()
 
     def _study(self, current: Pass, batch: Any, samples: int) -> None:
         note = self._ledger.notes[current.loader]
-        self._studied[current.loader] = self._studied.get(current.loader, 0) + 1
+        self._to_study[current.loader] -= 1
         note.sample_bytes = (
             max(note.sample_bytes or 0, batch_bytes(batch) / max(1, samples)) or None
         )
@@ -280,11 +290,11 @@ class Recorder:
     # The second thread.
 
     def _watch(self) -> None:
-        ticked = time.monotonic()
-        while not self._stopping.wait(POLL_PERIOD):
+        began = ticked = time.monotonic()
+        while not self._stopping.wait(self._lines.poll_period):
             try:
                 self._lines.poll()
-                if time.monotonic() - ticked >= TICK:
+                if time.monotonic() - ticked >= (TICK if ticked - began > 1 else TICK / 2):
                     ticked = time.monotonic()
                     self._read_machine(self._now())
                     if self._tick_due:  # the training thread has not come by

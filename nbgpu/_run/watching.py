@@ -21,7 +21,7 @@ from nbgpu._show.hosts import choose_way
 Batch = TypeVar("Batch")
 
 MAX_RUNS = 50
-DRAWING_SHARE = 0.008  # of the run's time, at most
+DRAWING_SHARE = 0.004  # of the run's time, at most
 
 runs: list[Run] = []
 """The latest finished runs, oldest first."""

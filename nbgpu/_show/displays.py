@@ -34,7 +34,7 @@ class Display(ABC):
 
     def pause(self, elapsed: float) -> float:
         """Seconds to the next update. Late in a long run, little changes between two."""
-        return min(5.0, max(0.45, elapsed / 200))
+        return 0.45 if elapsed < 1 else min(5.0, max(0.9, elapsed / 200))
 
 
 class Text(Display):
@@ -85,7 +85,8 @@ class Widget(Picture):
         super().__init__()
         self._update_figure = figure.update_figure
         self._words = ipywidgets.HTML()
-        self._figure = figure.make_figure(describe_chart(_blank()), widget=True)
+        self._chart = describe_chart(_blank())
+        self._figure = figure.make_figure(self._chart, widget=True)
         self._figure._config = {"displayModeBar": False, "responsive": True}
         # plotly brings a widget's first state up to date only when it is displayed alone.
         getattr(self._figure, "_repr_mimebundle_", dict)()
@@ -94,7 +95,9 @@ class Widget(Picture):
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
         self._words.value = markup.report_html(describe_run(recording, findings), None, live=True)
-        self._update_figure(self._figure, describe_chart(recording))
+        chart = describe_chart(recording)
+        self._update_figure(self._figure, chart, self._chart)
+        self._chart = chart
         if not self._shown:
             self._show(self._box, raw=False)
 

@@ -19,14 +19,17 @@ def make_figure(chart: Chart, *, widget: bool = False) -> Any:
     return figure
 
 
-def update_figure(figure: Any, chart: Chart) -> None:
+def update_figure(figure: Any, chart: Chart, previous: Chart | None = None) -> None:
     """In one message, and without plotly's validation of every number."""
     traces = _traces(chart)
     if len(traces) != len(figure.data):
         figure.data = ()
         figure.add_traces(traces)
     changes = {key: [trace[key] for trace in traces] for key in ("x", "y", "name")}
-    figure.plotly_update(changes, _moving_layout(chart), list(range(len(traces))))
+    layout = _moving_layout(chart)
+    before = _moving_layout(previous) if previous else {}
+    moved = {key: value for key, value in layout.items() if value != before.get(key)}
+    figure.plotly_update(changes, moved, list(range(len(traces))))
 
 
 def _traces(chart: Chart) -> list[dict[str, Any]]:

@@ -43,7 +43,7 @@ class CpuTimer:
         self._library = ctypes.CDLL("librt.so.1", use_errno=True)
         self._listener = listener
         self._timer = ctypes.c_void_p()
-        self._running = threading.Lock()
+        self._stopped = threading.Lock()
         event = _Event(None, signal.SIGURG, _SIGEV_THREAD_ID, threading.get_native_id())
         arguments = time.CLOCK_THREAD_CPUTIME_ID, ctypes.byref(event), ctypes.byref(self._timer)
         if self._library.timer_create(*arguments):
@@ -51,12 +51,16 @@ class CpuTimer:
         _listeners.append(listener)
         signal.signal(signal.SIGURG, _on_signal)
         signal.siginterrupt(signal.SIGURG, False)
+        self.set_period(seconds)
+
+    def set_period(self, seconds: float) -> None:
         period = (ctypes.c_long * 4)(0, int(seconds * 1e9), 0, int(seconds * 1e9))
-        self._library.timer_settime(self._timer, 0, period, None)
+        if not self._stopped.locked():
+            self._library.timer_settime(self._timer, 0, period, None)
 
     def stop(self) -> None:
         """Safe to call twice and from any thread; the main thread also removes the handler."""
-        if self._running.acquire(blocking=False):
+        if self._stopped.acquire(blocking=False):
             self._library.timer_delete(self._timer)
             _listeners.remove(self._listener)
         if threading.current_thread() is threading.main_thread():

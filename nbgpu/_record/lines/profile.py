@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nbgpu._record.lines.sampler import LineSampler
+from nbgpu._record.lines.sampler import POLL_PERIOD, LineSampler
 from nbgpu._record.lines.stacks import Place
 from nbgpu._record.lines.stages import ITEM
 from nbgpu._record.lines.workers import Inbox
@@ -41,6 +41,10 @@ class LineProfile:
         """`index`, wrapped to start sampling in the worker that receives it."""
         loader = self._loader()
         return self._inbox.task(index, loader) if self._inbox and loader is not None else index
+
+    @property
+    def poll_period(self) -> float:
+        return self._sampler.poll_period if self._sampler else POLL_PERIOD
 
     def poll(self) -> None:
         if self._sampler:

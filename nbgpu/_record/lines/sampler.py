@@ -13,19 +13,26 @@ from nbgpu._record.lines.cpu_timer import CpuTimer
 from nbgpu._record.lines.stacks import Place, Stack, capture, locate
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED
 
-CPU_PERIOD = 0.011  # not a round number, so that it does not keep step with a loop
+# Not round numbers, so that they do not keep step with a loop.
+CPU_PERIOD = 0.011
 POLL_PERIOD = 0.037
+# Only a short run needs dense samples. After this many seconds they come so many times rarer.
+DENSE_SECONDS, THINNING = 1.0, 3.7
 MAX_PLACES = 2000
+_LEAST_BLOCKED = 0.005
 
 # (loader index, place) -> [seconds on the CPU, seconds blocked]
 Times = dict[tuple[int | None, Place], list[float]]
 
 
 class LineSampler:
-    """Made on the thread that it samples. Another thread calls `poll` every `POLL_PERIOD`."""
+    """Made on the thread that it samples. Another thread calls `poll` every `poll_period`."""
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}
+        self.poll_period = POLL_PERIOD
+        self._thin_at: float | None = time.monotonic() + DENSE_SECONDS
+        self._places: dict[tuple[tuple[int, int], ...], tuple[Place, Stack]] = {}
         self._loader = loader
         self._thread = threading.get_ident()
         self._clock = time.pthread_getcpuclockid(self._thread)
@@ -37,20 +44,26 @@ class LineSampler:
             with suppress(OSError):
                 path = f"/proc/self/task/{threading.get_native_id()}/{name}"
                 self._files[name] = os.open(path, os.O_RDONLY)
+        self._queued = 0.0
         self._blocked = self._total_blocked()
 
     def poll(self) -> None:
-        blocked = self._total_blocked()
-        if blocked - self._blocked > 0.005 and (stack := self._stack_if_blocked()):
-            self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
-            self._blocked = blocked
+        # Reading a file makes the threads trade the GIL, so the clocks alone are asked first.
+        if self._off_core() - self._queued - self._blocked > _LEAST_BLOCKED:
+            blocked = self._total_blocked()
+            if blocked - self._blocked > _LEAST_BLOCKED and (stack := self._stack_if_blocked()):
+                self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
+                self._blocked = blocked
         self.digest()
+        if self._thin_at and time.monotonic() > self._thin_at:
+            self._thin_at, self.poll_period = None, POLL_PERIOD * THINNING
+            self._timer.set_period(CPU_PERIOD * THINNING)
 
     def digest(self) -> None:
         """Turn raw stacks into places, which is too slow for a signal handler."""
         while self._raw:
             loader, stack, cpu, blocked = self._raw.popleft()
-            place = locate(stack)
+            place = self._locate(stack)
             if place.stage == DEBUGGER:
                 self._timer.stop()  # or the user would step into the handler
             elif place.stage != IGNORED:
@@ -61,6 +74,15 @@ class LineSampler:
         while self._files:
             os.close(self._files.popitem()[1])
 
+    def _locate(self, stack: Stack) -> Place:
+        # Hashing code is slow, so ids stand for it; the entry's stack keeps them taken.
+        key = tuple([(id(code), offset) for code, offset, _ in stack])
+        if key not in self._places:
+            if len(self._places) >= MAX_PLACES:
+                self._places.clear()
+            self._places[key] = locate(stack), stack
+        return self._places[key][0]
+
     def _on_cpu(self, frame: FrameType) -> None:
         # Weighed by the clock: the handler runs once after a long C call, however many ticks.
         cpu = time.thread_time()
@@ -70,7 +92,11 @@ class LineSampler:
     def _total_blocked(self) -> float:
         """Time neither on a core nor queueing for one, from an arbitrary origin."""
         queued = self._read("schedstat").split()[1:2] or [b"0"]
-        return time.monotonic() - time.clock_gettime(self._clock) - int(queued[0]) / 1e9
+        self._queued = int(queued[0]) / 1e9
+        return self._off_core() - self._queued
+
+    def _off_core(self) -> float:
+        return time.monotonic() - time.clock_gettime(self._clock)
 
     def _stack_if_blocked(self) -> Stack | None:
         cpu = time.clock_gettime(self._clock)

@@ -16,7 +16,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from nbgpu._record.lines.sampler import POLL_PERIOD, LineSampler, Times, add_time
+from nbgpu._record.lines.sampler import LineSampler, Times, add_time
 from nbgpu._record.lines.stacks import Place
 from nbgpu._record.randomness import generator_states
 
@@ -100,7 +100,7 @@ class _Reporter:
         reported = time.monotonic()
         with suppress(Exception):  # above all, the watch has ended
             while True:
-                time.sleep(POLL_PERIOD)
+                time.sleep(self._sampler.poll_period)
                 with self._lock:
                     self._sampler.poll()
                     if time.monotonic() - reported > _REPORT_PERIOD:
