@@ -3,7 +3,7 @@
     NBGPU_TEST_DATA=folder python -m benchmarks.verdicts [names of loops]
 
 Each loop in loops.toml runs in a fresh process. Where the verdict predicts a gain, its code is
-run as written and the loop is timed again.
+run as written and the loop is timed again, three times, since it is then short.
 """
 
 import linecache
@@ -97,7 +97,7 @@ def judge(case):
         if not top.speedup:
             return before, top, None
         run("fix", top.fix)
-        return before, top, before.seconds / watch_loop().seconds
+        return before, top, before.seconds / statistics.median(watch_loop().seconds for _ in range(3))
 
 
 def _some_pngs(root):

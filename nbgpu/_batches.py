@@ -94,7 +94,8 @@ def same(a: Any, b: Any) -> bool:
 
 
 def _same_leaf(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
+    # A row of a mapped file keeps the class `memmap` even once it is copied out.
+    if type(a) is not type(b) and {type(a), type(b)} != {np.ndarray, np.memmap}:
         return False
     if isinstance(a, torch.Tensor):
         a, b = (t.as_subclass(torch.Tensor).cpu().to_dense() for t in (a, b))

@@ -71,7 +71,7 @@ class Feed:
             or tally.wait < thresholds.LONG_FETCH * tally.batches
         ):
             return 0.0
-        warm = max(quick / 2, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP)
+        warm = max(quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP)
         other = self.contention + seconds_in(self.sites, *OVERHEAD_STAGES)
         lost = tally.step - other - warm * tally.batches
         return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))

@@ -132,11 +132,12 @@ def memory_pressure(costs: Costs) -> Iterator[Finding]:
 
 def _leak(points: list[Point]) -> str | None:
     running = [point for point in points if point.batches]
-    if len(running) < 6 or running[-1].time - running[0].time < thresholds.GROWTH_SECONDS:
+    if len(running) < 4 or running[-1].time - running[0].time < thresholds.GROWTH_SECONDS:
         return None
     for level, name in (("allocated", "GPU memory"), ("process", "RAM use")):
         if levels := _levels(running, level):
-            marks = [levels[fifth * (len(levels) - 1) // 5] for fifth in range(6)]
+            parts = max(1, min(5, len(levels) - 1))
+            marks = [levels[part * (len(levels) - 1) // parts] for part in range(parts + 1)]
             growth = marks[-1] - marks[0]
             steady = all(after - before > growth / 25 for before, after in pairwise(marks))
             if steady and growth > thresholds.STEADY_GROWTH:

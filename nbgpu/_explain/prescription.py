@@ -1,6 +1,7 @@
 """The fix for a run's slow loaders: which one, as what code, and for what gain."""
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from nbgpu._explain import classics, edits, thresholds
@@ -13,6 +14,10 @@ from nbgpu._record.recording import Excerpt, Recording, Site
 from nbgpu._units import format_bytes
 
 _AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
+# Calls whose result is stored, or which `preload` makes for a whole batch at once.
+_ABSORBED = re.compile(
+    r"\b([Rr]esize|convert|(Random|Center)Crop|Random\w+Flip|RandomErasing|ToTensor|Normalize)\b"
+)
 _WHAT_IT_DOES: dict[Fix | None, str] = {
     "preload": "Reads the data once and keeps it in {memory}",
     "cache": "The data does not fit in {memory}, so this keeps what fits in RAM as training goes",
@@ -120,14 +125,18 @@ def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
     if fix not in ("preload", "cache"):
         return None
     sites = feed.fetch_sites
-    kept = _stays(feed)
+    # What stays will no longer share its cores with workers, and gains as the steps do.
+    kept = _stays(feed) * (1 - feed.contention / max(feed.tally.step, 1e-9))
     if feed.main.own_collate and feed.causes["batch_assembly"] > feed.seconds / 2:
         return None
     if _is_random(feed):
         # Reading files goes. Whether other work lies before the first draw, and goes too, is
-        # not seen from outside, so there is an estimate only where reading is nearly all.
+        # not seen from outside, so there is an estimate only where known steps are nearly all.
         unknown = [site for site in sites if not (_reads_file(site) or site.after_draw)]
         other = seconds_in(unknown, stages.ITEM)
+        foreign = [site for site in unknown if site.call and not _ABSORBED.search(site.call)]
+        if seconds_in(foreign, stages.ITEM) < (1 - thresholds.MOSTLY) * other:
+            other = seconds_in(foreign, stages.ITEM)
         if other > (1 - thresholds.MOSTLY) * seconds_in(sites, stages.ITEM):
             return None
         kept += other

@@ -246,3 +246,18 @@ def test_refusals_name_the_way_out(source, message):
 def test_an_index_out_of_range_never_reaches_the_device():
     with pytest.raises(IndexError, match="index 20 is out of range for 20 items"):
         list(nbgpu.preload(PAIRS).loader(2, sampler=[0, 20]))
+
+
+@pytest.mark.parametrize("take", [np.memmap.copy, np.array, lambda row: row])
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_rows_of_a_mapped_file_are_gathered_like_any_others(tmp_path, take):
+    np.save(tmp_path / "rows.npy", rows := np.random.default_rng(0).random((20, 5)))
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return take(np.load(tmp_path / "rows.npy", mmap_mode="r")[index]), index
+
+    assert np.array_equal(nbgpu.preload(Rows(), device="cpu").tensors[0], rows)
