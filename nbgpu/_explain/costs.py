@@ -104,7 +104,8 @@ class Feed:
             return "transfer"
         if site.stage == stages.ITEM:
             return "batch_assembly" if self._items_are_lookups else "item_compute"
-        return "item_compute" if site.stage == stages.BATCH_TRANSFORM else "batch_assembly"
+        making = (stages.BATCH_TRANSFORM, stages.THREAD_WAIT)
+        return "item_compute" if site.stage in making else "batch_assembly"
 
     @cached_property
     def _items_are_lookups(self) -> bool:

@@ -71,6 +71,9 @@ def _item_compute(feed: Feed) -> Account:
     site = culprit.site if culprit else None
     if site and site.stage == stages.BATCH_TRANSFORM:
         return "The batch transforms are slow.", "", culprit
+    if site and site.stage == stages.THREAD_WAIT:
+        message = "Batches are made ahead, but more slowly than they are used."
+        return message, "To see the line, watch the loader without prefetch or echo.", None
     if not sites:
         return "Making batches is slow.", "Lines cannot be sampled here.", None
     unit = "batch" if feed.main.kind == "iterable" else "item"
@@ -106,6 +109,8 @@ def _batch_assembly(feed: Feed) -> Account:
         stages.COLLATE: "Collating items into batches is slow.",
         stages.HANDOVER: "Handing batches over from the workers is slow.",
     }[stage]
+    if "preload" in feed.main.fixes and not feed.main.workers:
+        message = "Putting preloaded batches together is slow beside such short steps."
     each = feed.causes["batch_assembly"] / max(1, feed.tally.batches)
     return message, f"It costs {format_seconds(each)} a batch.", culprit
 

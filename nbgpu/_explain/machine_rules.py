@@ -44,7 +44,7 @@ def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
     ]
     if (
         idle
-        and recording.world_size == 1
+        and recording.rank is None
         and (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU
     ):
         yield Finding(

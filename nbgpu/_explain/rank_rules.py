@@ -21,7 +21,8 @@ def across_ranks(
     if not costs:
         return []
     slowest, *others = sorted(costs, key=_own_work, reverse=True)
-    findings = [each for each in explain(slowest.recording) if each.cause != "straggler"]
+    # Judged as if alone: what it loses in collectives is the network's doing, not a straggler's.
+    findings = explain(replace(slowest.recording, world_size=1))
     if not findings or not others or slowest.recording.world_size == 1:
         return findings
     excess = _own_work(slowest) - statistics.median(map(_own_work, others))

@@ -139,6 +139,6 @@ def compare(*runs: Run) -> Comparison:
     for number, run in enumerate(runs, start=1):
         unique = run.name and names.count(run.name) == 1
         label = str(run.name) if unique else f"{run.name or 'run'} {number}"
-        predicted = next((finding.speedup for finding in run.findings if finding.fix), None)
-        entries.append(Entry(label, run._read(), predicted))
+        promise = next((finding for finding in run.findings if finding.fix), None)
+        entries.append(Entry(label, run._read(), promise))
     return Comparison(entries)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from html import escape
 
+from nbgpu._explain import Finding
 from nbgpu._record.recording import Recording
 from nbgpu._show import markup, plain, svg
 from nbgpu._show.chart import BLUE, ORANGE
@@ -16,7 +17,7 @@ _BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
 class Entry:
     label: str
     recording: Recording
-    predicted: float | None  # the gain that its verdict promised for the next run
+    promise: Finding | None  # its first finding that has a fix
 
     @property
     def seconds(self) -> float:
@@ -27,8 +28,14 @@ class Entry:
         return self.recording.training.samples / self.seconds if self.seconds > 0 else 0.0
 
     @property
-    def echoed(self) -> bool:
-        return any(loader.echoes > 1 for loader in self.recording.loaders)
+    def fixes(self) -> set[str]:
+        return {fix for loader in self.recording.loaders for fix in loader.fixes}
+
+    def predicted_rate(self, later: "Entry") -> float | None:
+        """What this run's verdict promised, if `later` has followed it."""
+        promise, added = self.promise, later.fixes - self.fixes
+        followed = promise and any(f"nbgpu.{fix}(" in (promise.fix or "") for fix in added)
+        return self.rate * promise.speedup if promise and promise.speedup and followed else None
 
 
 class Comparison:
@@ -55,7 +62,7 @@ class Comparison:
             return "These runs cannot be compared: one of them trained on no batches."
         gain = best.rate / first.rate
         if gain > NOISE:
-            repeats = ", counting echoed samples" if best.echoed else ""
+            repeats = ", counting echoed samples" if "echo" in best.fixes else ""
             return f"{best.label} is {_times(gain)} as fast as {first.label}{repeats}."
         if gain < 1 / NOISE:
             verdict = f"{best.label} is slower than {first.label} ({_times(gain)} its throughput)"
@@ -67,10 +74,11 @@ class Comparison:
 
     def _table(self) -> list[list[str]]:
         heads = ["Run", "Time", "Samples/s", "Data wait", "GPU busy", "Predicted", "Actual"]
-        rows = [heads]
+        rows, baseline = [heads], self._entries[0].rate
         for previous, entry in zip([None, *self._entries], self._entries, strict=False):
             recording, loading = entry.recording, entry.recording.one_off_seconds
             extra = f" + {format_seconds(loading)} loading" if loading > 0.05 else ""
+            rates = (previous.predicted_rate(entry), entry.rate) if previous else (None, None)
             rows.append(
                 [
                     entry.label,
@@ -78,8 +86,7 @@ class Comparison:
                     format_count(entry.rate) if recording.loaders else "–",
                     _percent(recording.data_wait),
                     _percent(recording.gpu_utilization),
-                    _times(previous.predicted if previous else None),
-                    _times(entry.rate / previous.rate if previous and previous.rate else None),
+                    *(_times(rate / baseline if rate and baseline else None) for rate in rates),
                 ]
             )
         return rows

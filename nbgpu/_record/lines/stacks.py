@@ -74,6 +74,8 @@ def locate(stack: Stack) -> Place:
     ]
     if user is None and edge is None:
         telling = telling[:1]
+    if stack and stack[0][2].startswith("nbgpu."):
+        leaf_call = None  # our own variables' names would mean nothing to the user
     call = f"{telling[-1][2]}.{telling[-1][0].co_qualname}" if telling else leaf_call
     libraries = tuple(sorted({stages.library_of(module) for _, _, module in telling}))
     if user is None:

@@ -12,6 +12,7 @@ COLLATE = "collate"
 HANDOVER = "handover"  # receiving a worker's batch
 WORKER_WAIT = "worker_wait"
 WORKER_START = "worker_start"
+THREAD_WAIT = "thread_wait"  # for the thread of `prefetch` or `echo`, which is not sampled
 BATCH_TRANSFORM = "batch_transform"
 BATCH_COPY = "batch_copy"
 LOADER = "loader"  # the loader's own bookkeeping
@@ -19,6 +20,7 @@ FETCH_STAGES = (
     HANDOVER,
     WORKER_START,
     WORKER_WAIT,
+    THREAD_WAIT,
     BATCH_COPY,
     COLLATE,
     BATCH_TRANSFORM,
@@ -63,6 +65,7 @@ _MARKS = {
     "torch.utils.data.dataloader:_shutdown_workers": WORKER_START,
     "torch.utils.data.dataloader:__init__": WORKER_START,
     "torch.multiprocessing.reductions": HANDOVER,
+    "nbgpu._feed.ahead.background:__next__": THREAD_WAIT,
     "fastai.data.load:__iter__": FORK,
     "fastai.data.load:do_batch": COLLATE,
     "fastai.data.load:do_item": ITEM,
