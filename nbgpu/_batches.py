@@ -1,9 +1,12 @@
-"""Walking nested batches."""
+"""Nested batches: walking, moving, copying and comparing them."""
 
+import copy
 import dataclasses
 import pickle
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +22,7 @@ class Node(NamedTuple):
 
 
 Structure = Node | None
+_DICTS = (dict, UserDict)  # opened whatever methods they have
 
 
 def arrays_in(batch: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
@@ -73,18 +77,67 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     return unflatten(structure, map(function, leaves))
 
 
+def map_fields(function: Callable[[Any], Any], batch: Any, method: str = "to") -> Any:
+    """Like `map_leaves`, but a container with this method, as `PackedSequence` has, is a leaf."""
+    leaves, structure = flatten(batch)
+    if (guide := _pruned(structure, method)) != structure:
+        leaves, structure = flatten(batch, guide)
+    return unflatten(structure, map(function, leaves))
+
+
+def _pruned(node: Structure, method: str) -> Structure:
+    if node is None or (hasattr(node.kind, method) and not issubclass(node.kind, _DICTS)):
+        return None
+    return Node(node.kind, node.keys, tuple(_pruned(child, method) for child in node.children))
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """Moves tensors, and objects that know how to move, such as batches of graphs."""
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            # A copy to the host that does not block would be read before it has arrived.
-            return leaf.to(device, non_blocking=device.type == "cuda")
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
-
-    if device.type == "cpu" and all(getattr(a, "is_cpu", True) for a in arrays_in(batch)):
+    if device.type == "cpu" and is_on_host(batch):
         return batch
-    return map_leaves(move, batch)
+    return map_fields(partial(_moved, device), batch)
+
+
+def _moved(device: torch.device, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        # A copy to the host that does not block would be read before it has arrived.
+        return leaf.to(device, non_blocking=device.type == "cuda")
+    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+
+def copied(batch: Any) -> Any:
+    """A batch that stays as it is when its maker next writes to the same memory."""
+    return map_fields(_copied, batch, "clone")
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return copy.copy(leaf)
+    return leaf.clone() if callable(getattr(type(leaf), "clone", None)) else leaf
+
+
+def is_on_host(batch: Any) -> bool:
+    return all(getattr(array, "is_cpu", True) for array in arrays_in(batch))
+
+
+def bytes_in(batch: Any) -> int:
+    """Of its tensors and arrays. Sparse and nested tensors have no `nbytes`, and are left out."""
+    return sum(a.nbytes for a in arrays_in(batch) if isinstance(a, np.ndarray) or is_dense(a))
+
+
+def is_dense(leaf: Any) -> bool:
+    """Whether it is a tensor whose values lie in its memory as they are."""
+    is_strided = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    return is_strided and not (leaf.is_quantized or leaf.is_nested)
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    """A plain tensor. Arrays are copied: they may be read-only, reversed or in a file."""
+    if isinstance(values, torch.Tensor):
+        is_plain = type(values) is torch.Tensor  # a sparse one cannot be given a class
+        return (values if is_plain else values.as_subclass(torch.Tensor)).detach()
+    array = np.asarray(values)
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
 def same(a: Any, b: Any) -> bool:
@@ -97,7 +150,7 @@ def _same_leaf(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, torch.Tensor):
-        a, b = (t.as_subclass(torch.Tensor).cpu().to_dense() for t in (a, b))
+        a, b = (as_tensor(t).cpu().to_dense() for t in (a, b))
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return False
         return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())

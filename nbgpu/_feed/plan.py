@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbgpu._batches import arrays_in, flatten
+from nbgpu._batches import as_tensor, bytes_in, flatten
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.augment.field import AugmentedField
 from nbgpu._feed.budget import ensure_fits
@@ -21,7 +21,6 @@ from nbgpu._sources import guard
 from nbgpu._sources.deferring import Deferred, DeferringSplit
 from nbgpu._sources.probe import SAMPLE_SIZE, Probe
 from nbgpu._sources.source import Source
-from nbgpu._sources.torch_source import as_tensor
 
 _RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
 _MAX_SURPRISES = 4
@@ -101,7 +100,7 @@ class Plan:
         self._writer: TableWriter | PackedWriter = self._table_writer(sample) or PackedWriter(
             sample, packer, len(self._source)
         )
-        raw = sum(array.nbytes for array in arrays_in(sample)) / count
+        raw = bytes_in(sample) / count
         self._item_bytes = max(1, raw, self._writer.nbytes / max(1, len(self._source)))
         self.by_item = isinstance(self._writer, PackedWriter)
         fetching = _FETCH_SECONDS + self._item_bytes * _FETCH_SECONDS_PER_BYTE

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbgpu._batches import same
+from nbgpu._batches import bytes_in, copied, same
 from nbgpu._sources.parts import SCALARS, is_users
-from nbgpu._sources.probe import Probe, copied
+from nbgpu._sources.probe import Probe
 
+_COMPARED = (*SCALARS, torch.Tensor, np.ndarray)
 _MAX_STEPS = 300
 _MAX_ATTEMPTS = 50  # a rare draw takes several readings to show
 
@@ -59,8 +60,6 @@ def _trace(probe: Probe, index: int) -> list[_Step]:
     return steps
 
 
-_COMPARED = (*SCALARS, torch.Tensor, np.ndarray)
-
-
 def _small_copy(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: copied(v) for k, v in values.items() if getattr(v, "nbytes", 0) < 1e6}
+    large = {k for k, v in values.items() if isinstance(v, _COMPARED) and bytes_in(v) >= 1e6}
+    return {k: copied(v) for k, v in values.items() if k not in large}

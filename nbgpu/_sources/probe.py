@@ -1,14 +1,11 @@
 """Reading a few items to learn about a source, without leaving a trace."""
 
-import copy
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-from nbgpu._batches import map_leaves, same
+from nbgpu._batches import copied, same
 from nbgpu._errors import NbgpuError
 from nbgpu._one_off import one_off
 from nbgpu._sources.parts import Parts
@@ -60,14 +57,3 @@ class Probe:
         item, drawn = copied(self.read(index, reader)), self.streams.mark()
         self.streams.seed(seed)
         return same(item, self.read(index)) and self.streams.mark() == drawn
-
-
-def copied(item: Any) -> Any:
-    """An item that stays as it is when the dataset next writes to the same memory."""
-    return map_leaves(
-        lambda leaf: leaf.detach().clone() if type(leaf) is torch.Tensor else _copy(leaf), item
-    )
-
-
-def _copy(leaf: Any) -> Any:
-    return copy.copy(leaf) if hasattr(type(leaf), "__array_finalize__") else leaf

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from nbgpu._batches import flatten, map_leaves, same, unflatten
+from nbgpu._batches import as_tensor, flatten, map_leaves, same, unflatten
 from nbgpu._errors import NbgpuError
 from nbgpu._sources.parts import package
 from nbgpu._sources.probe import Probe
@@ -137,13 +137,6 @@ class _Rows(data.Dataset[Any]):
             lambda array: as_tensor(array[index]) if _is_numeric(array) else array[index],
             self.arrays,
         )
-
-
-def as_tensor(values: Any) -> torch.Tensor:
-    """A plain tensor. Arrays are copied: they may be read-only, reversed or in a file."""
-    if isinstance(values, torch.Tensor):
-        return values.detach().as_subclass(torch.Tensor)
-    return torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
 
 
 def _is_numeric(array: Any) -> bool:

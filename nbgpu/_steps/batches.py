@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from nbgpu._batches import arrays_in, flatten, unflatten
+from nbgpu._batches import arrays_in, bytes_in, copied, flatten, unflatten
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.workers import changed, stop
 from nbgpu._feed.wrapping import ensure_loader, is_fastai
 from nbgpu._sources.parts import Parts
-from nbgpu._sources.probe import copied
 from nbgpu._sources.streams import Streams
 
 _BATCHES, _SECONDS = 4, 2.0  # how much is read, in search of a batch of long samples
@@ -73,12 +72,13 @@ def _largest(loader: Any) -> Any:
         undo.callback(stop, batches)
         read = []
         for batch in itertools.islice(batches, _BATCHES):
-            read.append(copied(batch))
+            with torch.no_grad():  # each is trained on many times
+                read.append(copied(batch))
             if time.perf_counter() > deadline:
                 break
     if not read:
         raise NbgpuError("The loader gave no batches. Check its dataset, and drop_last.")
-    return max(read, key=lambda batch: sum(array.nbytes for array in arrays_in(batch)))
+    return max(read, key=bytes_in)
 
 
 def _rows(batch: Any, stated: int | None) -> int:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from nbgpu._batches import map_fields
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._feed.ahead import background
-from nbgpu._feed.ahead.upload import map_fields
 from nbgpu._feed.workers import stop
 from nbgpu._steps.batches import training_loader
 from nbgpu._steps.dice import Dice

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -96,7 +97,9 @@ def test_a_restart_and_a_spawned_worker(tmp_path, folder, paths):
     assert "4 hits in 4 reads" in second[2]
     assert "1 hits in 1 reads" in second[3]
     # The worker filled, and found, the RAM of the process that started it.
-    assert [table.splitlines()[0] for table in second[4:]] == [t.splitlines()[0] for t in first[4:]]
+    assert "0 hits in 4 reads" in second[4]
+    hits, reads = map(int, re.findall(r"\d+", second[5])[:2])  # it also probes the dataset again
+    assert (reads - hits, reads > 24) == (4, True)
 
 
 CELL = """

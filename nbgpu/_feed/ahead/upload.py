@@ -1,13 +1,11 @@
 """Copying batches to a device without holding up its work."""
 
 import functools
-from collections import UserDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from nbgpu._batches import Structure, arrays_in, flatten, unflatten
+from nbgpu._batches import is_dense, is_on_host, map_fields
 
 
 def send(batch: Any, device: torch.device | None) -> Any:
@@ -16,12 +14,11 @@ def send(batch: Any, device: torch.device | None) -> Any:
         return batch
 
     def copy(leaf: Any) -> Any:
-        if not (_is_dense(leaf) and leaf.is_cpu):
+        if not (is_dense(leaf) and leaf.is_cpu):
             return leaf
-        whole = (
-            leaf.contiguous() if 0 in leaf.stride() else leaf
-        )  # an expanded one cannot be pinned
-        return whole.pin_memory().to(device, non_blocking=True)
+        if 0 in leaf.stride():  # an expanded tensor cannot be pinned
+            leaf = leaf.contiguous()
+        return leaf.pin_memory().to(device, non_blocking=True)
 
     stream = _side_stream(device)
     with torch.cuda.stream(stream):
@@ -33,35 +30,16 @@ def send(batch: Any, device: torch.device | None) -> Any:
 
 def receive(batch: Any, device: torch.device | None) -> Any:
     """Hands a batch that was sent to this thread's stream, and moves what `send` left behind."""
-    if device is None:
-        return batch
-    if device.type == "cpu" and all(getattr(a, "is_cpu", True) for a in arrays_in(batch)):
+    if device is None or (device.type == "cpu" and is_on_host(batch)):
         return batch
 
     def take(leaf: Any) -> Any:
-        if _is_dense(leaf) and leaf.is_cuda and leaf.device == device:
+        if is_dense(leaf) and leaf.is_cuda:
             # Or its memory would go to the next copy once Python drops it, with kernels queued.
-            leaf.record_stream(torch.cuda.current_stream(device))
-            return leaf
+            leaf.record_stream(torch.cuda.current_stream(leaf.device))
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_fields(take, batch)
-
-
-def map_fields(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Like `map_leaves`, but what knows how to move itself, as `PackedSequence` does, is a leaf."""
-    leaves, structure = flatten(batch, _pruned(flatten(batch)[1]))
-    return unflatten(structure, map(function, leaves))
-
-
-def _pruned(node: Structure) -> Structure:
-    if node is None or (hasattr(node.kind, "to") and not issubclass(node.kind, dict | UserDict)):
-        return None
-    return node._replace(children=tuple(map(_pruned, node.children)))
-
-
-def _is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
 
 
 @functools.cache

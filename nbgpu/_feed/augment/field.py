@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nbgpu._batches import as_tensor
 from nbgpu._feed.augment.steps import Batched, batched
 from nbgpu._feed.storage.fields import Field, Irregular
 from nbgpu._feed.storage.table import Column, Rows
@@ -52,7 +53,7 @@ class AugmentedField(Field):
         else:
             is_pil = isinstance(example.value, Image.Image)
             value = Image.fromarray(value.numpy()) if is_pil else value.numpy()
-        return _plain(Deferred(example.pipeline, example.start, value).finish()).to(image.device)
+        return as_tensor(Deferred(example.pipeline, example.start, value).finish()).to(image.device)
 
     def _copy(self) -> Deferred:
         value = self._example.value  # steps may work in place
@@ -62,13 +63,13 @@ class AugmentedField(Field):
     def _check(self) -> None:
         """Batched draws differ from the library's, so values are compared without those steps."""
         images, value = self.stack([self._example]), self._copy().value
-        augmented, result = self.augment(images)[0], _plain(self._result)
+        augmented, result = self.augment(images)[0], as_tensor(self._result)
         by_name = pipelines.takes_keywords(self._example.pipeline)
         for step, equal in zip(self._steps, self._batched, strict=True):
             if not equal.is_random:
                 value = step(image=value)["image"] if by_name else step(value)
                 images = equal.apply(images)
-        ours, theirs = _arranged_like(images, value)[0], _plain(value)
+        ours, theirs = _arranged_like(images, value)[0], as_tensor(value)
         alike = (augmented.shape, augmented.dtype) == (result.shape, result.dtype)
         if not (alike and ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-5)):
             raise Irregular
@@ -114,8 +115,3 @@ def _arranged_like(images: torch.Tensor, like: Any) -> torch.Tensor:
     if isinstance(like, torch.Tensor):
         return images
     return images[:, 0] if np.ndim(like) == 2 else images.permute(0, 2, 3, 1)
-
-
-def _plain(image: Any) -> torch.Tensor:
-    is_tensor = isinstance(image, torch.Tensor)
-    return image.as_subclass(torch.Tensor) if is_tensor else torch.from_numpy(np.array(image))

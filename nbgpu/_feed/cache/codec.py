@@ -14,11 +14,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from nbgpu._batches import is_dense
 from nbgpu._feed.cache import objects
 from nbgpu._feed.cache.files import Stamps
-from nbgpu._feed.cache.shared import Bytes
-from nbgpu._feed.cache.traits import raw_bytes
 from nbgpu._feed.cache.uses import class_name
+from nbgpu._feed.storage.raw import Bytes, axis_order, inverse, raw_bytes
 
 _ALIGN = 16
 _HEAD = 2048  # bytes read at once, which for a small item is all of it
@@ -87,7 +87,7 @@ class Encoder:
             return [kind.__name__, *self._place(np.frombuffer(value, np.uint8))]
         if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and _is_flat(value):
             array = np.asarray(value)
-            order = _order(array.strides)
+            order = axis_order(array.strides)
             raw = raw_bytes(array.transpose(order))
             tag = "scalar" if isinstance(value, np.generic) else "array"
             return [tag, array.dtype.str, array.shape, order, *self._place(raw)]
@@ -95,7 +95,7 @@ class Encoder:
             return ["objects", value.shape, *map(self._tree, value.flat)]
         if objects.is_simple_table(value):
             return [kind.__name__, *map(self._tree, objects.table_parts(value))]
-        if kind is torch.Tensor and objects.is_dense(value) and not vars(value):
+        if kind is torch.Tensor and is_dense(value) and not vars(value):
             return self._tensor(value)
         if id(value) in self._names.numbers:
             return ["part", self._names.numbers[id(value)]]
@@ -107,8 +107,7 @@ class Encoder:
         return ["pickle", *self._place(np.frombuffer(pickle.dumps(value), np.uint8))]
 
     def _tensor(self, value: torch.Tensor) -> Any:
-        # The order in memory is kept, since kernels round differently for channels-last data.
-        order = _order(value.stride())
+        order = axis_order(value.stride())
         raw = raw_bytes(value.permute(order))
         dtype = str(value.dtype).removeprefix("torch.")
         return ["tensor", dtype, tuple(value.shape), order, *self._place(raw), str(value.device)]
@@ -153,12 +152,12 @@ class Decoder:
         match tree:
             case ["array" | "scalar" as tag, dtype, shape, order, start, size]:
                 flat = self._read(self._start + start, size).view(dtype)
-                array = flat.reshape([shape[axis] for axis in order]).transpose(_inverse(order))
+                array = flat.reshape([shape[axis] for axis in order]).transpose(inverse(order))
                 return array if tag == "array" else array[()]
             case ["tensor", dtype, shape, order, start, size, device]:
                 raw = torch.from_numpy(self._read(self._start + start, size))
                 values = (raw if size else torch.empty(0)).view(getattr(torch, dtype))
-                return values.view([shape[a] for a in order]).permute(_inverse(order)).to(device)
+                return values.view([shape[a] for a in order]).permute(inverse(order)).to(device)
             case ["objects", shape, *parts]:
                 return np.fromiter(map(self._value, parts), object, len(parts)).reshape(shape)
             case ["Series" | "DataFrame" as tag, *parts]:
@@ -193,11 +192,3 @@ class Decoder:
 
 def _is_flat(value: Any) -> bool:
     return value.dtype.kind not in "OVT" and value.dtype.itemsize > 0
-
-
-def _order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]

@@ -31,6 +31,7 @@ from nbgpu._feed.cache.uses import (
     nested,
     uses,
 )
+from nbgpu._feed.storage.raw import raw_bytes
 from nbgpu._sources import pipelines
 from nbgpu._sources.parts import is_users, package
 
@@ -290,11 +291,11 @@ class Fingerprint:
             self._note(traits.place_in_file(value))
         elif isinstance(value, torch.Tensor):
             self._note(value.device.type)
-            self._hash.update(traits.raw_bytes(value).data)
+            self._hash.update(raw_bytes(value).data)
         elif value.dtype.kind in "OT":
             self._container(tuple(value.ravel().tolist()))
         else:
-            self._hash.update(traits.raw_bytes(value).data)
+            self._hash.update(raw_bytes(value).data)
 
     def _is_new(self, *values: Any) -> bool:
         key = tuple(map(id, values))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nbgpu._batches import is_dense
 from nbgpu._feed.cache.traits import is_made_plainly
 from nbgpu._feed.cache.uses import is_users_class
 from nbgpu._sources.deferring import Deferred
@@ -105,7 +106,3 @@ def _is_record(kind: type) -> bool:
         or issubclass(kind, Mapping)
     )
     return known and is_made_plainly(kind) and not hasattr(kind, "__del__")
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from nbgpu._batches import flatten, to_device
+from nbgpu._batches import as_tensor, flatten, to_device
 from nbgpu._feed.cache.budgets import Budget, device_room
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
@@ -175,7 +175,7 @@ class _Rows:
 
     def _leaves(self, batch: Any) -> list[Any]:
         leaves = flatten(batch, like=self._structure)[0]
-        return [x.detach().as_subclass(torch.Tensor) if torch.is_tensor(x) else x for x in leaves]
+        return [as_tensor(x) if torch.is_tensor(x) else x for x in leaves]
 
     def _on_device(self, rows: Any) -> torch.Tensor:
         return torch.from_numpy(rows).to(self._device, non_blocking=self._device.type == "cuda")

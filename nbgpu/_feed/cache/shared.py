@@ -13,11 +13,11 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+from nbgpu._feed.storage.raw import Bytes
+
 SUPPORTED = hasattr(os, "preadv")
 
 

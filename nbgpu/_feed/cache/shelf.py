@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu._feed.cache.shared import Bytes, SharedFile
+from nbgpu._feed.cache.shared import SharedFile
+from nbgpu._feed.storage.raw import Bytes
 
 KEY_BYTES = 16
 _ENTRY = struct.Struct(f"<{KEY_BYTES}sQQ")  # a key, and its record's start and size

@@ -11,8 +11,9 @@ from typing import Literal, get_args
 from nbgpu._errors import NbgpuWarning
 from nbgpu._feed.cache.budgets import Options, disk_room, ram_pool
 from nbgpu._feed.cache.folder import open_folder
-from nbgpu._feed.cache.shared import Bytes, SharedFile, memory_files, parents_files
+from nbgpu._feed.cache.shared import SharedFile, memory_files, parents_files
 from nbgpu._feed.cache.shelf import Record, Shelf
+from nbgpu._feed.storage.raw import Bytes
 from nbgpu._units import format_bytes
 
 Outcome = Literal["GPU", "RAM", "disk", "computed"]

@@ -8,10 +8,8 @@ import types
 from typing import Any
 
 import numpy as np
-import torch
 
 from nbgpu._feed.cache.files import stamp
-from nbgpu._feed.cache.shared import Bytes
 from nbgpu._feed.cache.uses import uses
 from nbgpu._sources.parts import is_users, package
 
@@ -36,14 +34,6 @@ def scratch(kind: type) -> set[str]:
     is_albumentations = kind.__module__.startswith("albumentations.")
     latest = {"params", "applied_config"} if is_albumentations else set()
     return latest | _tallies(kind) | _per_call(kind)
-
-
-def raw_bytes(array: Any) -> Bytes:
-    if not isinstance(array, torch.Tensor):
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    plain = torch.Tensor.as_subclass(array, torch.Tensor).detach().cpu().to_dense()
-    flat = plain.resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def place_in_file(array: Any) -> tuple[Any, ...]:

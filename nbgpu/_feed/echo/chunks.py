@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from nbgpu._batches import Structure, flatten, unflatten
-from nbgpu._feed.ahead.upload import map_fields
+from nbgpu._batches import Structure, copied, flatten, unflatten
 
 _LARGE_ROW = 50_000  # bytes
 
@@ -26,17 +25,6 @@ def shuffler(batches: list[Any], *, mixes: bool, generator: torch.Generator) -> 
     return _Batches(batches, generator)
 
 
-def own_copy(batch: Any) -> Any:
-    """Also lets go of a worker's shared memory, of which there is little."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        return leaf.clone() if callable(getattr(type(leaf), "clone", None)) else leaf
-
-    return map_fields(copy, batch)
-
-
 class _Batches:
     """Batches that have to stay as they are."""
 
@@ -45,7 +33,7 @@ class _Batches:
 
     def shuffled(self) -> Iterator[Any]:
         for number in torch.randperm(len(self._batches), generator=self._generator).tolist():
-            yield own_copy(self._batches[number])
+            yield copied(self._batches[number])
 
 
 class _Rows:

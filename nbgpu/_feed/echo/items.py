@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._batches import arrays_in
+from nbgpu._batches import is_on_host
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.reading import can_fork
@@ -71,8 +71,7 @@ class ItemWork:
 
     def _examine(self) -> None:
         item = self._probe.read(0)
-        on_host = all(getattr(array, "is_cpu", True) for array in arrays_in(item))
-        may_start = on_host and not why_no_workers(self._probe.parts)
+        may_start = is_on_host(item) and not why_no_workers(self._probe.parts)
         forks = can_fork() and bool(self.workers or may_start)
         split, is_random, is_itemwise = self._find_split()
         # A worker has its own generators, and its own pipelines for `fixed` to rearrange.

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from nbgpu._batches import arrays_in, flatten
+from nbgpu._batches import arrays_in, bytes_in, copied, flatten
 from nbgpu._feed.ahead import ahead, begin, one_ahead
 from nbgpu._feed.ahead.upload import receive, send
-from nbgpu._feed.echo.chunks import Chunk, own_copy, shuffler
+from nbgpu._feed.echo.chunks import Chunk, shuffler
 from nbgpu._feed.order import draw_seed
 from nbgpu._feed.workers import draw_order
 from nbgpu._machine.devices import device_memory
@@ -51,7 +51,8 @@ def repeated(supply: Supply, passes: int, device: torch.device | None) -> Iterat
         return itertools.chain.from_iterable(epochs)
     batches = begin(loader)
     draw_order(batches)  # now, or a `prefetch` around this would take it for a draw per batch
-    sent = ahead(loader, batches, lambda batch: send(own_copy(batch), device), at_once=size)
+    # The copy lets go of a worker's shared memory, of which there is little.
+    sent = ahead(loader, batches, lambda batch: send(copied(batch), device), at_once=size)
     return served(sent, passes)
 
 
@@ -83,8 +84,6 @@ def _chunk_batches(loader: Any) -> int:
 
 
 def _size_and_place(batches: list[Any]) -> tuple[int, torch.device]:
-    arrays = [a for a in arrays_in(batches) if getattr(a, "layout", torch.strided) == torch.strided]
-    packed = [leaf for leaf in flatten(batches)[0] if isinstance(leaf, bytes)]
-    places = (array.device for array in arrays if isinstance(array, torch.Tensor))
-    nbytes = sum(array.nbytes for array in arrays) + sum(map(len, packed))
-    return nbytes, next(places, torch.device("cpu"))
+    packed = sum(len(leaf) for leaf in flatten(batches)[0] if isinstance(leaf, bytes))
+    places = (array.device for array in arrays_in(batches) if isinstance(array, torch.Tensor))
+    return bytes_in(batches) + packed, next(places, torch.device("cpu"))

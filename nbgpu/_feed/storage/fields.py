@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nbgpu._batches import flatten, same, unflatten
+from nbgpu._batches import as_tensor, flatten, same, unflatten
 from nbgpu._feed.budget import ensure_fits
 from nbgpu._feed.storage.compact import find_codec
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
 from nbgpu._sources.deferring import Deferred
-from nbgpu._sources.torch_source import as_tensor
 
 _BLOCK_BYTES = 4_000_000
 

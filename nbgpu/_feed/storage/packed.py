@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._batches import as_tensor, is_dense
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.budget import ensure_fits
 from nbgpu._feed.storage.compact import Scaled
+from nbgpu._feed.storage.raw import as_subclass, axis_order, inverse, raw_bytes
 
 _IMAGE = Scaled(torch.float32, 255)
 _IMAGE_VALUES = 256  # smaller tensors are not worth the attempt
@@ -124,16 +126,14 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         # torch's own way is slow, and writes the whole of the tensor that a row is a view of.
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        if not is_dense(value):
             return NotImplemented
-        plain = value.as_subclass(torch.Tensor).detach().cpu()
-        # The order in memory is kept, since kernels round differently for channels-last data.
-        order = sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True)
+        plain = as_tensor(value).cpu()
+        order = axis_order(plain.stride())
         plain = plain.permute(order).contiguous()
         is_large = plain.dtype == torch.float32 and plain.numel() >= _IMAGE_VALUES
         codes = _IMAGE.encode(plain) if is_large else None
-        flat = (plain if codes is None else codes).flatten()
-        raw = bytearray(flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data)
+        raw = bytearray(raw_bytes(plain if codes is None else codes).data)
         dtype = plain.dtype if codes is None else None
         return _tensor, (raw, dtype, tuple(plain.shape), order, type(value), vars(value))
 
@@ -157,8 +157,7 @@ def _tensor(
         values = _IMAGE.decode(torch.frombuffer(raw, dtype=torch.uint8))
     else:
         values = torch.frombuffer(raw, dtype=dtype).clone() if raw else torch.empty(0, dtype=dtype)
-    values = values.view(shape).permute([order.index(dim) for dim in range(len(order))])
-    if kind is not torch.Tensor:
-        values = values.as_subclass(kind)
-    vars(values).update(attributes)
-    return values
+    values = values.view(shape).permute(inverse(order))
+    return (
+        values if kind is torch.Tensor and not attributes else as_subclass(kind, attributes, values)
+    )

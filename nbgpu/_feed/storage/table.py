@@ -9,6 +9,7 @@ import torch
 
 from nbgpu._batches import Structure, flatten, unflatten
 from nbgpu._feed.storage.compact import Codec
+from nbgpu._feed.storage.raw import as_subclass
 
 Rows = torch.Tensor  # int64 row numbers, on the table's device
 
@@ -94,7 +95,7 @@ def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
     if type(leaf) is torch.Tensor or isinstance(leaf, str | bytes):
         return None
     if isinstance(leaf, torch.Tensor):
-        return partial(_to_subclass, type(leaf), dict(vars(leaf)))
+        return partial(as_subclass, type(leaf), dict(vars(leaf)))
     if isinstance(leaf, np.ndarray):
         return _to_array
     if isinstance(leaf, np.generic):
@@ -102,12 +103,6 @@ def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
     if isinstance(leaf, int | float):
         return partial(_to_number, type(leaf))
     return type(leaf)  # a batch's sequence of strings
-
-
-def _to_subclass(kind: type[torch.Tensor], attributes: dict[str, Any], values: Any) -> Any:
-    values = values.as_subclass(kind)
-    vars(values).update(attributes)
-    return values
 
 
 def _to_number(kind: type, values: torch.Tensor) -> Any:

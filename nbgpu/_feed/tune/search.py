@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from nbgpu._feed.ahead.upload import map_fields
+from nbgpu._batches import to_device
 from nbgpu._feed.reading import Progress
 from nbgpu._feed.tune.choices import Choices
 from nbgpu._feed.tune.outcome import Outcome
@@ -23,6 +23,7 @@ from nbgpu._sources.streams import Streams
 NOISE = 1.06  # a smaller ratio of times is no gain
 _TRIALS = 28  # the budget is cut into this many; starting and stopping workers takes some
 _ROUNDS = 3
+_BAR = "Tuning {bar} {desc}"
 
 
 def best_setting(
@@ -40,7 +41,7 @@ def best_setting(
     outcome = Outcome(choices.own, choices.own, note=choices.note)
     with one_off(), Streams(parts).preserved(), parts.untouched():
         if not choices.is_empty:
-            use = step or (partial(map_fields, partial(_to, device)) if choices.pins else None)
+            use = step or (partial(to_device, device=device) if choices.pins else None)
             trials = Trials(loader, use, needs_whole=step is not None)
             bar = Progress(total=seconds, disable=not report, leave=False, bar_format=_BAR)
             try:
@@ -51,13 +52,6 @@ def best_setting(
     if report:
         report(outcome)
     return None if outcome.best == outcome.own else outcome.best
-
-
-_BAR = "Tuning {bar} {desc}"
-
-
-def _to(device: Any, leaf: Any) -> Any:
-    return leaf.to(device, non_blocking=True) if hasattr(leaf, "is_pinned") else leaf
 
 
 class _Search:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from nbgpu._batches import arrays_in
+from nbgpu._batches import bytes_in
 from nbgpu._feed.workers import changed, stop
 
 Step = Callable[[Any], Any]
@@ -97,8 +97,7 @@ class Trials:
         try:
             for batch in itertools.islice(batches, self._indices.count):  # a stream may not end
                 if not self.batch_bytes:
-                    sizes = (getattr(a, "nbytes", 0) for a in arrays_in(batch))
-                    self.batch_bytes = sum(sizes) * self._indices.scale
+                    self.batch_bytes = bytes_in(batch) * self._indices.scale
                 self._use(batch)
                 marks.append(time.perf_counter() - started)
                 rounds, part = divmod(len(marks), workers)

@@ -1,0 +1,51 @@
+"""Batches that are more than tuples of dense tensors."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
+
+import nbgpu
+from nbgpu._feed.ahead.upload import receive
+from tests.feed.helpers import Items, assert_same
+
+
+def packed_loader():
+    return DataLoader(Items(lambda i: torch.ones(20 - i)), 4, collate_fn=pack_sequence)
+
+
+def test_a_preloaded_packed_sequence_keeps_its_sizes_on_the_host():
+    batch = next(iter(nbgpu.preload(packed_loader(), device="meta")))
+    assert (batch.data.device.type, batch.batch_sizes.device.type) == ("meta", "cpu")
+
+
+def test_an_echoed_packed_sequence_is_safe_to_edit():
+    for batch in nbgpu.echo(list(packed_loader()), passes=3):
+        assert batch.data.all()
+        batch.data.zero_()
+
+
+def test_sparse_items_are_preloaded_and_tuned():
+    loader = DataLoader(Items(lambda i: torch.eye(20)[i].to_sparse()), 4, collate_fn=torch.stack)
+    for fixed in (nbgpu.preload(loader, device="cpu"), nbgpu.tune(loader, seconds=0.1)):
+        assert_same(torch.cat([batch.to_dense() for batch in fixed]), torch.eye(20))
+
+
+def test_conjugate_views_are_kept():
+    items = Items(lambda i: torch.full((i + 1,), 1j).conj())
+    assert_same(nbgpu.preload(items, device="cpu")[3], items[3].resolve_conj())
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_a_copy_is_handed_to_the_loops_stream_however_its_device_is_named(device, monkeypatch):
+    """fastai's `dls.to("cuda")` leaves a device with no index."""
+    with FakeTensorMode():
+        x = torch.empty(2, device="cuda:0")
+    seen = []
+    x.record_stream, x.to = seen.append, lambda _: x
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda d: SimpleNamespace(device=d))
+    assert receive([x], torch.device(device))[0] is x
+    assert [stream.device for stream in seen] == [x.device]
