@@ -1,5 +1,7 @@
 """Refusals and warnings."""
 
+from numbers import Integral
+
 
 class NbgpuError(Exception):
     """The base of every refusal. Its message names the cause and the way out."""
@@ -9,3 +11,8 @@ class NbgpuError(Exception):
 
 class NbgpuWarning(UserWarning):
     """Something in nbgpu failed or fell back, and the work goes on without it."""
+
+
+def is_count(value: object) -> bool:
+    """Whether an argument is a whole number from 1 up, NumPy's included and `True` not."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

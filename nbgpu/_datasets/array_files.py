@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from nbgpu._datasets.contents import Array, chunk_rows
-from nbgpu._datasets.streams import DAMAGE, damaged, open_bytes
+from nbgpu._datasets.unpacking import DAMAGE, damaged, open_bytes
 from nbgpu._errors import NbgpuError
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -63,7 +63,7 @@ class StoredArray:
         return np.concatenate(list(self.pieces()))
 
 
-def arrays_in(path: Path) -> list[StoredArray]:
+def stored_arrays(path: Path) -> list[StoredArray]:
     """The arrays that a file holds, by its contents rather than its suffix."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbgpu._datasets.array_files import StoredArray, arrays_in
+from nbgpu._datasets.array_files import StoredArray, stored_arrays
 from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import Files, left_out, some, split_of, words
 from nbgpu._datasets.labels import numbered
@@ -58,7 +58,7 @@ def _sort_out(
     arrays = {
         f"{name}/{array.key}" if array.member else name: array
         for name in files.arrays
-        for array in arrays_in(files.root / name)
+        for array in stored_arrays(files.root / name)
     }
     if request.label is not None and request.label not in [a.key for a in arrays.values()]:
         raise NbgpuError(

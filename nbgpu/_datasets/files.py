@@ -90,6 +90,10 @@ def is_image(name: str) -> bool:
     return bool(stem and _IMAGE.fullmatch(suffix.lower()))
 
 
+def is_submission(name: str) -> bool:
+    return "submission" in name.lower()
+
+
 def words(name: str) -> list[str]:
     """`X_train`, `xTrain` and `x-train.npy` all begin `x`, `train`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()

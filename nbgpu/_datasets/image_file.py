@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from nbgpu._datasets.streams import damaged
+from nbgpu._datasets.unpacking import damaged
 
 MAX_PIXELS = 120_000_000
 
@@ -81,6 +81,5 @@ def _from_deep(image: Image.Image) -> tuple[Image.Image, str | None]:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {white}")
     pixels = (values * np.float32(255 / white)).round().astype(np.uint8)
     dark = white > 1 and 0 < values.max() < 1024
-    return Image.fromarray(
-        pixels
-    ), "use few of their 16 bits, so are nearly black" if dark else None
+    doubt = "use few of their 16 bits, so are nearly black" if dark else None
+    return Image.fromarray(pixels), doubt

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import Files, is_image, some, split_of
 from nbgpu._datasets.labels import LABEL_NAMES, label_column, no_such_column, plain
-from nbgpu._datasets.numerals import is_missing
+from nbgpu._datasets.numerals import is_missing_label
 from nbgpu._datasets.text_table import Row, TextTable, sniff
 from nbgpu._errors import NbgpuError
 
@@ -102,7 +102,7 @@ class ImageList:
             raise NbgpuError(f"{where}: {cell!r} could be {some(found)}. Write the path in full.")
         split = split or split_of(found[0].rpartition("/")[0]) or "train"
         label = None if label_at is None else cells[label_at]
-        if label is not None and is_missing(label) and label.lower() not in ("none", "-", "null"):
+        if label is not None and is_missing_label(label):
             if split != "test":
                 raise NbgpuError(f"{where}: {cell} has no label. Fill it in, or remove the line.")
             label = None

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import Files, some
 from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.tiny_pngs import decode_together
 from nbgpu._errors import NbgpuError
+from nbgpu._feed.progress import Progress
 from nbgpu._machine.host import usable_cores
 
 _PROBED = 16  # files looked at before allocating, to learn the size and whether there is colour
@@ -99,7 +99,9 @@ def _in_steps(work: Callable[[int, threading.Event], None], count: int) -> None:
         return min(_STEP, count - start)
 
     starts = iter(range(0, count, _STEP))
-    with tqdm(total=count, desc="Reading images", unit=" images", leave=False, delay=0.5) as bar:
+    with Progress(
+        total=count, desc="Reading images", unit=" images", leave=False, delay=0.5
+    ) as bar:
         slow_steps = 0
         for start in starts:
             began = time.perf_counter()

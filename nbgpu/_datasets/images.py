@@ -7,7 +7,7 @@ import numpy as np
 
 from nbgpu._datasets import image_stack
 from nbgpu._datasets.contents import Contents, Request
-from nbgpu._datasets.files import Files, left_out, some, split_of
+from nbgpu._datasets.files import Files, is_submission, left_out, some, split_of
 from nbgpu._datasets.image_folders import ByFolder, sort_by_folder
 from nbgpu._datasets.image_lists import Entry, ImageList, Index, open_list
 from nbgpu._datasets.image_stack import Listing
@@ -57,16 +57,12 @@ def _lists(files: Files, index: Index) -> list[ImageList]:
             if not name.lower().endswith(".txt"):  # notes need not be tables
                 raise
     # Kaggle's sample submission has made-up labels, but gives the order of the test images.
-    return sorted(filter(None, lists), key=lambda found: _is_submission(found.name))
-
-
-def _is_submission(name: str) -> bool:
-    return "submission" in name.lower()
+    return sorted(filter(None, lists), key=lambda found: is_submission(found.name))
 
 
 def _overrule(lists: list[ImageList], index: Index, by_folder: ByFolder, request: Request) -> bool:
     """Whether the tables give the labels. Class folders stand unless a table disagrees."""
-    lists = [found for found in lists if not _is_submission(found.name)]
+    lists = [found for found in lists if not is_submission(found.name)]
     if len(by_folder.classes) < 2:
         return bool(lists)
     for found in lists:
@@ -106,7 +102,7 @@ def _by_lists(
 ) -> tuple[dict[str, Listing], list[str]]:
     entries: dict[str, Entry] = {}
     for found in lists:
-        if _is_submission(found.name):
+        if is_submission(found.name):
             for _, row in found.table.rows():
                 for image in index.find(row[found.file_column], "test")[:1]:
                     entries.setdefault(image, Entry(image, "test", None))
@@ -171,7 +167,7 @@ def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
 
 def _check_nothing_is_missed(files: Files, by_folder: ByFolder, request: Request) -> None:
     """A table beside unsorted images is meant to label them, even if it fails to."""
-    tables = [name for name in files.tables if not _is_submission(name)]
+    tables = [name for name in files.tables if not is_submission(name)]
     tables = [name for name in tables if Path(name).suffix != ".txt" or "label" in Path(name).stem]
     if tables and len(by_folder.classes) < 2:
         raise NbgpuError(

@@ -5,7 +5,16 @@ from pathlib import Path
 
 from nbgpu._datasets import arrays, columns, images, tables
 from nbgpu._datasets.contents import Contents, Request
-from nbgpu._datasets.files import Files, is_image, left_out, some, split_of, walk, words
+from nbgpu._datasets.files import (
+    Files,
+    is_image,
+    is_submission,
+    left_out,
+    some,
+    split_of,
+    walk,
+    words,
+)
 from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError
 
@@ -33,7 +42,7 @@ def survey(path: Path) -> Files:
 
 
 def read(files: Files, request: Request) -> Contents:
-    data_tables = [name for name in files.tables if "submission" not in name.lower()]
+    data_tables = [name for name in files.tables if not is_submission(name)]
     if files.path.is_file():
         data_tables = files.tables
     if files.images and not _are_illustrations(files, [*files.arrays, *data_tables]):

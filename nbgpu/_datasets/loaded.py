@@ -1,13 +1,12 @@
 """What `load` returns."""
 
-from numbers import Integral
 from typing import Any
 
 import torch
 
 from nbgpu._datasets.contents import Contents, Request, Split
 from nbgpu._datasets.files import some
-from nbgpu._errors import NbgpuError
+from nbgpu._errors import NbgpuError, is_count
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident import Resident, from_tensors
 from nbgpu._sources.lookup import fastai_adapter
@@ -43,7 +42,7 @@ class Loaded:
     def dls(self, bs: int = 64, batch_tfms: Any = None) -> Any:
         """fastai `DataLoaders` that serve the data from where it is."""
         train = self._training_set()
-        if not isinstance(bs, Integral) or bs < 1:
+        if not is_count(bs):
             raise NbgpuError(f"bs={bs!r} cannot be used. Pass a batch size, such as 64.")
         if len(train.tensors) < 2:
             raise NbgpuError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from nbgpu._datasets import disk_cache, layout, named, reshape
 from nbgpu._datasets.contents import Contents, Request
 from nbgpu._datasets.loaded import Loaded
-from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._one_off import one_off
 
@@ -95,8 +95,7 @@ def _check(
             f"load takes a dataset's name or a path, not a {type(source).__name__}. "
             "For datasets, loaders, tensors and arrays, use nbgpu.preload."
         )
-    whole_size = isinstance(image_size, Integral) and not isinstance(image_size, bool)
-    good_size = image_size is None or (whole_size and not image_size < 1)  # type: ignore[operator]
+    good_size = image_size is None or is_count(image_size)
     good_share = valid is None or (isinstance(valid, Real) and 0 <= float(valid) < 1)
     for name, value, good, expected in (
         ("image_size", image_size, good_size, "a number of pixels, such as 64"),

@@ -32,6 +32,11 @@ def is_missing(cell: str) -> bool:
     return bool(_MISSING.fullmatch(cell))
 
 
+def is_missing_label(cell: str) -> bool:
+    """A class may well be called `none`."""
+    return is_missing(cell) and cell.lower() not in ("none", "-", "null")
+
+
 def value(cell: str, mark: str | None) -> float:
     """Raises ValueError. With no known mark, a point is one and a comma is refused."""
     cell = cell.replace("\N{MINUS SIGN}", "-")

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from nbgpu._datasets import columns as roles
 from nbgpu._datasets import numerals
@@ -15,6 +14,7 @@ from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.labels import numbered
 from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
 from nbgpu._errors import NbgpuError
+from nbgpu._feed.progress import Progress
 from nbgpu._machine.devices import device_memory
 
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
@@ -29,7 +29,7 @@ def read(paths: dict[str, Path], request: Request) -> Contents:
     every = [train, *(roles.assign_like(table, train) for table in others)]
     dtype = np.dtype(np.uint8 if train.side and not _has_fractions(train) else np.float32)
     counts = _count_rows(every, len(train.features) * dtype.itemsize, request)
-    with tqdm(total=sum(counts), desc="Reading", unit=" rows", leave=False, delay=0.5) as bar:
+    with Progress(total=sum(counts), desc="Reading", unit=" rows", leave=False, delay=0.5) as bar:
         splits = {}
         for name, columns, count in zip(paths, every, counts, strict=True):
             x = np.empty((count, len(columns.features)), dtype)
@@ -175,7 +175,7 @@ class _Parser:
             return f"{cell!r} looks like a row of totals. Remove it"
         if index != self._columns.label:
             return None
-        if numerals.is_missing(cell) and cell.lower() not in ("none", "-", "null"):
+        if numerals.is_missing_label(cell):
             return f"the label is missing ({cell!r}). Fill it in, or remove the row"
         if not numerals.is_number(cell) and self._labels_are_numbers(index):
             return f"{cell!r} is not a number like the other labels. Correct it, or remove the row"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from nbgpu._datasets.labels import LABEL_NAMES, plain
-from nbgpu._datasets.streams import damaged, open_bytes
+from nbgpu._datasets.unpacking import damaged, open_bytes
 from nbgpu._errors import NbgpuError
 
 MAX_LINE = 16_000_000

@@ -13,9 +13,9 @@ from nbgpu._fastai.feeding import loaders_of, with_loaders
 from nbgpu._fastai.gathering import is_tabular
 from nbgpu._fastai.resident import ResidentDL, _recipe, _same, ordinary_copy
 from nbgpu._fastai.sources import ItemSource
-from nbgpu._feed.cache.budgets import Options
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.on_device import DeviceTier
+from nbgpu._feed.cache.options import Options
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._machine.devices import resolve_device
 from nbgpu._sources.torch_source import adapter_offered_by, unwrap

@@ -14,8 +14,8 @@ from nbgpu._fastai.sources import ItemSource
 from nbgpu._feed.ahead.upload import receive
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
-from nbgpu._feed.order import draw_seed
 from nbgpu._feed.prefetch import Prefetched
+from nbgpu._sources.streams import draw_seed
 
 
 class Feed(NamedTuple):

@@ -40,10 +40,9 @@ def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool)
     served: list[Any] = []
     try:
         for dl, holding, plan in zip(loaders, kept, plans, strict=True):
-            if plan:
-                served.append(plan.probe.source.rebuild(Holding.filled(plan)))
-            elif holding:
-                served.append(serve(ordinary_copy(dl), holding))
+            filled = Holding.filled(plan) if plan else holding
+            assert filled
+            served.append(serve(ordinary_copy(dl), filled))
     except BaseException:
         _release([dl for dl, plan in zip(served, plans, strict=False) if plan])
         raise

@@ -12,8 +12,8 @@ from fasttransform import Pipeline
 
 from nbgpu._fastai.gathering import gathered_epoch
 from nbgpu._feed.holding import Holding
-from nbgpu._feed.reading import can_fork
 from nbgpu._feed.storage.table import Column, Layout, Table
+from nbgpu._feed.workers import can_fork
 
 _PIPELINES = ("after_item", "before_batch", "after_batch")
 
@@ -53,9 +53,8 @@ class ResidentDL(DataLoader):  # type: ignore[misc]
         return self._holding.store.item(s or 0)
 
     def wif(self) -> None:
-        info = torch.utils.data.get_worker_info()
-        if info and self._holding.probe:
-            self._holding.probe.streams.seed_private(info.seed)
+        if self._holding.probe:
+            self._holding.probe.streams.seed_worker()
         super().wif()
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -11,9 +11,8 @@ from PIL.Image import Image
 from nbgpu._batches import flatten
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai.gathering import is_tabular
-from nbgpu._fastai.resident import ordinary_copy, serve
-from nbgpu._feed.holding import Holding
-from nbgpu._sources.pipelines import class_name
+from nbgpu._fastai.resident import ordinary_copy
+from nbgpu._sources.pipelines import type_name
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Source, file_in
 from nbgpu._sources.torch_source import adapter_offered_by
@@ -53,7 +52,7 @@ class ItemSource(Source):
         if isinstance(self._after_item, Pipeline):
             steps = self._after_item.fs
             self._after_item.fs = [
-                partial(_resize, step) if class_name(step) == _RESIZE else step for step in steps
+                partial(_resize, step) if type_name(step) == _RESIZE else step for step in steps
             ]
             if any(map(probe.draws, probe.sample)):
                 self._after_item.fs = steps
@@ -65,15 +64,12 @@ class ItemSource(Source):
         lists = getattr(self.dataset, "tls", None) or [self.dataset]
         return file_in(lists[0], index)
 
-    def rebuild(self, items: Holding) -> Any:
-        return serve(ordinary_copy(self._dl), items)
-
 
 class TabularSource(Source):
     """A loader whose batches are slices of a DataFrame, which `ReadTabBatch` makes tensors of."""
 
     def __init__(self, dl: Any) -> None:
-        self._dl, self.dataset = ordinary_copy(dl), dl.dataset
+        self.dataset = dl.dataset
         reader: Any = next(iter(dl.after_batch.fs), None)
         if type(reader).__name__ != "ReadTabBatch":
             raise NbgpuError(
@@ -88,9 +84,6 @@ class TabularSource(Source):
 
     def arrays(self) -> list[Any]:
         return self._tensors
-
-    def rebuild(self, items: Holding) -> Any:
-        return serve(ordinary_copy(self._dl), items)
 
 
 def _resize(step: Any, item: Any, split_idx: int | None) -> Any:

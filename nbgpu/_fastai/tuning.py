@@ -66,7 +66,7 @@ def _why_not(dl: Any) -> str | None:
 
 
 def _as_torch(dl: Any) -> torch.utils.data.DataLoader[Any]:
-    with Streams([]).preserved():
+    with Streams().preserved():
         dl.before_iter()
         order = list(dl.get_idxs())
     loader: torch.utils.data.DataLoader[Any] = torch.utils.data.DataLoader(

@@ -21,14 +21,19 @@ def room_for_data(free: int, total: int) -> int:
     return free - min(int(total * MODEL_SHARE), free // 2)
 
 
+def room_on(device: torch.device) -> int:
+    """Earlier data has taken its part already, so this is one pool."""
+    memory = device_memory(device)
+    return room_for_data(memory.free, memory.total)
+
+
 def ensure_fits(nbytes: int, device: torch.device, what: str, way_out: str) -> None:
     """Refuses, with the numbers, unless `nbytes` more fit. `way_out` is a whole sentence."""
+    if nbytes <= room_on(device):
+        return
+    gc.collect()  # the last fold's data may be garbage already
     memory = device_memory(device)
-    if nbytes > room_for_data(memory.free, memory.total):
-        gc.collect()  # the last fold's data may be garbage already
-        memory = device_memory(device)
-    room = room_for_data(memory.free, memory.total)
-    if nbytes > room:
+    if nbytes > (room := room_for_data(memory.free, memory.total)):
         place = "RAM" if device.type == "cpu" else str(device)
         raise NbgpuError(
             f"{what[:1].upper()}{what[1:]} will not fit in {place}: it needs "

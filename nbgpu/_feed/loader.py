@@ -1,8 +1,12 @@
 """The base of every loader that nbgpu returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from nbgpu._errors import NbgpuError
+
+BatchTransform = Callable[[Any], Any]
 
 
 class Loader(ABC):
@@ -21,3 +25,11 @@ class Loader(ABC):
     @abstractmethod
     def _batches(self) -> Iterator[Any]:
         """One pass over the data."""
+
+
+def ensure_batch_transform(transform: Any) -> None:
+    if transform is not None and not callable(transform):
+        raise NbgpuError(
+            f"batch_transform is a {type(transform).__name__}. Pass one function from a batch to "
+            "a batch; Compose or Sequential joins several."
+        )

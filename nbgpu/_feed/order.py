@@ -8,6 +8,9 @@ import torch
 from torch.utils import data
 
 from nbgpu._errors import NbgpuError
+from nbgpu._sources.streams import draw_seed
+
+__all__ = ["as_indices", "draw_seed", "in_batches", "whole_epoch"]
 
 # Samplers that are known to end and to ignore what happens during the epoch.
 _PLAIN = (
@@ -38,10 +41,6 @@ def whole_epoch(batches: Any) -> torch.Tensor | None:
 
 def in_batches(order: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
     return iter(order.split(size) if len(order) else ())
-
-
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def as_indices(indices: Any) -> torch.Tensor:

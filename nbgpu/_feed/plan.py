@@ -2,8 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Generator
-from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from nbgpu._batches import as_tensor, bytes_in, flatten
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.augment.field import AugmentedField
 from nbgpu._feed.budget import ensure_fits
-from nbgpu._feed.reading import Progress, read_runs, workers_for
+from nbgpu._feed.reading import read_all
 from nbgpu._feed.storage import Store
 from nbgpu._feed.storage.fields import Field, Irregular, TableWriter, decoded, layouts
 from nbgpu._feed.storage.packed import PackedWriter, Packer
@@ -162,18 +161,15 @@ class Plan:
         arrays = self._source.arrays() if isinstance(writer, TableWriter) else None
         size = _RUN_BYTES / self._item_bytes
         size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self._item_seconds + 1e-9))
-        step = max(1, int(size))
-        runs = [range(start, min(start + step, length)) for start in range(0, length, step)]
-        packs: Generator[Any, None, None]
-        if arrays:
-            packs = ([as_tensor(array[run.start : run.stop]) for array in arrays] for run in runs)
-        else:
-            workers = workers_for(self.probe, self._item_seconds * length)
-            packs = read_runs(self._read_run, runs, self.probe, workers)
-        with closing(packs), Progress(total=length, desc="Preloading", unit=" items") as progress:
-            for run, pack in zip(runs, packs, strict=True):
-                writer.write(run.start, pack)
-                progress.update(len(run))
+        read_all(
+            partial(_rows_of, arrays) if arrays else self._read_run,
+            lambda run, pack: writer.write(run.start, pack),
+            self.probe,
+            count=length,
+            step=max(1, int(size)),
+            seconds=0 if arrays else self._item_seconds * length,
+            unit="items",
+        )
 
     def _read_run(self, run: range) -> Any:
         probe = self.probe
@@ -185,6 +181,10 @@ class Plan:
 
     def _keep(self, index: int) -> Any:
         return self._writer.prepare(self._fixed(index))
+
+
+def _rows_of(arrays: Any, run: range) -> list[torch.Tensor]:
+    return [as_tensor(array[run.start : run.stop]) for array in arrays]
 
 
 def ensure_all_fit(plans: list[Plan]) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from nbgpu._errors import NbgpuError
 from nbgpu._feed.ahead import ahead, begin
 from nbgpu._feed.ahead.upload import send
-from nbgpu._feed.resident_loader import BatchTransform
+from nbgpu._feed.loader import BatchTransform, ensure_batch_transform
 from nbgpu._feed.wrapping import Wrapper, ensure_loader, is_fastai, is_resident
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._sources.lookup import fastai_adapter
@@ -31,11 +30,7 @@ def prefetch(
     Returns:
         A loader for a loader, and `DataLoaders` for `DataLoaders`.
     """
-    if batch_transform is not None and not callable(batch_transform):
-        raise NbgpuError(
-            f"batch_transform must be a function from a batch to a batch, not a "
-            f"{type(batch_transform).__name__}. Combine several steps with Compose or Sequential."
-        )
+    ensure_batch_transform(batch_transform)
     if is_fastai(loader):
         return fastai_adapter().feeding.prefetch(loader, device, batch_transform)
     ensure_loader(loader, "prefetch")

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from nbgpu._errors import NbgpuError
 from nbgpu._feed.cache.on_device import DeviceLoader
 from nbgpu._feed.holding import Holding
+from nbgpu._feed.loader import BatchTransform, ensure_batch_transform
 from nbgpu._feed.resident import Resident
-from nbgpu._feed.resident_loader import BatchTransform, ResidentLoader
+from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._feed.wrapping import beneath, is_fastai, is_wrapped
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._sources.lookup import fastai_adapter
@@ -39,11 +39,7 @@ def preload(
         NbgpuError: The data will not fit, an item cannot be read, or its randomness cannot be
             parted from its fixed work.
     """
-    if batch_transform is not None and not callable(batch_transform):
-        raise NbgpuError(
-            f"batch_transform is a {type(batch_transform).__name__}. Pass one function that "
-            "takes a batch and returns a batch."
-        )
+    ensure_batch_transform(batch_transform)
     if is_wrapped(source):
         again = partial(preload, device=device, batch_transform=batch_transform, freeze=freeze)
         return again(source._loader) if isinstance(source, DeviceLoader) else beneath(source, again)

@@ -1,60 +1,63 @@
 """Reading a whole source once, in forked workers where that pays."""
 
-import sys
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, get_worker_info
-from tqdm.auto import tqdm
+from torch.utils.data import DataLoader, Dataset
 
+from nbgpu._feed.progress import Progress
 from nbgpu._feed.storage.packed import Packer
+from nbgpu._feed.workers import as_it_is, can_fork, stop
 from nbgpu._machine.host import usable_cores
 from nbgpu._sources.probe import Probe
 
-MAX_WORKERS = 16
+_MAX_WORKERS = 16
 _PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
 
 
-class Progress(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # or tqdm leaves a thread running for good
+def read_all(
+    read: Callable[[range], Any],
+    write: Callable[[range, Any], None],
+    probe: Probe,
+    *,
+    count: int,
+    step: int,
+    seconds: float,
+    unit: str,
+) -> None:
+    """`write(run, read(run))` for each run of `step` numbers, in order.
+
+    `seconds` is about how long one process would read for.
+    """
+    runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
+    packer, workers = Packer(), _workers_for(probe, seconds)
+    with ExitStack() as stack:
+        results: Any = [None] * len(runs)
+        if workers:
+            results = _started(_Runs(read, runs, probe, packer), workers)
+            stack.callback(stop, results)
+        progress = stack.enter_context(Progress(total=count, desc="Preloading", unit=f" {unit}"))
+        for run, packed in zip(runs, results, strict=True):
+            # What fails in a worker is done again here, where it raises with its own traceback.
+            write(run, read(run) if packed is None else packer.loads(packed))
+            progress.update(len(run))
 
 
-def can_fork() -> bool:
-    """Workers must be forks: they share the stored bytes, and run code that has no name."""
-    return sys.platform == "linux" and get_worker_info() is None
-
-
-def workers_for(probe: Probe, seconds: float) -> int:
+def _workers_for(probe: Probe, seconds: float) -> int:
     worthwhile = seconds > _PARALLEL_SECONDS and usable_cores() > 1
     safe = can_fork() and not probe.parts.holds_open_files()
-    return min(usable_cores(), MAX_WORKERS) if worthwhile and safe else 0
+    return min(usable_cores(), _MAX_WORKERS) if worthwhile and safe else 0
 
 
-def read_runs(
-    read: Callable[[range], Any], runs: list[range], probe: Probe, workers: int
-) -> Generator[Any, None, None]:
-    """`read(run)` for each run, in order. Close the generator to stop the workers."""
-    if not workers:
-        yield from map(read, runs)
-        return
-    packer = Packer()
+def _started(runs: "_Runs", workers: int) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own count of the cores ignores containers
         loader = DataLoader(
-            _Runs(read, runs, probe, packer),
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            multiprocessing_context="fork",
+            runs, None, collate_fn=as_it_is, num_workers=workers, multiprocessing_context="fork"
         )
-        results: Any = iter(loader)
-    try:
-        for run, packed in zip(runs, results, strict=True):
-            # What fails in a worker is done again here, where it raises with its own traceback.
-            yield read(run) if packed is None else packer.loads(packed)
-    finally:
-        results._shutdown_workers()
+        return iter(loader)
 
 
 class _Runs(Dataset[bytes | None]):
@@ -67,15 +70,9 @@ class _Runs(Dataset[bytes | None]):
         return len(self._runs)
 
     def __getitem__(self, number: int) -> bytes | None:
-        info = get_worker_info()
-        assert info
-        self._streams.seed_private(info.seed + number * MAX_WORKERS)
+        self._streams.seed_worker(number * _MAX_WORKERS)
         try:
             # Bytes travel through a pipe. Tensors would need /dev/shm, which may be tiny.
             return self._packer.dumps(self._read(self._runs[number]))
         except Exception:
             return None
-
-
-def _unchanged(value: Any) -> Any:
-    return value

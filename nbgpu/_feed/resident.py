@@ -11,12 +11,13 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.holding import Holding
+from nbgpu._feed.loader import BatchTransform
 from nbgpu._feed.order import as_indices
-from nbgpu._feed.reading import can_fork
-from nbgpu._feed.resident_loader import BatchTransform, ResidentLoader
+from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._feed.storage.compact import Scaled
 from nbgpu._feed.storage.table import Column, Layout, Table
 from nbgpu._feed.storage.unfinished import Unfinished
+from nbgpu._feed.workers import can_fork
 from nbgpu._machine.host import usable_cores
 from nbgpu._sources.torch_source import TorchSource, restack
 from nbgpu._units import format_bytes

@@ -5,20 +5,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from nbgpu._batches import to_device
 from nbgpu._feed.loader import Loader
-from nbgpu._feed.order import as_indices, draw_seed, in_batches, whole_epoch
-from nbgpu._feed.reading import can_fork
+from nbgpu._feed.order import as_indices, in_batches, whole_epoch
 from nbgpu._feed.storage.table import Table
-from nbgpu._sources.streams import Streams
+from nbgpu._feed.workers import can_fork, changed
+from nbgpu._sources.streams import Streams, draw_seed
 from nbgpu._sources.torch_source import TorchSource
 
 if TYPE_CHECKING:
     from nbgpu._feed.resident import Resident
-
-BatchTransform = Callable[[Any], Any]
 
 
 class ResidentLoader(Loader):
@@ -78,7 +76,7 @@ class ResidentLoader(Loader):
 
     def _gathers(self, store: Any) -> bool:
         source = self._source
-        return isinstance(store, Table) and None not in (source.stack, source.batch_sampler)
+        return isinstance(store, Table) and bool(source.stack) and source.batch_sampler is not None
 
     def _gathered(self) -> Iterator[Any]:
         dataset, batches = self.dataset, self._source.batch_sampler
@@ -99,18 +97,20 @@ class ResidentLoader(Loader):
         """Kept between epochs for its persistent workers, until the store changes under them."""
         holding = self.dataset._holding
         if self._by_item is None or self._by_item[0] != holding.version:
-            options: dict[str, Any] = {"num_workers": self.num_workers}
-            if self.num_workers:
-                streams = holding.probe and holding.probe.streams
-                options["multiprocessing_context"] = "fork"
-                options["worker_init_fn"] = partial(_start, streams, self._plain.worker_init_fn)
-            loader = self._source.rebuild(self.dataset._on_host(), **options)
+            streams = holding.probe.streams if holding.probe else None
+            loader = changed(
+                self._plain,
+                **self._source.serving(self.dataset._on_host()),
+                num_workers=self.num_workers,
+                multiprocessing_context="fork",
+                worker_init_fn=partial(_start, streams, self._plain.worker_init_fn),
+            )
             self._by_item = holding.version, loader
         return self._by_item[1]
 
 
 def _start(streams: Streams | None, users: Callable[[int], None] | None, worker: int) -> None:
-    if streams and (info := get_worker_info()):
-        streams.seed_private(info.seed)
+    if streams:
+        streams.seed_worker()
     if users:
         users(worker)

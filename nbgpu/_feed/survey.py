@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from nbgpu._feed.budget import room_for_data
+from nbgpu._feed.budget import room_on
 from nbgpu._feed.choose import Situation
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.plan import Plan
 from nbgpu._feed.resident import Resident
 from nbgpu._feed.wrapping import Wrapper, is_fastai
-from nbgpu._machine.devices import device_memory, resolve_device
+from nbgpu._machine.devices import resolve_device
 from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._sources.parts import package
 from nbgpu._sources.torch_source import TorchSource, unwrap
@@ -101,6 +101,5 @@ def _is_resident(dataset: Any) -> bool:
 
 def _room(place: torch.device) -> int:
     """The ranks on a machine each keep a copy, and see the same free RAM before any has."""
-    memory = device_memory(place)
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if place == _CPU else 1
-    return room_for_data(memory.free, memory.total) // ranks
+    return room_on(place) // ranks

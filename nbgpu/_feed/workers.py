@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import signal
+import sys
 import types
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,11 @@ from nbgpu._sources.parts import Parts
 from nbgpu._sources.streams import Streams
 
 _METHODS = multiprocessing.get_all_start_methods()  # the default comes first
+
+
+def can_fork() -> bool:
+    """Workers must be forks: they share the stored bytes, and run code that has no name."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
 def why_no_workers(parts: Parts) -> str | None:
@@ -49,13 +55,13 @@ def changed(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
 
 
 def has_own_generators(root: Any) -> bool:
-    return len(Streams(Parts(root)).mark()) > len(Streams([]).mark())
+    return Streams(Parts(root)).has_private
 
 
 def seed_own_generators(then: Callable[..., None] | None, others: Any, *worker: int) -> None:
     """In a new worker. They would give the same draws in every worker and in every epoch."""
     if info := get_worker_info():
-        Streams(Parts([info.dataset, others])).seed_private(info.seed)
+        Streams(Parts([info.dataset, others])).seed_worker()
     if then:
         then(*worker)
 
@@ -69,6 +75,11 @@ class _Uninterrupted(multiprocessing.context.BaseContext):
         def run(self) -> None:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             super().run()
+
+
+def as_it_is(value: Any) -> Any:
+    """A `collate_fn` for what is a batch already."""
+    return value
 
 
 def rank_count() -> int:

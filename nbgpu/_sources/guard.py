@@ -12,6 +12,7 @@ from nbgpu._sources.blame import random_line
 from nbgpu._sources.deferring import DeferringSplit
 from nbgpu._sources.pausing import PausingSplit
 from nbgpu._sources.probe import SAMPLE_SIZE, Probe, Reader
+from nbgpu._sources.source import Source
 
 REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times out of twenty
 REREAD_SECONDS = 1.0
@@ -51,6 +52,17 @@ def find_split(
         except Exception:  # the source read well just now, so it is this split that fails
             continue
     raise refusal(probe, random[0], "draws random numbers")
+
+
+def finished(split: Split, saved: Any, source: Source, index: int, *, opens_lazily: bool) -> Any:
+    """An item, from its fixed part. `opens_lazily` says that reading sets things in the dataset."""
+    try:
+        return split.rest(saved)
+    except Exception:
+        if not opens_lazily:
+            raise
+    # The rest may need a file that the fixed part opens, once in each process.
+    return source.read(index)
 
 
 def check_by_rereading(probe: Probe, served: Reader) -> None:

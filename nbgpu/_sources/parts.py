@@ -73,6 +73,21 @@ def is_users(code: types.CodeType) -> bool:
     return is_users_file(code.co_filename)
 
 
+def nested(code: types.CodeType) -> list[types.CodeType]:
+    """The code, and that of the functions and comprehensions inside it."""
+    codes = [code]
+    for outer in codes:
+        codes += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
+    return codes
+
+
+def held_by(cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:  # not assigned yet
+        return ()
+
+
 def _is_dataset(part: Any) -> bool:
     indexed = hasattr(type(part), "__getitem__") and _has_attributes(part)
     return isinstance(part, Dataset) or (indexed and bool(_users_methods(type(part))))
@@ -118,16 +133,9 @@ def _children(part: Any) -> list[Any]:
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    found = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    for cell in function.__closure__ or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    return [*found, function.__defaults__]
+    names = (name for code in nested(function.__code__) for name in code.co_names)
+    enclosed = (value for cell in function.__closure__ or () for value in held_by(cell))
+    return [*map(function.__globals__.get, names), *enclosed, function.__defaults__]
 
 
 def _refill(container: Any, contents: Any) -> None:

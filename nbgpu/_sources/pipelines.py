@@ -21,27 +21,27 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def class_name(value: Any) -> str:
+def type_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
 def is_pipeline(value: Any) -> bool:
     """Whether `value` always calls each of its steps in turn."""
-    return class_name(value) in _STEPS_ATTRIBUTE and (not takes_keywords(value) or value.p >= 1)
+    return type_name(value) in _STEPS_ATTRIBUTE and (not takes_keywords(value) or value.p >= 1)
 
 
 def takes_keywords(pipeline: Any) -> bool:
-    return class_name(pipeline) == _ALBUMENTATIONS
+    return type_name(pipeline) == _ALBUMENTATIONS
 
 
 def steps(pipeline: Any) -> list[Any]:
-    return list(vars(pipeline)[_STEPS_ATTRIBUTE[class_name(pipeline)]])
+    return list(vars(pipeline)[_STEPS_ATTRIBUTE[type_name(pipeline)]])
 
 
 @contextmanager
 def steps_replaced(changes: Sequence[tuple[Any, list[Callable[..., Any]]]]) -> Iterator[None]:
     """Changes pipelines in place, which reaches them however the dataset refers to them."""
-    slots = [(vars(pipeline), _STEPS_ATTRIBUTE[class_name(pipeline)]) for pipeline, _ in changes]
+    slots = [(vars(pipeline), _STEPS_ATTRIBUTE[type_name(pipeline)]) for pipeline, _ in changes]
     originals = [attributes[name] for attributes, name in slots]
     try:
         for (attributes, name), (_, replacement) in zip(slots, changes, strict=True):
@@ -77,12 +77,12 @@ def idle_generators(parts: Sequence[Any]) -> set[int]:
     tossers = {id(part) for part in parts if takes_keywords(part) and part.p >= 1}
     coins: dict[bool, set[int]] = {True: set(), False: set()}
     for part in parts:
-        if class_name(part).startswith("albumentations.") and hasattr(part, "py_random"):
+        if type_name(part).startswith("albumentations.") and hasattr(part, "py_random"):
             coins[id(part) in tossers].add(id(part.py_random))
     return coins[True] - coins[False]
 
 
 def _with_steps(pipeline: Any, chosen: list[Any]) -> Any:
     copy = object.__new__(type(pipeline))
-    vars(copy).update(vars(pipeline), **{_STEPS_ATTRIBUTE[class_name(pipeline)]: chosen})
+    vars(copy).update(vars(pipeline), **{_STEPS_ATTRIBUTE[type_name(pipeline)]: chosen})
     return copy

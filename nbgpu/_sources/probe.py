@@ -1,16 +1,15 @@
 """Reading a few items to learn about a source, without leaving a trace."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from nbgpu._batches import copied, same
 from nbgpu._errors import NbgpuError
-from nbgpu._one_off import one_off
 from nbgpu._sources.parts import Parts
 from nbgpu._sources.source import Source
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import Streams, quietly
 
 SAMPLE_SIZE = 8
 Reader = Callable[[int], Any]
@@ -30,11 +29,9 @@ class Probe:
             return list(range(length))
         return [0, length - 1, *random.Random(count).sample(range(1, length - 1), count - 2)]
 
-    @contextmanager
-    def quietly(self) -> Iterator[None]:
-        """All reading goes in here: the random streams and the dataset end up as they were."""
-        with one_off(), self.streams.preserved(), self.parts.untouched():
-            yield
+    def quietly(self) -> AbstractContextManager[None]:
+        """All reading goes in here."""
+        return quietly(self.parts, self.streams)
 
     def read(self, index: int, reader: Reader | None = None) -> Any:
         """Reads an item, and names it if that fails."""

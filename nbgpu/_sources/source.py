@@ -17,7 +17,7 @@ Array = torch.Tensor | np.ndarray[Any, Any]
 
 
 class Source(ABC):
-    """Numbered items, and the way from them back to the user's kind of loader.
+    """Numbered items, and the way that a loader makes batches of them.
 
     `guard.find_split` parts the fixed work in `read` from the random, for any source.
     """
@@ -32,10 +32,6 @@ class Source(ABC):
     @abstractmethod
     def read(self, index: int) -> Any:
         """One item, as the loader would hand it to collation."""
-
-    @abstractmethod
-    def rebuild(self, items: Any) -> Any:
-        """The user's loader over again, taking its items from `items`."""
 
     def examine(self, probe: "Probe") -> None:  # noqa: B027 (most sources have nothing to learn)
         """Learns what only reading can tell. Called once, before anything else is read."""

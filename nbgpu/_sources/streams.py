@@ -8,32 +8,41 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from nbgpu._one_off import one_off
 from nbgpu._sources import pipelines
+from nbgpu._sources.parts import Parts
 
-_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+SHARED = 3  # Python's, NumPy's and torch's generators, which come first in a mark or a save
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class Streams:
     """The global generators, and the private ones among a dataset's parts."""
 
-    def __init__(self, parts: Iterable[Any]) -> None:
+    def __init__(self, parts: Iterable[Any] = ()) -> None:
         parts = list(parts)
-        shared: list[Any] = [random, np.random, torch.default_generator]
-        if torch.cuda.is_initialized():
-            shared += torch.cuda.default_generators
         self._private = [
             part
             for part in parts
-            if isinstance(part, _KINDS) and not isinstance(part, random.SystemRandom)
+            if isinstance(part, GENERATORS) and not isinstance(part, random.SystemRandom)
         ]
-        self._all = shared + self._private
+        on_host = [random, np.random, torch.default_generator, *self._private]
+        self._on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._all = [*on_host, *self._on_gpus]
         idle = pipelines.idle_generators(parts)
-        self._watched = [generator for generator in self._all if id(generator) not in idle]
+        self._watched = [generator for generator in on_host if id(generator) not in idle]
 
     def mark(self) -> list[Any]:
         """Compares equal to an earlier mark unless something was drawn in between."""
-        return [_comparable(_state(generator)) for generator in self._watched]
+        # Reading a GPU's generator calls CUDA, which fails in a forked worker.
+        on_gpus = self._on_gpus if torch.cuda.is_initialized() else ()
+        return [_comparable(_state(generator)) for generator in (*self._watched, *on_gpus)]
+
+    @property
+    def has_private(self) -> bool:
+        return len(self._watched) > SHARED
 
     def save(self) -> list[Any]:
         return [_state(generator) for generator in self._all]
@@ -53,9 +62,22 @@ class Streams:
     def seed(self, seed: int) -> None:
         _seed_each(self._all, seed)
 
-    def seed_private(self, seed: int) -> None:
-        """For a worker, which would otherwise repeat its siblings' draws, every epoch."""
-        _seed_each(self._private, seed)
+    def seed_worker(self, offset: int = 0) -> None:
+        """Or a worker would repeat its siblings' private draws, every epoch."""
+        if info := get_worker_info():
+            _seed_each(self._private, info.seed + offset)
+
+
+@contextmanager
+def quietly(parts: Parts, streams: Streams | None = None) -> Iterator[None]:
+    """For nbgpu's own reading: unseen by a watch, and the streams and parts end up as they were."""
+    with one_off(), (streams or Streams(parts)).preserved(), parts.untouched():
+        yield
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """As a DataLoader does at the start of an epoch."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 def _state(generator: Any) -> Any:

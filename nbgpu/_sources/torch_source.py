@@ -14,7 +14,6 @@ from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Array, Source, file_in
 
 _ARRAYS = (torch.Tensor, np.ndarray)
-_WORKER_OPTIONS = ("timeout", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 
 
 class TorchSource(Source):
@@ -73,18 +72,9 @@ class TorchSource(Source):
         dataset, rows = unwrap(self.dataset)
         return file_in(dataset, index if rows is None else int(rows[index]))
 
-    def rebuild(self, items: Any, **changes: Any) -> data.DataLoader[Any]:
-        assert self.loader is not None
-        names = ("num_workers", "pin_memory", "worker_init_fn", "generator", "in_order")
-        options = {name: getattr(self.loader, name) for name in names} | changes
-        for name in _WORKER_OPTIONS:
-            if options["num_workers"]:
-                options.setdefault(name, getattr(self.loader, name))
-        if self.batch_sampler is None:
-            options |= {"batch_size": None, "sampler": self.loader.sampler}
-        return data.DataLoader(
-            items, batch_sampler=self.batch_sampler, collate_fn=self._collate, **options
-        )
+    def serving(self, items: Any) -> dict[str, Any]:
+        """The attributes to change in a copy of the loader, so that it reads `items` one by one."""
+        return {"dataset": items, "batch_sampler": self.batch_sampler, "collate_fn": self._collate}
 
     def _fetch(self, indices: list[int]) -> Any:
         assert self.loader is not None

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from nbgpu._batches import arrays_in, bytes_in, copied, flatten, unflatten
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.workers import changed, stop
+from nbgpu._feed.workers import as_it_is, changed, stop
 from nbgpu._feed.wrapping import ensure_loader, is_fastai
 from nbgpu._sources.parts import Parts
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import quietly
 
 _BATCHES, _SECONDS = 4, 2.0  # how much is read, in search of a batch of long samples
 
@@ -38,7 +38,7 @@ def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
     if isinstance(loader, Iterator):
         raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
     if _collates_itself(loader):  # only its collate_fn knows how samples are laid out
-        items = _largest(changed(loader, num_workers=0, pin_memory=False, collate_fn=lambda b: b))
+        items = _largest(changed(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is))
         if isinstance(items, list):
             return partial(_collated, items, loader.collate_fn), loader.batch_size
     is_torch = isinstance(loader, DataLoader)
@@ -62,10 +62,8 @@ def _collates_itself(loader: Any) -> bool:
 
 
 def _largest(loader: Any) -> Any:
-    parts, deadline = Parts(loader), time.perf_counter() + _SECONDS
-    with ExitStack() as undo:
-        undo.enter_context(Streams(parts).preserved())
-        undo.enter_context(parts.untouched())
+    deadline = time.perf_counter() + _SECONDS
+    with quietly(Parts(loader)), ExitStack() as undo:
         if is_fastai(loader):  # it replaces its generator on every pass
             undo.callback(setattr, loader, "rng", loader.rng)
         batches = iter(loader)

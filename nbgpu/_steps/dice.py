@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from nbgpu._batches import same
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import Streams, draw_seed
 
 _TORCH = 2  # the place of torch's CPU generator among the streams
 _MOST_SEEDS = 8
@@ -16,7 +16,7 @@ class Dice:
     """The global generators are the loader's, except in a model's turn. All start alike."""
 
     def __init__(self, players: Iterable[Hashable]) -> None:
-        self._streams = Streams([])
+        self._streams = Streams()
         self._start = self._streams.save()
         self._states = {player: list(self._start) for player in players}
 
@@ -55,5 +55,5 @@ class Dice:
 def _after_seeds(state: torch.Tensor, count: int) -> torch.Tensor:
     generator = torch.Generator().set_state(state)
     for _ in range(count):
-        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+        draw_seed(generator)
     return generator.get_state()

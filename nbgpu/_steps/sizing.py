@@ -1,7 +1,6 @@
 """`nbgpu.find_batch_size`."""
 
 import math
-import numbers
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbgpu._errors import NbgpuError
+from nbgpu._errors import NbgpuError, is_count
 from nbgpu._machine import host
 from nbgpu._machine.devices import device_memory
 from nbgpu._one_off import one_off
@@ -57,7 +56,7 @@ def find_batch_size(
         for context in (one_off(), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         stack.callback(torch.cuda.empty_cache)
-        stack.enter_context(Streams([]).preserved())
+        stack.enter_context(Streams().preserved())
         make, own = resizer(loader)
         # Compiling anew for each size would take minutes.
         model = stack.enter_context(borrowed(getattr(model, "_orig_mod", model)))
@@ -92,8 +91,7 @@ def _check(model: Any, loader: Any, loss_fn: Any, target: Any) -> None:
         raise NbgpuError("A model needs batches. Call find_batch_size(model, train_dl, loss_fn).")
     if not (loss_fn is None or callable(loss_fn)):
         raise NbgpuError(f"loss_fn is a {type(loss_fn).__name__}. Pass a function or a module.")
-    is_count = isinstance(target, numbers.Integral) and not isinstance(target, bool)
-    if not (target is None or (is_count and target > 0)):
+    if not (target is None or is_count(target)):
         raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
 
 

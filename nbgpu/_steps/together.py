@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import numbers
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +12,8 @@ from typing import Any
 import torch
 
 from nbgpu._batches import map_fields
-from nbgpu._errors import NbgpuError, NbgpuWarning
-from nbgpu._feed.ahead import background
+from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
+from nbgpu._feed.ahead.background import settle_all
 from nbgpu._feed.workers import stop
 from nbgpu._steps.batches import training_loader
 from nbgpu._steps.dice import Dice
@@ -77,9 +76,9 @@ def _check(steps: Any, loader: Any, epochs: Any) -> None:
     for name, step in steps.items():
         if not callable(step):
             raise NbgpuError(f"The step {name!r} cannot be called. Pass a function of a batch.")
-    if isinstance(epochs, bool) or not isinstance(epochs, numbers.Integral) or int(epochs) < 1:
+    if not is_count(epochs):
         raise NbgpuError(f"epochs={epochs!r} is no number of passes. Pass a positive integer.")
-    if int(epochs) > 1 and isinstance(loader, Iterator):
+    if epochs > 1 and isinstance(loader, Iterator):
         raise NbgpuError("An iterator is empty after one epoch. Pass the loader itself, or a list.")
 
 
@@ -138,8 +137,7 @@ class _Field:
 def _pause_fetching(loader: Any) -> None:
     """`prefetch` or `echo` would make items on a thread, with a model's random streams in place."""
     if not getattr(getattr(loader, "fake_l", loader), "num_workers", 0):
-        for thread in list(background._open):
-            thread.wait(None)
+        settle_all()
 
 
 def _copied(leaf: Any) -> Any:

@@ -116,7 +116,7 @@ def borrowed(module: nn.Module) -> Iterator[nn.Module]:
         lazy = {id(b): type(b)() for b in module.buffers() if nn.parameter.is_lazy(b)}
         yield copy.deepcopy(module, lazy)  # a first batch shapes it for good
         return
-    tables = [t for m in module.modules() for t in (vars(m), m._parameters, m._buffers)]
+    tables: list[Any] = [t for m in module.modules() for t in (vars(m), m._parameters, m._buffers)]
     tables = [table for table in tables if isinstance(table, dict)]  # TorchScript's are not
     entries = [dict(table) for table in tables]
     others = [v for table in tables for v in table.values() if isinstance(v, torch.Tensor)]

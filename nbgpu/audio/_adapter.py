@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Subset
 
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.cache.budgets import Options
+from nbgpu._feed.cache.options import Options
 from nbgpu._sources.source import Source
 from nbgpu._sources.torch_source import unwrap
 from nbgpu.audio._cached import CachedRecordings
@@ -32,7 +32,7 @@ class ClipAdapter:
         return ClipPlan(source, device, clips)
 
     def cached(self, options: Options) -> Any:
-        if options.gpu:
+        if options.gpu != 0:
             raise NbgpuError(
                 "Clips are cached in RAM and on disk. Leave gpu= out, or put the recordings on "
                 "the GPU with nbgpu.preload(clips)."

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from nbgpu._feed.cache.budgets import Options
 from nbgpu._feed.cache.codec import Names
 from nbgpu._feed.cache.memo import Job, fetch
+from nbgpu._feed.cache.options import Options
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu.audio._codes import encode
 from nbgpu.audio._recordings import Recordings

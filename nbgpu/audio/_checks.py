@@ -1,4 +1,4 @@
-"""Checking arguments, and the libraries of the `audio` extra."""
+"""Checking arguments, and the libraries that only audio needs."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ def library(name: str) -> Any:
     except (ImportError, OSError) as error:  # soundfile raises OSError without libsndfile
         raise NbgpuError(
             f"Reading audio needs {name}, which cannot be imported ({error}). "
-            "Install the audio extra: pip install 'nbgpu[audio]'"
+            "Run: pip install soundfile soxr"
         ) from error
 
 

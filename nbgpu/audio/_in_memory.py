@@ -13,7 +13,7 @@ import torch
 
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.budget import ensure_fits
-from nbgpu._feed.reading import Progress
+from nbgpu._feed.progress import Progress
 
 
 class Contents:

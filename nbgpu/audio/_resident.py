@@ -1,13 +1,12 @@
 """`preload` for clips: the recordings go to the device, and clips are cut from them there."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from nbgpu._feed.plan import Plan
-from nbgpu._feed.reading import Progress, read_runs, workers_for
+from nbgpu._feed.reading import read_all
 from nbgpu._feed.storage import Store
 from nbgpu._feed.storage.fields import layouts
 from nbgpu._feed.storage.table import Column, Rows, Table
@@ -52,9 +51,8 @@ class ClipPlan(Plan):
             with self.probe.quietly():
                 scales = self._decode_into(codes)
         except BaseException:
-            codes.set_(
-                codes.new_empty(0).untyped_storage()
-            )  # a notebook keeps the traceback, and with it every variable here
+            # A notebook keeps the traceback, and with it every variable here.
+            codes.set_(codes.new_empty(0).untyped_storage())
             raise
         firsts = np.array([piece.first for piece in self._pieces], np.int64)
         origins = (self._bounds[:-1] - firsts)[self._owners]
@@ -65,19 +63,22 @@ class ClipPlan(Plan):
 
     def _decode_into(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
         count, frames = len(self._pieces), self._shape[1]
-        step = max(1, _RUN_FRAMES * count // max(1, frames))
-        runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
-        workers = workers_for(self.probe, frames / _FRAMES_PER_SECOND)
         scales = np.empty(count, np.float32)
-        with (
-            closing(read_runs(self._decode_run, runs, self.probe, workers)) as packs,
-            Progress(total=count, desc="Preloading", unit=" recordings") as progress,
-        ):
-            for run, pack in zip(runs, packs, strict=True):
-                for number, (part, exponent) in zip(run, pack, strict=True):
-                    codes[:, self._bounds[number] : self._bounds[number + 1]] = part
-                    scales[number] = 2.0**exponent
-                progress.update(len(run))
+
+        def write(run: range, pack: list[tuple[torch.Tensor, int]]) -> None:
+            for number, (part, exponent) in zip(run, pack, strict=True):
+                codes[:, self._bounds[number] : self._bounds[number + 1]] = part
+                scales[number] = 2.0**exponent
+
+        read_all(
+            self._decode_run,
+            write,
+            self.probe,
+            count=count,
+            step=max(1, _RUN_FRAMES * count // max(1, frames)),
+            seconds=frames / _FRAMES_PER_SECOND,
+            unit="recordings",
+        )
         return scales
 
     def _decode_run(self, run: range) -> list[tuple[torch.Tensor, int]]:

@@ -82,9 +82,10 @@ def test_a_changed_file_is_decoded_again(tmp_path, keep):
     assert_close(cached()[0], new)
 
 
-def test_the_gpu_tier_points_to_preload(wavs):
+@pytest.mark.parametrize("gpu", ["1GB", "auto"])
+def test_the_gpu_tier_points_to_preload(wavs, gpu):
     with pytest.raises(nbgpu.NbgpuError, match="preload"):
-        nbgpu.cache(DataLoader(Clips(wavs, seconds=1)), gpu="1GB")
+        nbgpu.cache(DataLoader(Clips(wavs, seconds=1)), gpu=gpu)
 
 
 def test_fastai_loaders(wavs, decoded_frames):

@@ -129,4 +129,4 @@ nbgpu.audio.read_clip("a.wav", 0, 1)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "NbgpuError" in result.stderr
-    assert "nbgpu[audio]" in result.stderr.splitlines()[-1]
+    assert "pip install soundfile soxr" in result.stderr.splitlines()[-1]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import nbgpu
 from nbgpu._batches import arrays_in, same
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.cache.budgets import parse_size
+from nbgpu._feed.cache.options import parse_size
 from nbgpu._machine import host
 from tests.cache.helpers import Numbers, epochs, row, shared_bytes
 

@@ -32,6 +32,8 @@ import nbgpu
 from nbgpu import NbgpuError
 from nbgpu._batches import arrays_in, same
 from nbgpu._errors import NbgpuWarning
+from nbgpu._feed.cache.codec import Names
+from nbgpu._feed.cache.memo import Job, fetch
 from tests.cache.helpers import row
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
@@ -404,8 +406,9 @@ def test_pickling():
 def test_rows_of_a_large_array(rows, tmp_path):
     whole = np.arange(400_000).reshape(40, -1)
     for options in ({}, {"folder": tmp_path, "ram": 0}):
-        cached = nbgpu.cache(lambda: whole, **options)
-        assert same([cached._rows(rows), cached._rows(rows)], [whole[rows]] * 2)
+        tiers = nbgpu.cache(abs, **options)._tiers
+        job = Job(lambda: whole, [b"whole"], Names([]), [], rows=rows)
+        assert same([fetch(tiers, job)[0] for _ in range(2)], [whole[rows]] * 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -169,3 +171,14 @@ def test_old_entries_make_way(tmp_path, cache, monkeypatch):
         nbgpu.load(tmp_path, image_size=size)
     kept = [load_file(entry)["train.x"].shape[-1] for entry in cache.rglob("*.safetensors")]
     assert sorted(kept) == [72, 73]
+
+
+def test_progress_bars_leave_no_thread(tmp_path):
+    write(tmp_path, {"images/a/1.png": 1, "images/b/2.png": 2, "table.csv": "x,label\n1,0\n2,1\n"})
+    script = (
+        "import sys, threading, nbgpu\n"
+        "for path in sys.argv[1:]: nbgpu.load(path, device='cpu')\n"
+        "assert threading.active_count() == 1, threading.enumerate()"
+    )
+    paths = [tmp_path / "images", tmp_path / "table.csv"]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)

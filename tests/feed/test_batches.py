@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -32,6 +33,11 @@ def test_sparse_items_are_preloaded_and_tuned():
     loader = DataLoader(Items(lambda i: torch.eye(20)[i].to_sparse()), 4, collate_fn=torch.stack)
     for fixed in (nbgpu.preload(loader, device="cpu"), nbgpu.tune(loader, seconds=0.1)):
         assert_same(torch.cat([batch.to_dense() for batch in fixed]), torch.eye(20))
+
+
+def test_a_batch_sampler_may_be_an_array():
+    loader = DataLoader(range(6), batch_sampler=np.arange(6).reshape(2, 3))
+    assert [batch.tolist() for batch in nbgpu.preload(loader)] == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_conjugate_views_are_kept():

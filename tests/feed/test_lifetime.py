@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import random
 import threading
 import time
 import weakref
@@ -133,6 +134,30 @@ def test_slow_items_are_read_in_workers_with_a_progress_bar(capsys):
     readers = nbgpu.preload(Items(slowly(lambda i: os.getpid()), 200), freeze=True).tensors[0]
     assert len(set(readers.tolist()) - {os.getpid()}) > 1
     assert "200/200" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
+def test_workers_read_after_cuda_has_started(monkeypatch):
+    parent = os.getpid()
+
+    class GpuGenerator(random.Random):
+        def getstate(self):
+            assert os.getpid() == parent, "CUDA error: initialization error"
+            return super().getstate()
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: os.getpid() == parent)
+    monkeypatch.setattr(torch.cuda, "default_generators", (GpuGenerator(),))
+    readers = nbgpu.preload(Items(slowly(lambda i: os.getpid()), 200), device="cpu", freeze=True)
+    assert parent not in readers.tensors[0].tolist()
+
+
+def preloaded_length():
+    return len(nbgpu.preload(Items(slowly(int), 200), device="cpu"))
+
+
+def test_a_process_that_cannot_have_children_reads_by_itself():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(preloaded_length).get(60) == 200
 
 
 def test_a_file_that_is_open_already_is_not_shared_with_workers(tmp_path):

@@ -106,3 +106,9 @@ def settle(loader: Any) -> None:
     shares_iterator = getattr(loader, "persistent_workers", False)
     for background in [each for each in _open if each.loader is loader]:
         background.wait(None if shares_iterator else _PATIENCE_SECONDS)
+
+
+def settle_all() -> None:
+    """Waits until no pass has anything more to fetch."""
+    for background in list(_open):
+        background.wait(None)

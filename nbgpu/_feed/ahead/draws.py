@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nbgpu._sources.parts import Parts, is_users, package
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import SHARED, Streams
 
 _PRIVATE = {"Generator", "Random", "RandomState", "default_rng"}
 
@@ -25,7 +25,7 @@ class Draws:
         self.loading: set[int] = set()
         self.training: set[int] = set()
         if any(map(_may_draw, parts)):  # a draw for only some items may not show in one batch
-            self.loading.update(range(3))  # Python's, NumPy's and torch's
+            self.loading.update(range(SHARED))
 
     @contextmanager
     def of(self, moved: set[int]) -> Iterator[None]:

@@ -8,11 +8,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbgpu._errors import NbgpuError, NbgpuWarning
-from nbgpu._feed.cache.budgets import Options, Size
 from nbgpu._feed.cache.dataset import CachedDataset, CachedLoader, loader_over
 from nbgpu._feed.cache.function import CachedFunction
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.on_device import DeviceLoader, DeviceTier
+from nbgpu._feed.cache.options import Options, Size
 from nbgpu._feed.cache.shared import SUPPORTED
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._feed.resident import Resident

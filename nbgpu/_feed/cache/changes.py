@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._sources.parts import held_by
+
 _WHOLE = 256  # entries; of anything longer, only a sample is watched
 _SAMPLE = 16
 
@@ -27,8 +29,8 @@ class Changes:
         return space.get(name, default)
 
     def cell(self, cell: CellType, default: Any) -> Any:
-        self.watch_all(partial(_contents, cell))
-        return next(iter(_contents(cell)), default)
+        self.watch_all(partial(held_by, cell))
+        return next(iter(held_by(cell)), default)
 
     def watch_all(self, objects: Callable[[], Iterable[Any]]) -> None:
         self._objects.append(objects)
@@ -69,10 +71,3 @@ class Changes:
         for watched in self._objects:
             objects += watched()
         return objects, [value() for value in self._values]
-
-
-def _contents(cell: CellType) -> tuple[Any, ...]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:  # not assigned yet
-        return ()

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from nbgpu._feed.cache.budgets import Options
 from nbgpu._feed.cache.items import Items
+from nbgpu._feed.cache.options import Options
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._sources.torch_source import TorchSource, unwrap
 
@@ -82,11 +82,9 @@ class CachedLoader(DataLoader[Any]):
 
 def loader_over(dataset: Any, source: TorchSource) -> Any:
     """The user's loader with another dataset, and with their own sampler for `set_epoch`."""
-    original, rebuilt = source.loader, source.rebuild(dataset)
-    kind: Any = type(original)
+    kind: Any = type(source.loader)
     made: Any = object.__new__(_cached_class(kind))
-    vars(made).update(vars(original), dataset=dataset, _iterator=None)
-    vars(made).update(batch_sampler=rebuilt.batch_sampler, collate_fn=rebuilt.collate_fn)
+    vars(made).update(vars(source.loader), **source.serving(dataset), _iterator=None)
     return made
 
 

@@ -22,21 +22,14 @@ import torch
 from nbgpu._feed.cache import traits
 from nbgpu._feed.cache.changes import Changes
 from nbgpu._feed.cache.files import is_file
-from nbgpu._feed.cache.uses import (
-    Chain,
-    class_name,
-    is_users_class,
-    is_users_file,
-    is_users_module,
-    nested,
-    uses,
-)
+from nbgpu._feed.cache.uses import Chain, class_name, is_users_class, is_users_module, uses
 from nbgpu._feed.storage.raw import raw_bytes
 from nbgpu._sources import pipelines
-from nbgpu._sources.parts import is_users, package
+from nbgpu._sources.parts import is_users, nested, package
+from nbgpu._sources.streams import GENERATORS
+from nbgpu._whose import is_users_file
 
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), type(...), range, slice}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # Their state does not go into an item.
 _INERT = {"IPython", "_thread", "ipykernel", "logging", "multiprocessing", "threading", "tqdm"}
 _MISSING = object()
@@ -174,7 +167,7 @@ class Fingerprint:
             self._class(value)
         elif isinstance(value, types.ModuleType):
             self._module(value.__name__)
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             self.generators.append(value)
             self.parts.append(value)
             self.may_hide_draws |= isinstance(value, random.SystemRandom)

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.cache.budgets import Options
 from nbgpu._feed.cache.codec import Names
 from nbgpu._feed.cache.draws import NotFixed
 from nbgpu._feed.cache.fingerprint import Fingerprint
 from nbgpu._feed.cache.identity import Identity
 from nbgpu._feed.cache.memo import Job, fetch
+from nbgpu._feed.cache.options import Options
 from nbgpu._feed.cache.tiers import Tiers
 from nbgpu._feed.cache.uses import class_name, is_users_class
 
@@ -36,9 +36,6 @@ class CachedFunction:
         self._instances: dict[tuple[str, int], Identity] = {}
         self._is_method = False
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._fetch(args, kwargs, None)
-
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         self._is_method = True
         return self if instance is None else types.MethodType(self, instance)
@@ -58,11 +55,7 @@ class CachedFunction:
             found = getattr(found, step, None)
         return path if found is self else (CachedFunction, (self.__wrapped__, self._tiers.options))
 
-    def _rows(self, rows: slice, /, *args: Any, **kwargs: Any) -> Any:
-        """`self(...)[rows]`, at the cost of those rows alone."""
-        return self._fetch(args, kwargs, rows)
-
-    def _fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any], rows: slice | None) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, instances = self._describe(args, kwargs)
         if self._identity is None or self._identity.is_outdated(_PATIENCE):
             self._identity = self._identify(self._add_code, self._identity)
@@ -75,7 +68,6 @@ class CachedFunction:
             given.paths,
             [file for identity in known for file in identity.files],
             any(identity.may_hide_draws for identity in known),
-            rows,
         )
         outcome = "computed"
         try:

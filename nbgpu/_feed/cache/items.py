@@ -71,12 +71,17 @@ class Items:
             if not self.refresh():
                 return self.source.read(index), False
             try:
-                saved, is_fixed = self._fetch(index, wants_ram)
-                return (self._finish(index, saved), False) if self.split else (saved, is_fixed)
+                saved, is_fixed = self.fixed_part(index, wants_ram=wants_ram)
+                if not self.split:
+                    return saved, is_fixed
+                lazily = self._opens_lazily
+                item = guard.finished(self.split, saved, self.source, index, opens_lazily=lazily)
+                return item, False
             finally:
                 self.identity.absorb()
 
-    def _fetch(self, index: int, wants_ram: bool) -> tuple[Any, bool]:
+    def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Any, bool]:
+        """What is kept of an item, and whether it could be."""
         identity = self.identity
         job = Job(
             partial(self.split.fixed if self.split else self.source.read, index),
@@ -97,16 +102,6 @@ class Items:
                 "in a function and wrap that in nbgpu.cache.",
             )
             return surprise.result, False
-
-    def _finish(self, index: int, saved: Any) -> Any:
-        assert self.split
-        try:
-            return self.split.rest(saved)
-        except Exception:
-            if not self._opens_lazily:
-                raise
-        # The rest may need a file that the fixed part opens, once in each process.
-        return self.source.read(index)
 
     def _plan(self, last: Identity | None) -> None:
         self.facts, probe = b"", Probe(self.source)

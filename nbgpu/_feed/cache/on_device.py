@@ -12,9 +12,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbgpu._batches import as_tensor, flatten, to_device
-from nbgpu._feed.cache.budgets import Budget, device_room
+from nbgpu._feed.budget import room_on
 from nbgpu._feed.cache.items import Items
+from nbgpu._feed.cache.options import Budget
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
+from nbgpu._feed.workers import as_it_is
 from nbgpu._feed.wrapping import Wrapper
 from nbgpu._sources.probe import Probe
 from nbgpu._units import format_bytes
@@ -61,7 +63,7 @@ class DeviceTier:
     def loader(self, batches: Iterable[Any], **options: Any) -> DataLoader[Any]:
         """Its results go through `joined`."""
         reader, orders = _Reader(self.items), _Orders(self, batches)
-        return DataLoader(reader, None, sampler=orders, collate_fn=_unchanged, **options)
+        return DataLoader(reader, None, sampler=orders, collate_fn=as_it_is, **options)
 
     def joined(self, orders: Iterable[Order]) -> Iterator[Any]:
         rows = self._rows
@@ -90,7 +92,7 @@ class DeviceTier:
                 batch = stack([item])
             leaves = flatten(batch, like=flatten(item)[1] or False)[0]
             if all(isinstance(leaf, torch.Tensor | tuple | list) for leaf in leaves):
-                room, asked = device_room(self.device), self._budget
+                room, asked = room_on(self.device), self._budget
                 budget = room if asked is None else min(asked, room)
                 return _Rows(item, batch, len(items.source), budget, self.device)
         items.tiers.warn(
@@ -237,7 +239,3 @@ class DeviceLoader(Wrapper):
         if self._tier.is_usable():
             return self._tier.joined(self._orders)
         return map(self._finish, self._loader)
-
-
-def _unchanged(order: Any) -> Any:
-    return order

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Literal, get_args
 
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.cache.budgets import Options, disk_room, ram_pool
+from nbgpu._feed.cache.budgets import disk_room, ram_pool
 from nbgpu._feed.cache.folder import open_folder
+from nbgpu._feed.cache.options import Options
 from nbgpu._feed.cache.shared import SharedFile, memory_files, parents_files
 from nbgpu._feed.cache.shelf import Record, Shelf
 from nbgpu._feed.storage.raw import Bytes

@@ -3,14 +3,14 @@
 import dis
 import functools
 import sys
-import sysconfig
 import types
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from nbgpu._sources.parts import nested
+from nbgpu._whose import is_users_file
 
 Chain = tuple[str, ...]  # `self.config.size`
 
-LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
 _ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME"}
 _STORE = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
@@ -56,20 +56,9 @@ def uses(code: types.CodeType) -> Uses:
     return found
 
 
-def nested(code: types.CodeType) -> list[types.CodeType]:
-    codes = [code]
-    for outer in codes:
-        codes += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
-    return codes
-
-
 def class_name(kind: Any) -> str:
     """A spawned worker knows the main module by another name."""
     return f"{kind.__module__}:{kind.__qualname__}".replace("__mp_main__", "__main__")
-
-
-def is_users_file(file: str) -> bool:
-    return not (file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file)
 
 
 def is_users_module(module: Any) -> bool:

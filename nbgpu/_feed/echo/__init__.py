@@ -1,6 +1,5 @@
 """`nbgpu.echo`."""
 
-import numbers
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from nbgpu._errors import NbgpuError
+from nbgpu._errors import NbgpuError, is_count
 from nbgpu._feed.cache.dataset import CachedDataset
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
@@ -35,7 +34,7 @@ def echo(loader: Any, *, passes: int, device: DeviceLike = None) -> Any:
     Returns:
         A loader for a loader, and `DataLoaders` for `DataLoaders`.
     """
-    if isinstance(passes, bool) or not isinstance(passes, numbers.Integral) or passes < 1:
+    if not is_count(passes):
         raise NbgpuError(
             f"passes={passes!r} is not a number of times to serve each sample. Pass a whole "
             "number from 1 up: about the time to load a batch over the time to train on it."

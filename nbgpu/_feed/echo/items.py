@@ -8,10 +8,9 @@ from typing import Any
 from nbgpu._batches import is_on_host
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._feed.cache.items import Items
-from nbgpu._feed.reading import can_fork
 from nbgpu._feed.storage.fields import decoded
 from nbgpu._feed.storage.packed import Packer
-from nbgpu._feed.workers import why_no_workers
+from nbgpu._feed.workers import can_fork, why_no_workers
 from nbgpu._sources import guard
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.settings import Settings
@@ -51,8 +50,8 @@ class ItemWork:
     def load(self, index: int) -> bytes:
         """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
         if self._cached:
-            fetch = self._cached._fetch if self._split else self._cached.read
-            item = fetch(int(index) % len(self._source), wants_ram=True)[0]
+            fetch = self._cached.fixed_part if self._split else self._cached.read
+            item = fetch(int(index) % len(self._source))[0]
         else:
             item = (self._split.fixed if self._split else self._source.read)(index)
         return self._packer.dumps((index, decoded(item)))
@@ -64,10 +63,9 @@ class ItemWork:
         return _Loading(self.load, self._source.dataset)
 
     def _item(self, index: int, saved: Any) -> Any:
-        try:
-            return self._split.rest(saved) if self._split else saved
-        except Exception:  # it may need a file that the fixed part opens, once in each process
-            return self._probe.source.read(index)
+        if not self._split:
+            return saved
+        return guard.finished(self._split, saved, self._probe.source, index, opens_lazily=True)
 
     def _examine(self) -> None:
         item = self._probe.read(0)

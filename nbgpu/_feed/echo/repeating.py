@@ -13,9 +13,9 @@ from nbgpu._batches import arrays_in, bytes_in, copied, flatten
 from nbgpu._feed.ahead import ahead, begin, one_ahead
 from nbgpu._feed.ahead.upload import receive, send
 from nbgpu._feed.echo.chunks import Chunk, shuffler
-from nbgpu._feed.order import draw_seed
 from nbgpu._feed.workers import draw_order
 from nbgpu._machine.devices import device_memory
+from nbgpu._sources.streams import draw_seed
 
 # A larger chunk spreads a sample's repeats further, but nothing trains until the first is in.
 _CHUNKS_PER_EPOCH = 16

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbgpu._feed.storage import Store
-from nbgpu._sources.guard import Split
+from nbgpu._sources.guard import Split, finished
 from nbgpu._sources.probe import Probe
 
 
@@ -16,10 +16,6 @@ class Unfinished:
         return len(self._fixed)
 
     def item(self, row: int) -> Any:
-        try:
-            return self._split.rest(self._fixed.item(row))
-        except Exception:
-            if not self._probe.parts.bookkeeping:
-                raise
-        # The rest may need a file that the fixed part opens, once in each process.
-        return self._probe.source.read(row)
+        saved, source = self._fixed.item(row), self._probe.source
+        lazily = bool(self._probe.parts.bookkeeping)
+        return finished(self._split, saved, source, row, opens_lazily=lazily)

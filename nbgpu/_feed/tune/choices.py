@@ -11,9 +11,8 @@ from nbgpu._batches import same
 from nbgpu._feed.tune.trials import Setting
 from nbgpu._feed.workers import changed, stop, why_no_workers
 from nbgpu._machine.host import shared_memory, usable_cores
-from nbgpu._one_off import one_off
 from nbgpu._sources.parts import Parts, package
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import quietly
 
 _MOST_WORKERS = 32  # or one per core, if that is more
 _LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_WORKERS)
@@ -79,7 +78,7 @@ def duplicates_its_stream(loader: DataLoader[Any]) -> bool:
     """Whether the first two workers give the same batch, as they do if neither asks who it is."""
     if loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
         return False
-    with one_off(), Streams(Parts(loader)).preserved(), warnings.catch_warnings():
+    with quietly(Parts(loader)), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of more workers than cores
         batches = iter(changed(loader, persistent_workers=False, in_order=True))
         try:

@@ -10,15 +10,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from nbgpu._batches import to_device
-from nbgpu._feed.reading import Progress
+from nbgpu._feed.progress import Progress
 from nbgpu._feed.tune.choices import Choices
 from nbgpu._feed.tune.outcome import Outcome
 from nbgpu._feed.tune.trials import Setting, Step, StepFailed, Trials
 from nbgpu._machine.devices import resolve_device
 from nbgpu._machine.host import usable_cores
-from nbgpu._one_off import one_off
 from nbgpu._sources.parts import Parts
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.streams import quietly
 
 NOISE = 1.06  # a smaller ratio of times is no gain
 _TRIALS = 28  # the budget is cut into this many; starting and stopping workers takes some
@@ -39,7 +38,7 @@ def best_setting(
     parts = Parts(loader)
     choices = Choices(loader, parts, pins=device.type == "cuda", is_fastai=is_fastai)
     outcome = Outcome(choices.own, choices.own, note=choices.note)
-    with one_off(), Streams(parts).preserved(), parts.untouched():
+    with quietly(parts):
         if not choices.is_empty:
             use = step or (partial(to_device, device=device) if choices.pins else None)
             trials = Trials(loader, use, needs_whole=step is not None)
