@@ -12,7 +12,9 @@ except ModuleNotFoundError as error:
     ) from error
 
 from nbgpu._fastai import caching, feeding, steps, tuning
-from nbgpu._fastai.preloading import is_loader, preload
+from nbgpu._fastai.loaders import is_loader, loaders_of
+from nbgpu._fastai.preloading import preload
+from nbgpu._fastai.sources import source_for
 
 __all__ = [
     "DataLoader",
@@ -20,7 +22,9 @@ __all__ = [
     "feeding",
     "is_loader",
     "loaded_dls",
+    "loaders_of",
     "preload",
+    "source_for",
     "steps",
     "tuning",
 ]

@@ -1,6 +1,5 @@
 """`cache` for fastai's loaders."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +8,18 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
 from nbgpu._errors import NbgpuError
-from nbgpu._fastai.feeding import loaders_of, with_loaders
 from nbgpu._fastai.gathering import is_tabular
-from nbgpu._fastai.resident import ResidentDL, _recipe, _same, ordinary_copy
+from nbgpu._fastai.loaders import (
+    Mixin,
+    follows,
+    loaders_of,
+    mixed,
+    on_its_device,
+    ordinary_copy,
+    recipe_of,
+    with_loaders,
+)
+from nbgpu._fastai.resident import ResidentDL
 from nbgpu._fastai.sources import ItemSource
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.on_device import DeviceTier
@@ -21,14 +29,13 @@ from nbgpu._machine.devices import resolve_device
 from nbgpu._sources.torch_source import adapter_offered_by, unwrap
 
 
-class CachedDL(DataLoader):  # type: ignore[misc]
+class CachedDL(Mixin):
     """Mixed into the class of the user's loader. One for other items (`test_dl`) is ordinary."""
 
     _fixes = ("cache",)
     _items: Items
     _tier: DeviceTier | None
     _recipe: list[Any]
-    _ordinary: type
     _is_current: bool
 
     def release(self) -> None:
@@ -37,36 +44,27 @@ class CachedDL(DataLoader):  # type: ignore[misc]
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         made = super().new(dataset, cls or self._ordinary, **kwargs)
-        if cls is None and _same(_recipe(made), self._recipe):
+        if cls is None and follows(made, self._recipe):
             return _serve(made, self._items, self._tier if made.bs else None)
         return made
 
     def __iter__(self) -> Iterator[Any]:
-        if self._tier and self._makes_its_items() and self._tier.is_usable():
+        if self._tier and follows(self, self._recipe) and self._tier.is_usable():
             yield from self._joined(self._tier)
         else:
             yield from super().__iter__()
 
     def before_iter(self) -> None:
         super().before_iter()
-        self._is_current = self._makes_its_items() and self._items.refresh(closely=True)
+        self._is_current = follows(self, self._recipe) and self._items.refresh(closely=True)
 
     def do_item(self, s: int | None) -> Any:
         if not self._is_current:
             return super().do_item(s)
         return self._items.read(int(s or 0) % len(self._items.source))[0]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved or copied, it is the ordinary loader again, which needs no nbgpu."""
-        state = {k: v for k, v in vars(self).items() if k not in CachedDL.__annotations__}
-        return object.__new__, (self._ordinary,), state
-
     def __repr__(self) -> str:
         return repr(self._tier) if self._tier else self._items.tiers.table(self._items.title)
-
-    def _makes_its_items(self) -> bool:
-        """Test-time augmentation and added transforms change the items: those are read afresh."""
-        return _same(_recipe(self), self._recipe)
 
     def _joined(self, tier: DeviceTier) -> Iterator[Any]:
         self.randomize()
@@ -75,7 +73,7 @@ class CachedDL(DataLoader):  # type: ignore[misc]
         options = {"num_workers": self.fake_l.num_workers, "pin_memory": self.pin_memory}
         options |= {"worker_init_fn": lambda _: self.wif(), "generator": self.fake_l.generator}
         for batch in tier.joined(tier.loader(self.chunkify(order), **options)):
-            yield self.after_batch(tuple(batch) if type(batch) is list else batch)
+            yield self.after_batch(on_its_device(self, batch))
         self.after_iter()
 
 
@@ -126,14 +124,14 @@ def cache(source: Any, options: Options) -> Any:
             plain.dataset = own.cached(options)
             made.append(plain)
             continue
-        items = Items(adapter, tiers, adapter._after_item)
+        items = Items(adapter, tiers, adapter.after_item)
         items.refresh()
         tier = None if options.gpu == 0 else DeviceTier(items, resolve_device(dl.device), gpu)
         gpu = gpu - tier.nbytes if gpu and tier else gpu
         made.append(_serve(plain, items, tier))
     result = with_loaders(source, made)
     if isinstance(result, DataLoaders) and not isinstance(result, CachedDLs):
-        result.__class__ = _mixed(CachedDLs, result.__class__)
+        result.__class__ = mixed(CachedDLs, result.__class__, "Cached")
     return result
 
 
@@ -145,11 +143,6 @@ def _needs_nothing(dl: Any, options: Options) -> bool:
 
 def _serve(dl: Any, items: Items, tier: DeviceTier | None) -> Any:
     dl._items, dl._tier = items, tier
-    dl._recipe, dl._is_current = _recipe(dl), True
-    dl.__class__ = _mixed(CachedDL, dl.__class__)
+    dl._recipe, dl._is_current = recipe_of(dl), True
+    dl.__class__ = mixed(CachedDL, dl.__class__, "Cached")
     return dl
-
-
-@functools.cache
-def _mixed(ours: type, ordinary: type) -> type:
-    return type(f"Cached{ordinary.__name__}", (ours, ordinary), {"_ordinary": ordinary})

@@ -9,7 +9,8 @@ from fastai.data.load import DataLoader
 from fastcore.imports import noop
 
 from nbgpu._errors import NbgpuError
-from nbgpu._fastai.resident import ResidentDL, _recipe, _same, ordinary_copy
+from nbgpu._fastai.loaders import Mixin, collation, follows, mixed, recipe_of, twin
+from nbgpu._fastai.resident import ResidentDL
 from nbgpu._fastai.sources import ItemSource
 from nbgpu._feed.ahead.upload import receive
 from nbgpu._feed.echo.items import ItemWork
@@ -24,7 +25,7 @@ class Feed(NamedTuple):
     buffer: torch.device | None = None
 
 
-class FedDL(DataLoader):  # type: ignore[misc]
+class FedDL(Mixin):
     """Mixed into the class of the user's loader by `fed`.
 
     Batches are taken from that class before `after_batch`, which then runs on the training thread:
@@ -33,6 +34,7 @@ class FedDL(DataLoader):  # type: ignore[misc]
 
     _feed: Feed
     _unfed: Any
+    _work: tuple[list[Any], ItemWork]  # and the recipe that it was probed for
 
     @property
     def _fixes(self) -> tuple[str, ...]:
@@ -60,56 +62,42 @@ class FedDL(DataLoader):  # type: ignore[misc]
         self.after_iter()
 
     def one_batch(self) -> Any:
-        plain = twin(self, self._unfed)
+        plain = fed(self, Feed())
         batch, self.rng = plain.one_batch(), plain.rng
         return batch
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        plain = twin(self, self._unfed)
+        plain = fed(self, Feed())
         made = plain.new(dataset, getattr(cls, "_unfed", cls), **kwargs)
         predicts = dataset is not None or "get_idxs" in kwargs or kwargs.get("shuffle") is False
         return fed(made, Feed(self._feed.prefetches) if predicts else self._feed)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved or copied, it is the ordinary loader again, which needs no nbgpu."""
-        if "_ordinary" in vars(self):  # it is preloaded or cached too
-            make, arguments, state = super().__reduce_ex__(protocol)
-        else:
-            make, arguments, state = object.__new__, (self._unfed,), vars(self)
-        return make, arguments, {name: state[name] for name in state if name != "_work"}
 
 
 def fed(dl: Any, feed: Feed) -> Any:
     """A copy of `dl` with this feed, in place of any that it has."""
     kind: Any = getattr(type(dl), "_unfed", type(dl))
-    if feed == Feed():
-        return twin(dl, kind)
     if not issubclass(kind, DataLoader):
+        if feed == Feed():
+            return dl
         raise NbgpuError(
             f"These DataLoaders hold a {kind.__name__}, which is not fastai's. Apply the fix to "
             "each loader first, and make DataLoaders of the results."
         )
-    for base in kind.__mro__[: kind.__mro__.index(DataLoader)]:
-        if "__iter__" in vars(base) and not base.__module__.startswith("nbgpu."):
-            raise NbgpuError(
-                f"{base.__name__} has an __iter__ of its own, which cannot be run ahead of its "
-                "batch transforms. Move that work into after_batch, or use the loader as it is."
-            )
-    return twin(dl, _fed_class(kind, feed))
-
-
-def twin(dl: Any, kind: type) -> Any:
-    """A copy that, unlike `ordinary_copy`, keeps what other fixes have added."""
-    made = ordinary_copy(dl)
-    made.__class__, made.fake_l.num_workers = kind, dl.fake_l.num_workers
-    vars(made).update({name: value for name, value in vars(dl).items() if name not in vars(made)})
+    if feed != Feed():
+        _ensure_plain_iteration(kind)
+        kind = mixed(FedDL, kind, _feed=feed, _unfed=kind)
+    made = twin(dl, kind)
     vars(made).pop("_work", None)
     return made
 
 
-@functools.cache
-def _fed_class(kind: type, feed: Feed) -> type:
-    return type(kind.__name__, (FedDL, kind), {"_feed": feed, "_unfed": kind})
+def _ensure_plain_iteration(kind: type) -> None:
+    for base in kind.__mro__[: kind.__mro__.index(DataLoader)]:
+        if "__iter__" in vars(base) and not issubclass(base, Mixin):
+            raise NbgpuError(
+                f"{base.__name__} has an __iter__ of its own, which cannot be run ahead of its "
+                "batch transforms. Move that work into after_batch, or use the loader as it is."
+            )
 
 
 class _Untransformed:
@@ -127,7 +115,7 @@ class _Untransformed:
         dl = self._dl
         dl.randomize()
         dl.before_iter()
-        order, plain = dl.get_idxs(), twin(dl, dl._unfed)
+        order, plain = dl.get_idxs(), fed(dl, Feed())
         plain.fake_l.generator = torch.default_generator.clone_state()
         draw_seed()
         vars(plain).update(dict.fromkeys(("randomize", "before_iter", "after_iter"), noop))
@@ -147,21 +135,14 @@ class _Echoing:
         regroups = dl.bs is not None and plain.shuffle_fn is DataLoader.shuffle_fn
         stacks = not work or work.by_item or work.stacks
         self._supply = Supply(
-            _Untransformed(dl, work),
-            mixes=regroups and stacks,
-            finish=functools.partial(work.finish, collate=_collation(dl))
-            if work and work.by_item
-            else None,
-            is_resident=isinstance(dl, ResidentDL),
+            _Untransformed(dl, work), regroups and stacks, is_resident=isinstance(dl, ResidentDL)
         )
+        if work and work.by_item:
+            self._supply.finish = functools.partial(work.finish, collate=collation(dl))
         self.num_workers = self._supply.loader.num_workers
 
     def __iter__(self) -> Iterator[Any]:
         return repeated(self._supply, self._feed.passes, self._feed.buffer)
-
-
-def _collation(dl: Any) -> Any:
-    return lambda items: dl.do_batch([item for item in items if item is not None])
 
 
 def _work_for(dl: Any) -> ItemWork | None:
@@ -171,11 +152,11 @@ def _work_for(dl: Any) -> ItemWork | None:
     if has_gpu_tier or isinstance(dl, ResidentDL) or dl.bs is None:
         return None
     recipe, work = vars(dl).get("_work", ([], None))
-    if not _same(recipe, _recipe(dl)) or (cached and work.is_outdated()):
+    if not follows(dl, recipe) or (cached and work.is_outdated()):
         try:
-            source = ItemSource(ordinary_copy(twin(dl, dl._unfed)))
+            source = ItemSource(dl)
         except NbgpuError:
             return None
         work = ItemWork(source, dl.fake_l.num_workers, dl._feed.passes, cached)
-        dl._work = _recipe(dl), work
+        dl._work = recipe_of(dl), work
     return work  # type: ignore[no-any-return]

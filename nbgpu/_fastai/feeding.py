@@ -1,14 +1,12 @@
 """`prefetch` and `echo` for fastai's loaders."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from fastai.data.core import DataLoaders
 
 from nbgpu._fastai.fed import FedDL, Feed, fed
-from nbgpu._fastai.preloading import set_batch_transform
+from nbgpu._fastai.loaders import loaders_of, set_batch_transform, with_loaders
 from nbgpu._machine.devices import DeviceLike, resolve_device
 
 
@@ -38,19 +36,6 @@ def beneath(source: Any, fix: Callable[[Any], Any]) -> Any:
         return source
     pairs = zip(loaders_of(fixed), loaders, strict=True)
     return with_loaders(fixed, [fed(new, _feed_of(old)) for new, old in pairs])
-
-
-def loaders_of(source: Any) -> list[Any]:
-    return list(source.loaders) if isinstance(source, DataLoaders) else [source]
-
-
-def with_loaders(source: Any, loaders: list[Any]) -> Any:
-    """The same kind of thing as `source`, made of these."""
-    if not isinstance(source, DataLoaders):
-        return loaders[0]
-    result = copy.copy(source)
-    result.loaders = loaders
-    return result
 
 
 def _feed_of(dl: Any) -> Feed:

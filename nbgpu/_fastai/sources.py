@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from fastai.data.load import DataLoader, SkipItemException, fa_collate
+from fastcore.imports import noop
 from fasttransform import Pipeline
 from PIL.Image import Image
 
 from nbgpu._batches import flatten
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai.gathering import is_tabular
-from nbgpu._fastai.resident import ordinary_copy
+from nbgpu._fastai.loaders import ordinary_class, ordinary_copy
 from nbgpu._sources.pipelines import type_name
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Source, file_in
@@ -34,28 +35,29 @@ class ItemSource(Source):
                 "pass. Only a loader over numbered items can be preloaded: use it as it is."
             )
         self._dl = ordinary_copy(dl)
-        self.dataset, self._after_item = dl.dataset, copy.copy(self._dl.after_item)
-        if isinstance(self._after_item, Pipeline):  # as at the start of an epoch
-            self._after_item.split_idx = getattr(dl.dataset, "split_idx", None)
+        self._dl.after_batch = noop  # no part of an item, and its tensors may be on the GPU
+        self.dataset, self.after_item = dl.dataset, copy.copy(self._dl.after_item)
+        if isinstance(self.after_item, Pipeline):  # as at the start of an epoch
+            self.after_item.split_idx = getattr(dl.dataset, "split_idx", None)
         batching = ("__iter__", "create_batches", "create_batch", "do_batch", "chunkify", "sample")
         if dl.bs is not None and _inherits(dl, *batching) and _does_nothing(dl, "before_batch"):
             self.stack = self._dl.do_batch
 
     def read(self, index: int) -> Any:
         try:
-            return self._after_item(self.dataset[index])
+            return self.after_item(self.dataset[index])
         except SkipItemException:
             return None
 
     def examine(self, probe: Probe) -> None:
         """`Resize` draws a place for its crop even where there is nothing to crop."""
-        if isinstance(self._after_item, Pipeline):
-            steps = self._after_item.fs
-            self._after_item.fs = [
+        if isinstance(self.after_item, Pipeline):
+            steps = self.after_item.fs
+            self.after_item.fs = [
                 partial(_resize, step) if type_name(step) == _RESIZE else step for step in steps
             ]
             if any(map(probe.draws, probe.sample)):
-                self._after_item.fs = steps
+                self.after_item.fs = steps
 
     def own_adapter(self) -> Any:
         return adapter_offered_by(self.dataset) if _does_nothing(self._dl, "after_item") else None
@@ -95,7 +97,7 @@ def _resize(step: Any, item: Any, split_idx: int | None) -> Any:
 
 def _inherits(dl: Any, *names: str) -> bool:
     """Whether these methods are fastai's basic ones."""
-    kind = getattr(dl, "_ordinary", type(dl))
+    kind = ordinary_class(type(dl))
     return all(n not in vars(dl) and getattr(kind, n) is getattr(DataLoader, n) for n in names)
 
 

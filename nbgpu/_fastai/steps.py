@@ -49,8 +49,8 @@ def prepared(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Loss]:
 def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any) -> Any:
     modes = [cb.amp_mode for cb in learn.cbs if isinstance(cb, MixedPrecision)]
     dtype = torch.bfloat16 if AMPMode.BF16 in modes else torch.float16
-    trial = _twin(learn, model=model, training=True)
-    callbacks = [_twin(callback, learn=trial) for callback in callbacks]
+    trial = _changed(learn, model=model, training=True)
+    callbacks = [_changed(callback, learn=trial) for callback in callbacks]
     if hasattr(model, "reset"):  # a recurrent state has the last batch's size
         model.reset()
     trial._split(batch)
@@ -63,7 +63,7 @@ def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any
         return loss_fn(to_float(trial.pred) if modes else trial.pred, *trial.yb)
 
 
-def _twin(original: Any, **changes: Any) -> Any:
-    twin = object.__new__(type(original))  # copying would go through __getstate__, which drops some
-    vars(twin).update(vars(original), **changes)
-    return twin
+def _changed(original: Any, **changes: Any) -> Any:
+    made = object.__new__(type(original))  # copying would go through __getstate__, which drops some
+    vars(made).update(vars(original), **changes)
+    return made

@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
-from fastai.torch_core import to_device
+from fastcore.imports import noop
 
-from nbgpu._fastai.fed import twin
-from nbgpu._fastai.feeding import loaders_of, with_loaders
-from nbgpu._fastai.resident import ResidentDL
+from nbgpu._fastai.loaders import collation, loaders_of, on_its_device, twin, with_loaders
+from nbgpu._fastai.resident import ResidentDL, has_host_work
 from nbgpu._feed.tune import Report
 from nbgpu._feed.tune import tuned as tuned_torch
 from nbgpu._feed.tune.outcome import Outcome
 from nbgpu._feed.tune.search import best_setting
 from nbgpu._feed.tune.trials import Step
 from nbgpu._feed.workers import has_own_generators
-from nbgpu._sources.streams import Streams
+from nbgpu._sources.parts import Parts
+from nbgpu._sources.streams import Streams, quietly
 
 
 def tuned(source: Any, seconds: float, step: Step | None, report: Report | None) -> Any:
@@ -39,24 +39,27 @@ def _tuned(dl: Any, seconds: float, step: Step | None, report: Report | None, na
     if why := _why_not(dl):
         named(Outcome.untried(why))
         return dl
-    trial = twin(dl, type(dl))
+    trial = twin(dl)
+    loader, finish = _as_torch(trial), trial.after_batch
+    vars(trial).update(after_batch=noop, _tier=None)  # their GPU tensors would rule workers out
 
     def whole(batch: Any) -> None:
-        batch = tuple(batch) if type(batch) is list else batch  # pinning makes lists of tuples
         assert step
-        step(trial.after_batch(batch if trial.device is None else to_device(batch, trial.device)))
+        step(finish(on_its_device(trial, batch)))
 
-    best = best_setting(_as_torch(trial), seconds, step and whole, report and named, is_fastai=True)
+    with quietly(Parts(finish)):
+        best = best_setting(loader, seconds, step and whole, report and named, is_fastai=True)
     if best is None:
         return dl
-    made = twin(dl, type(dl))
+    made = twin(dl)
+    vars(made).pop("_work", None)  # echo's plan was for the old workers
     made.fake_l.num_workers = best.num_workers
     made.pin_memory = made.fake_l.pin_memory = best.pin_memory
     return made
 
 
 def _why_not(dl: Any) -> str | None:
-    if isinstance(dl, ResidentDL) and dl._gathers():
+    if isinstance(dl, ResidentDL) and dl._is_current and not has_host_work(dl._holding):
         return "its data is preloaded, and needs no workers"
     if not (dl.indexed and dl.n and dl.bs):
         return "it has no numbered items to share out"
@@ -74,7 +77,7 @@ def _as_torch(dl: Any) -> torch.utils.data.DataLoader[Any]:
         dl.bs,
         sampler=order,
         drop_last=dl.drop_last,
-        collate_fn=lambda items: dl.do_batch([item for item in items if item is not None]),
+        collate_fn=collation(dl),
         pin_memory=dl.pin_memory,
         worker_init_fn=lambda _: dl.wif(),
     )

@@ -26,7 +26,7 @@ class Survey:
     """`notes` says why the data cannot be preloaded, if so; `place` is where it would be kept."""
 
     def __init__(self, source: Any) -> None:
-        parts = fastai_adapter().feeding.loaders_of(source) if is_fastai(source) else [source]
+        parts = fastai_adapter().loaders_of(source) if is_fastai(source) else [source]
         device = resolve_device(getattr(source, "device", None) if is_fastai(source) else None)
         applied = frozenset(f for p in parts if hasattr(type(p), "_fixes") for f in p._fixes)
         self.notes: list[str] = []
@@ -82,9 +82,7 @@ class Survey:
 def _source_for(part: Any) -> Any:
     while isinstance(part, Wrapper):
         part = part._loader
-    return (
-        fastai_adapter().preloading.source_beneath(part) if is_fastai(part) else TorchSource(part)
-    )
+    return fastai_adapter().source_for(part) if is_fastai(part) else TorchSource(part)
 
 
 def _is_loader(part: Any) -> bool:

@@ -119,6 +119,14 @@ def test_a_subclass_keeps_its_own_items(wavs):
     assert_close(list(nbgpu.cache(clips)), list(clips))
 
 
+def test_fastai_gets_no_workers_for_recordings_on_a_device(wavs):
+    from fastai.data.core import TfmdDL
+
+    dl = TfmdDL(Clips(wavs, range(8), seconds=1, transform=torch.neg), bs=4, num_workers=2)
+    places = ("cpu", "meta")
+    assert [nbgpu.preload(dl, device=place).fake_l.num_workers for place in places] == [2, 0]
+
+
 def test_fastai_trains_on_fresh_clips(wavs):
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner

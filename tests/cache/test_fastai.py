@@ -62,6 +62,13 @@ def test_the_gpu_tier(make, workers):
     assert row(cached.train, "RAM") == (28, 14)
 
 
+def test_the_gpu_tier_follows_the_loaders_to_another_device(make):
+    cached = nbgpu.cache(make("fixed"), gpu="1MB").valid
+    cached.after_batch = fv.Pipeline()  # a flip reads values, which this device lacks
+    cached.to("meta")
+    assert {field.device.type for batch in cached for field in batch} == {"meta"}
+
+
 def test_new_loaders_find_the_folder(make, tmp_path):
     passes(nbgpu.cache(make(), folder=tmp_path / "cache"))
     again = nbgpu.cache(make(), folder=tmp_path / "cache")

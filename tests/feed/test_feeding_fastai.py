@@ -1,5 +1,6 @@
 """`prefetch`, `echo` and `tune` on fastai's DataLoaders."""
 
+import pickle
 from collections import Counter
 from functools import partial
 
@@ -17,6 +18,7 @@ from fastai.vision.all import (
     Learner,
     RandomResizedCrop,
     TensorImage,
+    Transform,
     load_learner,
 )
 from torch import nn
@@ -157,6 +159,40 @@ def test_tune_sets_the_workers_and_leaves_the_order(make, monkeypatch):
     assert [dl.fake_l.num_workers for dl in (*dls, plain.train)] == [2, 2, 0]
     assert (len(dls.train), dls.train.new().fake_l.num_workers) == (18, 2)
     assert_same(list(tuned(make(), 10).train), list(make().train))
+
+
+class OnGpu(Transform):
+    """Like `Normalize`, it keeps a tensor on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(3, device="meta")
+
+
+@pytest.mark.parametrize("first", [lambda dls: dls, nbgpu.cache, nbgpu.preload])
+def test_batch_transforms_on_the_gpu_do_not_rule_workers_out(make, monkeypatch, first):
+    monkeypatch.setattr(Trials, "epoch_seconds", lambda _, s, __: 1 + abs(s.num_workers - 2))
+    dls = first(make(item_tfms=RandomResizedCrop(8), batch_tfms=OnGpu()))
+    assert tuned(dls, 10).train.fake_l.num_workers == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*take longer than its loading")
+def test_nor_do_they_keep_echo_from_augmenting_afresh(make):
+    dls = make(item_tfms=RandomResizedCrop(8, min_scale=0.2), batch_tfms=OnGpu())
+    assert len(images(echo(dls).train)) > 66
+
+
+@pytest.mark.parametrize("outer", [nbgpu.prefetch, nbgpu.preload, echo])
+def test_a_fix_on_a_cached_loader_is_saved_as_an_ordinary_one(make, outer):
+    dl = outer(nbgpu.cache(make())).train
+    saved = pickle.dumps(dl)
+    assert b"nbgpu._" not in saved
+    assert len(list(pickle.loads(saved))) == 6
+
+
+def test_echo_leaves_a_torch_loader_for_validation_as_it_is(make):
+    valid = torch.utils.data.DataLoader(range(4))
+    assert echo(DataLoaders(make().train, valid)).valid is valid
 
 
 def test_tunes_step_gets_finished_batches(make):

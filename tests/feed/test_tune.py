@@ -254,6 +254,13 @@ def test_the_users_own_errors_come_through(error):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_sampler_with_weights_on_the_gpu_does_not_rule_workers_out(costs):
+    costs(lambda setting: 1 + abs(setting.num_workers - 2))
+    sampler = torch.utils.data.SequentialSampler(range(8))
+    sampler.weights = torch.ones(8, device="meta")
+    assert tuned(DataLoader(range(8), 2, sampler=sampler), 10).num_workers == 2
+
+
 def test_it_goes_beneath_other_fixes(costs):
     costs(more_is_better)
     loader = tuned(nbgpu.prefetch(nbgpu.echo(DataLoader(range(8), 2), passes=2)), 10)

@@ -43,7 +43,7 @@ class Choices:
             self.is_empty = not own.num_workers
         elif any(isinstance(each, Iterator) for each in (order, loader.sampler)):
             self.is_empty, self.note = True, "a trial would use up its sampler"
-        elif not own.num_workers and (reason := why_no_workers(parts)):
+        elif not own.num_workers and (reason := why_no_workers(_in_workers(loader))):
             self._workers, self.note = range(1), reason
 
     def with_workers(self, count: int) -> Setting:
@@ -72,6 +72,11 @@ class Choices:
         space = shared_memory()
         waiting = setting.num_workers * ((setting.prefetch_factor or 0) + 1) * batch_bytes
         return space is None or waiting <= space.free / 2
+
+
+def _in_workers(loader: DataLoader[Any]) -> Parts:
+    """Not the sampler, which stays in this process, and whose weights may be on the GPU."""
+    return Parts([loader.dataset, loader.collate_fn])
 
 
 def duplicates_its_stream(loader: DataLoader[Any]) -> bool:
