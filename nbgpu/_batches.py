@@ -164,8 +164,9 @@ def _same_leaf(a: Any, b: Any) -> bool:
     with suppress(RuntimeError, ValueError):  # it may compare the arrays inside it
         if a == b:
             return True
-    with suppress(RecursionError, TypeError):
-        return same(vars(a), vars(b))
+    if hasattr(a, "__dict__") or getattr(a, "__slots__", None):
+        with suppress(RecursionError, TypeError):  # pickles of equal tensors would differ
+            return same(object.__getstate__(a), object.__getstate__(b))
     with suppress(AttributeError, TypeError, pickle.PicklingError):
         return pickle.dumps(a) == pickle.dumps(b)
     return True  # nothing tells them apart

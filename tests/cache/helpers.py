@@ -1,5 +1,4 @@
 import os
-import random
 import re
 from pathlib import Path
 
@@ -66,10 +65,3 @@ class Numbers(Dataset):
         if index >= self.length:
             raise IndexError(index)
         return torch.full((self.width,), float(index)), int(index), f"item {int(index)}"
-
-
-def epochs(loader, count):
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
-    return [list(loader) for _ in range(count)]

@@ -14,7 +14,8 @@ from nbgpu._batches import arrays_in, same
 from nbgpu._errors import NbgpuWarning
 from nbgpu._feed.cache.options import parse_size
 from nbgpu._machine import host
-from tests.cache.helpers import Numbers, epochs, row, shared_bytes
+from tests.cache.helpers import Numbers, row, shared_bytes
+from tests.feed.helpers import epochs
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
 

@@ -20,7 +20,8 @@ import nbgpu
 from nbgpu import NbgpuError
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuWarning
-from tests.cache.helpers import Numbers, epochs, row
+from tests.cache.helpers import Numbers, row
+from tests.feed.helpers import epochs
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
 

@@ -8,7 +8,8 @@ from fastai.vision import all as fv
 
 import nbgpu
 from nbgpu._batches import same
-from tests.cache.helpers import epochs, row, write_images
+from tests.cache.helpers import row, write_images
+from tests.feed.helpers import epochs
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
 STEPS = {

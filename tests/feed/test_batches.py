@@ -10,7 +10,9 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import nbgpu
+from nbgpu._batches import same
 from nbgpu._feed.ahead.upload import receive
+from nbgpu._sources.deferring import Deferred
 from tests.feed.helpers import Items, assert_same
 
 
@@ -38,6 +40,12 @@ def test_sparse_items_are_preloaded_and_tuned():
 def test_a_batch_sampler_may_be_an_array():
     loader = DataLoader(range(6), batch_sampler=np.arange(6).reshape(2, 3))
     assert [batch.tolist() for batch in nbgpu.preload(loader)] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_objects_with_slots_are_compared_by_their_contents():
+    """Or a cache takes an item for random whenever the loop draws while a thread makes it."""
+    first, equal, other = (Deferred(None, 0, torch.tensor([n])) for n in (1, 1, 2))
+    assert (same(first, equal), same(first, other)) == (True, False)
 
 
 def test_conjugate_views_are_kept():

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import multiprocessing
 import threading
@@ -22,15 +21,10 @@ from tests.feed.helpers import Items, assert_same, epochs, write_pictures
 from tests.feed.leaks import assert_stopped, running
 from tests.feed.test_prefetch import noisy, numbers, trained
 
-pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_running():
-    before = running()
-    yield
-    gc.collect()
-    assert_stopped(before)
+pytestmark = [
+    pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning"),
+    pytest.mark.usefixtures("nothing_is_left_running"),
+]
 
 
 def counts(batches):

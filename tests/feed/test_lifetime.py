@@ -104,6 +104,13 @@ def test_a_preloaded_dataset_can_be_wrapped_and_preloaded_again(tmp_path):
     assert_same(epochs(nbgpu.preload(wrapped[0])), epochs(data.Subset(wrapped[1], range(20))))
 
 
+@pytest.mark.parametrize("fix", [nbgpu.preload, nbgpu.cache])
+def test_a_dataset_may_hold_a_dead_weak_reference(fix):
+    dataset = rows()
+    dataset.trainer = weakref.proxy(rows())
+    assert fix(dataset)[3][1] == 3
+
+
 def test_data_that_will_not_fit_is_refused_from_a_sample():
     read = []
     huge = Items(lambda index: read.append(index) or torch.full((1000,), 0.1), 10**12)
@@ -175,7 +182,7 @@ def test_a_file_that_is_open_already_is_not_shared_with_workers(tmp_path):
 @pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 def test_an_interrupt_or_error_leaves_nothing_behind(error):
-    parent = os.getpid()
+    parent, threads = os.getpid(), set(threading.enumerate())
 
     def read(index):
         if index == 190:
@@ -187,7 +194,7 @@ def test_an_interrupt_or_error_leaves_nothing_behind(error):
     assert caught.traceback  # held, as a notebook holds it
     assert not [o for o in gc.get_objects() if type(o) is torch.Tensor and o.shape == (203, 7, 11)]
     assert not multiprocessing.active_children()
-    assert not [thread for thread in threading.enumerate() if "tqdm" in thread.name]
+    assert not [thread for thread in {*threading.enumerate()} - threads if "tqdm" in thread.name]
 
 
 def test_workers_cannot_read_from_a_device():

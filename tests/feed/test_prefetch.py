@@ -29,7 +29,10 @@ from nbgpu._errors import NbgpuWarning
 from tests.feed.helpers import Items, assert_same, epochs, seed
 from tests.feed.leaks import assert_stopped, running
 
-pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning"),
+    pytest.mark.usefixtures("nothing_is_left_running"),
+]
 Pair = namedtuple("Pair", "x name")
 
 
@@ -45,14 +48,6 @@ def prefetch(loader, **options):
 
 def numbers(length=23):
     return TensorDataset(torch.arange(length * 4.0).view(length, 4) / 50, torch.arange(length) % 2)
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_running():
-    before = running()
-    yield
-    gc.collect()
-    assert_stopped(before)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def short_trials(monkeypatch):
 
 def slow(index):
     time.sleep(0.002)
-    return torch.full((250,), index + 0.5), index
+    return torch.arange(250).sqrt() + index, index
 
 
 def code_in(capsys):

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import math
 import multiprocessing
@@ -20,15 +19,10 @@ from nbgpu._machine.host import Space
 from tests.feed.helpers import Items, assert_same, epochs, seed
 from tests.feed.leaks import assert_stopped, running
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_running():
-    before = running()
-    yield
-    gc.collect()
-    assert_stopped(before)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("nothing_is_left_running"),
+]
 
 
 @pytest.fixture
@@ -74,7 +68,7 @@ def test_blocked_reads_get_workers_and_the_same_batches(capsys):
 
 
 def test_rows_in_memory_lose_their_workers_in_silence(capsys):
-    loader = tuned(DataLoader(torch.zeros(64, 4), 2, num_workers=4, timeout=9), 3)
+    loader = tuned(DataLoader(torch.zeros(64, 4), 2, num_workers=4, timeout=9), 30)
     assert (loader.num_workers, loader.prefetch_factor, len(list(loader))) == (0, None, 32)
     assert capsys.readouterr() == ("", "")
 

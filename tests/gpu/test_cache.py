@@ -6,7 +6,8 @@ from torch.utils.data import DataLoader
 
 import nbgpu
 from nbgpu._batches import arrays_in, same
-from tests.cache.helpers import Numbers, epochs, row
+from tests.cache.helpers import Numbers, row
+from tests.feed.helpers import epochs
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,3 @@
-import random
-
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -15,12 +12,6 @@ def data(count=70):
 def net(dropout=0.5, width=8):
     layers = [nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(dropout), nn.Linear(width, 3)]
     return nn.Sequential(*layers)
-
-
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def limited(model, most):

@@ -13,7 +13,8 @@ from torch import nn
 
 import nbgpu
 from nbgpu._batches import same
-from tests.steps.helpers import data, limited, net, seed_all
+from tests.feed.helpers import seed
+from tests.steps.helpers import data, limited, net
 
 
 def learner(model, bs=16, count=70, shuffle=False, **options):
@@ -27,7 +28,7 @@ def learner(model, bs=16, count=70, shuffle=False, **options):
 @pytest.mark.parametrize("fix", [lambda dls: dls, nbgpu.preload, nbgpu.prefetch])
 def test_training_goes_on_as_if_nothing_was_measured(fix):
     def trained(measure):
-        seed_all(0)
+        seed(0)
         learn = learner(net(), shuffle=True)
         learn.dls = fix(learn.dls)
         learn.fit(1)

@@ -12,7 +12,8 @@ import nbgpu
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuWarning
 from nbgpu._sources.streams import Streams
-from tests.steps.helpers import data, net, seed_all
+from tests.feed.helpers import seed
+from tests.steps.helpers import data, net
 
 DROPOUTS = {"none": 0.0, "some": 0.2, "much": 0.5, "wide": 0.5}
 
@@ -49,22 +50,22 @@ def contender(name):
 def test_each_model_ends_as_in_a_plain_loop_of_its_own(make, epochs):
     built = {name: contender(name) for name in DROPOUTS}
     loader = make()
-    seed_all(7)
+    seed(7)
     histories = nbgpu.train_together({n: s for n, (_, s) in built.items()}, loader, epochs=epochs)
     for name, (together, _) in built.items():
         (alone, step), loader = contender(name), make()
-        seed_all(7)
+        seed(7)
         assert histories[name] == [step(b).item() for _ in range(epochs) for b in loader]
         assert same(together.state_dict(), alone.state_dict())
 
 
 def test_a_sweep_needs_no_seed_but_the_one_before_each_model():
     loader = DataLoader(data(), 16)
-    seed_all(0)
+    seed(0)
     built = [contender("much") for _ in range(3)]
     for _ in range(2):  # one epoch to a call, as when validating in between
         nbgpu.train_together(dict(enumerate(step for _, step in built)), loader)
-    seed_all(0)
+    seed(0)
     alone, step = contender("much")
     for _ in range(2):
         for batch in loader:
@@ -74,7 +75,7 @@ def test_a_sweep_needs_no_seed_but_the_one_before_each_model():
 
 def test_the_batches_do_not_depend_on_the_company():
     def watched(others):
-        seed_all(0)
+        seed(0)
         steps = {**others, "look": lambda batch: batch[0][0, 0]}
         return nbgpu.train_together(steps, DataLoader(data(), 16, shuffle=True), epochs=3)["look"]
 
@@ -101,9 +102,9 @@ def test_a_background_thread_keeps_its_draws_apart_from_the_models():
         "draw": lambda _: sum(torch.rand(20_000).mean() for _ in range(20)),
     }
     loader = DataLoader(Noisy(torch.zeros(120)), 4)
-    seed_all(0)
+    seed(0)
     expected = nbgpu.train_together(steps, loader)
-    seed_all(0)
+    seed(0)
     assert nbgpu.train_together(steps, nbgpu.prefetch(loader, device="cpu")) == expected
 
 
