@@ -52,7 +52,6 @@ def _tuned(dl: Any, seconds: float, step: Step | None, report: Report | None, na
     if best is None:
         return dl
     made = twin(dl)
-    vars(made).pop("_work", None)  # echo's plan was for the old workers
     made.fake_l.num_workers = best.num_workers
     made.pin_memory = made.fake_l.pin_memory = best.pin_memory
     return made
