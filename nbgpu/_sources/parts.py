@@ -3,6 +3,7 @@
 import functools
 import io
 import types
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from torch.utils.data import Dataset
 from nbgpu._whose import is_users_file
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
+# A dead proxy raises even in `isinstance`.
+_ENDS = (*SCALARS, weakref.ProxyType, weakref.CallableProxyType)
 _MAX_PARTS = 20_000
 _MAX_ENTRIES = 256  # a longer container holds the data itself, and is not searched
 _HANDLES = {"h5py", "lmdb", "netCDF4", "soundfile", "sqlite3", "tables"}
@@ -26,7 +29,7 @@ class Parts:
         found = [root]
         for part in found:
             for child in _children(part) if len(found) < _MAX_PARTS else ():
-                if not isinstance(child, SCALARS) and id(child) not in self.by_id:
+                if not issubclass(type(child), _ENDS) and id(child) not in self.by_id:
                     self.by_id[id(child)] = child
                     found.append(child)
         self.datasets = [part for part in found if _is_dataset(part)]
@@ -71,6 +74,21 @@ def package(value: Any) -> str:
 
 def is_users(code: types.CodeType) -> bool:
     return is_users_file(code.co_filename)
+
+
+def nested(code: types.CodeType) -> list[types.CodeType]:
+    """The code, and that of the functions and comprehensions inside it."""
+    codes = [code]
+    for outer in codes:
+        codes += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
+    return codes
+
+
+def held_by(cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:  # not assigned yet
+        return ()
 
 
 def _is_dataset(part: Any) -> bool:
@@ -118,16 +136,9 @@ def _children(part: Any) -> list[Any]:
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    found = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    for cell in function.__closure__ or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    return [*found, function.__defaults__]
+    names = (name for code in nested(function.__code__) for name in code.co_names)
+    enclosed = (value for cell in function.__closure__ or () for value in held_by(cell))
+    return [*map(function.__globals__.get, names), *enclosed, function.__defaults__]
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -8,7 +8,8 @@ from fastai.vision import all as fv
 
 import nbgpu
 from nbgpu._batches import same
-from tests.cache.helpers import epochs, row, write_images
+from tests.cache.helpers import row, write_images
+from tests.feed.helpers import epochs
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
 STEPS = {
@@ -60,6 +61,13 @@ def test_the_gpu_tier(make, workers):
     assert same(passes(cached), passes(make("fixed", workers)))
     assert row(cached.train, "GPU") == (20, 10)
     assert row(cached.train, "RAM") == (28, 14)
+
+
+def test_the_gpu_tier_follows_the_loaders_to_another_device(make):
+    cached = nbgpu.cache(make("fixed"), gpu="1MB").valid
+    cached.after_batch = fv.Pipeline()  # a flip reads values, which this device lacks
+    cached.to("meta")
+    assert {field.device.type for batch in cached for field in batch} == {"meta"}
 
 
 def test_new_loaders_find_the_folder(make, tmp_path):

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import random
 import threading
 import time
 import weakref
@@ -103,6 +104,13 @@ def test_a_preloaded_dataset_can_be_wrapped_and_preloaded_again(tmp_path):
     assert_same(epochs(nbgpu.preload(wrapped[0])), epochs(data.Subset(wrapped[1], range(20))))
 
 
+@pytest.mark.parametrize("fix", [nbgpu.preload, nbgpu.cache])
+def test_a_dataset_may_hold_a_dead_weak_reference(fix):
+    dataset = rows()
+    dataset.trainer = weakref.proxy(rows())
+    assert fix(dataset)[3][1] == 3
+
+
 def test_data_that_will_not_fit_is_refused_from_a_sample():
     read = []
     huge = Items(lambda index: read.append(index) or torch.full((1000,), 0.1), 10**12)
@@ -135,6 +143,30 @@ def test_slow_items_are_read_in_workers_with_a_progress_bar(capsys):
     assert "200/200" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
+def test_workers_read_after_cuda_has_started(monkeypatch):
+    parent = os.getpid()
+
+    class GpuGenerator(random.Random):
+        def getstate(self):
+            assert os.getpid() == parent, "CUDA error: initialization error"
+            return super().getstate()
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: os.getpid() == parent)
+    monkeypatch.setattr(torch.cuda, "default_generators", (GpuGenerator(),))
+    readers = nbgpu.preload(Items(slowly(lambda i: os.getpid()), 200), device="cpu", freeze=True)
+    assert parent not in readers.tensors[0].tolist()
+
+
+def preloaded_length():
+    return len(nbgpu.preload(Items(slowly(int), 200), device="cpu"))
+
+
+def test_a_process_that_cannot_have_children_reads_by_itself():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(preloaded_length).get(60) == 200
+
+
 def test_a_file_that_is_open_already_is_not_shared_with_workers(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(200)))
     with (tmp_path / "bytes").open("rb", buffering=0) as file:
@@ -150,7 +182,7 @@ def test_a_file_that_is_open_already_is_not_shared_with_workers(tmp_path):
 @pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 def test_an_interrupt_or_error_leaves_nothing_behind(error):
-    parent = os.getpid()
+    parent, threads = os.getpid(), set(threading.enumerate())
 
     def read(index):
         if index == 190:
@@ -162,7 +194,7 @@ def test_an_interrupt_or_error_leaves_nothing_behind(error):
     assert caught.traceback  # held, as a notebook holds it
     assert not [o for o in gc.get_objects() if type(o) is torch.Tensor and o.shape == (203, 7, 11)]
     assert not multiprocessing.active_children()
-    assert not [thread for thread in threading.enumerate() if "tqdm" in thread.name]
+    assert not [thread for thread in {*threading.enumerate()} - threads if "tqdm" in thread.name]
 
 
 def test_workers_cannot_read_from_a_device():

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import math
 import multiprocessing
@@ -20,15 +19,10 @@ from nbgpu._machine.host import Space
 from tests.feed.helpers import Items, assert_same, epochs, seed
 from tests.feed.leaks import assert_stopped, running
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left_running():
-    before = running()
-    yield
-    gc.collect()
-    assert_stopped(before)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("nothing_is_left_running"),
+]
 
 
 @pytest.fixture
@@ -74,7 +68,7 @@ def test_blocked_reads_get_workers_and_the_same_batches(capsys):
 
 
 def test_rows_in_memory_lose_their_workers_in_silence(capsys):
-    loader = tuned(DataLoader(torch.zeros(64, 4), 2, num_workers=4, timeout=9), 3)
+    loader = tuned(DataLoader(torch.zeros(64, 4), 2, num_workers=4, timeout=9), 30)
     assert (loader.num_workers, loader.prefetch_factor, len(list(loader))) == (0, None, 32)
     assert capsys.readouterr() == ("", "")
 
@@ -252,6 +246,13 @@ def test_the_users_own_errors_come_through(error):
     assert_stopped(before)
     assert caught.traceback[-1].name == "fail"
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_sampler_with_weights_on_the_gpu_does_not_rule_workers_out(costs):
+    costs(lambda setting: 1 + abs(setting.num_workers - 2))
+    sampler = torch.utils.data.SequentialSampler(range(8))
+    sampler.weights = torch.ones(8, device="meta")
+    assert tuned(DataLoader(range(8), 2, sampler=sampler), 10).num_workers == 2
 
 
 def test_it_goes_beneath_other_fixes(costs):
