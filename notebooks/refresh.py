@@ -28,7 +28,7 @@ if not all(map(find_spec, ["nbgpu", "fastai", "librosa"])):
     found += [wheel for place in places for wheel in place.glob("nbgpu-*.whl")]
     source = found[0].as_uri() if found else ADDRESS and f"git+{{ADDRESS}}"
     if not source:
-        raise FileNotFoundError("Upload nbgpu's wheel, which `make wheel` builds, and run this again.")
+        raise FileNotFoundError("Upload nbgpu's wheel, from `make wheel`, and run this again.")
     options = "--no-deps" if "/kaggle/" in source else ""  # Kaggle has the rest, and may be offline
     %pip install -q {{options}} "nbgpu[tutorials] @ {{source}}"
 

@@ -14,7 +14,8 @@ from fastai.torch_core import TensorCategory, TensorImage, TensorMultiCategory, 
 from fasttransform import Pipeline, compose_tfms
 
 from nbgpu._feed.holding import Holding
-from nbgpu._feed.order import as_indices, draw_seed, in_batches
+from nbgpu._feed.order import as_indices, in_batches
+from nbgpu._sources.streams import draw_seed
 
 _NOT_SCALED = (torch.Tensor, TensorCategory, TensorMultiCategory)
 _BLOCK_VALUES = 4_000_000  # small batches are gathered and scaled several at a time

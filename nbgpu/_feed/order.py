@@ -10,8 +10,6 @@ from torch.utils import data
 from nbgpu._errors import NbgpuError
 from nbgpu._sources.streams import draw_seed
 
-__all__ = ["as_indices", "draw_seed", "in_batches", "whole_epoch"]
-
 # Samplers that are known to end and to ignore what happens during the epoch.
 _PLAIN = (
     data.DistributedSampler,

@@ -2,6 +2,7 @@ import pytest
 
 from nbgpu._explain import explain
 from nbgpu._record.recording import Tally
+from nbgpu._record.ranks import merge
 from nbgpu._run import Run, compare
 from tests.explain.recordings import recording, site, t4
 
@@ -164,11 +165,19 @@ def test_no_gain_is_predicted_where_augmentation_is_much_of_the_work():
 
 
 def test_compare_shows_predicted_beside_actual_gain():
-    after = recording(name="after")
-    after.seconds = 25.0
-    table = repr(compare(Run._of(recording(DECODE, wait=80, name="before")), Run._of(after)))
-    assert table.startswith("after is 4× as fast as before.")
-    assert table.splitlines()[-1].split()[-2:] == ["5×", "4×"]
+    before = Run._of(recording(DECODE, wait=80, name="before"))
+    for fix, predicted in ("preload", "5×"), ("prefetch", "–"):  # the verdict offered the first
+        after = recording(name="after", loader={"fixes": [fix]})
+        after.seconds = 25.0
+        table = repr(compare(before, Run._of(after)))
+        assert table.startswith("after is 4× as fast as before.")
+        assert table.splitlines()[-1].split()[-2:] == [predicted, "4×"]
+
+
+def test_ranks_that_only_wait_for_the_network_still_get_a_verdict():
+    sites = site("model", cpu=50), site("collective", blocked=50)
+    ranks = [recording(*sites, rank=rank, world_size=2) for rank in range(2)]
+    assert [each.cause for each in explain(merge(ranks, final=True))] == ["compute_bound"]
 
 
 def test_a_busier_gpu_is_not_better():
