@@ -2,6 +2,7 @@
 
 import re
 
+from nbgpu._record.lines import stages
 from nbgpu._record.recording import LoaderNote, Site
 
 _AUDIO = re.compile(r"soundfile|librosa|torchaudio|torchcodec|audioread|wavfile|pydub")
@@ -34,6 +35,23 @@ def about_io(site: Site | None, note: LoaderNote) -> str | None:
     if re.search(r"/g?drive\b", folder) or re.search(r"/content/g?drive/", _source(site)):
         return "The files are on a Google Drive mount, where each read crosses the network."
     return f"The files are on a network mount, {folder}." if folder else None
+
+
+def about_overhead(site: Site) -> tuple[str, str] | None:
+    """What the loop does, and the way out."""
+    if site.stage == stages.CLEANUP and "multiprocessing" in site.libraries:
+        return (
+            "stops the workers of a pass that was left unfinished",
+            "tqdm.auto starts such a pass beside the one that it shows: write "
+            "tqdm(iter(loader), total=len(loader)). After a break, use persistent_workers=True.",
+        )
+    if site.stage == stages.LOGGING and {"rich", "tqdm"}.intersection(site.libraries):
+        return (
+            "redraws a progress bar",
+            "Pass refresh=False to tqdm's set_postfix and set_description; in Lightning, give "
+            "the progress bar's callback refresh_rate=50.",
+        )
+    return None
 
 
 def _source(site: Site | None) -> str:

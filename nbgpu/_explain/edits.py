@@ -4,25 +4,32 @@ import ast
 import re
 
 from nbgpu._explain.finding import Edit
-from nbgpu._record.recording import Excerpt, Site
+from nbgpu._record.recording import Binding, Site
 from nbgpu._record.user_code import parse
 
 CACHED_READER = "read_once"
 
 
-def insert_after(excerpt: Excerpt, statements: list[tuple[int, str]]) -> Edit:
-    """Each `(line, statement)` goes below the assignment that ends on that line."""
-    lines = excerpt.source.split("\n")
-    begins = {
-        node.end_lineno: node.lineno
-        for node in ast.walk(parse(excerpt.source))
-        if isinstance(node, ast.Assign | ast.AnnAssign)
-    }
-    for line, statement in sorted(statements, key=lambda each: each[0])[::-1]:
-        end = line - excerpt.line + 1
-        first = lines[begins.get(end, end) - 1]
-        lines.insert(end, first[: len(first) - len(first.lstrip())] + statement)
-    return Edit(excerpt.source, "\n".join(lines))
+def statements(binding: Binding, call: str) -> list[str]:
+    """The lines that apply a fix to a variable. `call` has `{}` where its argument goes."""
+    name = binding.name
+    return [f"{name} = {call.format(name)}", *(f"{other} = {name}" for other in binding.holders)]
+
+
+def in_place(calls: list[tuple[Binding, str]]) -> list[Edit]:
+    """Each piece of source that builds the data, with the calls below or around what it builds."""
+    edited: dict[tuple[str, int], list[str]] = {}
+    for binding, call in sorted(calls, key=lambda each: each[0].line or 0)[::-1]:  # bottom first
+        if not (excerpt := binding.excerpt) or not binding.line:
+            continue
+        lines = edited.setdefault((excerpt.source, excerpt.line), excerpt.source.split("\n"))
+        at = binding.line - excerpt.line
+        if binding.is_call:
+            rest = "\n".join(lines[at:]).replace(binding.name, call.format(binding.name), 1)
+            lines[at:] = rest.split("\n")
+        else:
+            lines[at + 1 : at + 1] = [binding.indent + each for each in statements(binding, call)]
+    return [Edit(source, "\n".join(lines)) for (source, _), lines in reversed(edited.items())]
 
 
 def cache_the_read(site: Site) -> Edit | None:

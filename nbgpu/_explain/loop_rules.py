@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nbgpu._explain import thresholds
+from nbgpu._explain import classics, thresholds
 from nbgpu._explain.blame import culprit_among, pin
 from nbgpu._explain.costs import Costs, seconds_in
 from nbgpu._explain.finding import Finding
@@ -28,7 +28,9 @@ def loop_overhead(costs: Costs) -> Iterator[Finding]:
     if costs.weight(seconds) >= thresholds.MATTERS:
         sites = costs.overhead_sites
         stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
-        does, advice = _OVERHEADS.get(stage, _OTHER_OVERHEAD)
+        culprit = culprit_among(sites)
+        classic = classics.about_overhead(culprit.site) if culprit else None
+        does, advice = classic or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
         finding = Finding(
             "loop_overhead",
             costs.share(seconds),
@@ -36,7 +38,7 @@ def loop_overhead(costs: Costs) -> Iterator[Finding]:
             f"It costs {_per_step(costs, seconds)}.",
             advice=f"{advice} Training stays the same.",
         )
-        yield pin(finding, culprit_among(sites))
+        yield pin(finding, culprit)
 
 
 def host_sync(costs: Costs) -> Iterator[Finding]:
@@ -84,7 +86,7 @@ def validation(costs: Costs) -> Iterator[Finding]:
             "validation",
             costs.share(tally.step),
             "Validation is taking over the run.",
-            f"It ran {plural(tally.passes, 'time')}, on {tally.samples:,} samples against "
+            f"It ran on {tally.samples:,} samples, against "
             f"{costs.recording.training.samples:,} for training.",
             advice="Validate less often or on a fixed subset, under torch.inference_mode() and "
             "with a larger batch. The weights stay the same, unless a schedule reads the score.",

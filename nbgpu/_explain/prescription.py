@@ -1,7 +1,7 @@
 """The fix for a run's slow loaders: which one, as what code, and for what gain."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbgpu._explain import classics, edits, thresholds
 from nbgpu._explain.costs import Costs, Feed, seconds_in
@@ -9,7 +9,7 @@ from nbgpu._explain.finding import Edit
 from nbgpu._feed.budget import room_for_data
 from nbgpu._feed.choose import Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Excerpt, Recording, Site
+from nbgpu._record.recording import Binding, Recording, Site
 from nbgpu._units import format_bytes
 
 _AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
@@ -29,30 +29,82 @@ class Prescription:
     edits: list[Edit] = field(default_factory=list)
 
 
+@dataclass
+class _Choice:
+    feed: Feed
+    fix: Fix
+    binding: Binding | None
+    on_dataset: bool = False
+
+    @property
+    def call(self) -> str:
+        # A loader that is not ours may have workers or pin its batches; neither takes GPU tensors.
+        on_host = self.on_dataset and self.fix == "preload"
+        return f"nbgpu.{self.fix}" + ('({}, device="cpu")' if on_host else "({})")
+
+
 def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescription:
     """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
     room = _Room(costs.recording)
-    chosen: list[tuple[Feed, Fix]] = []
-    for feed in sorted(feeds, key=lambda feed: -feed.seconds):
-        if fix := choose_fix(_situation(feed, room)):
-            chosen.append((feed, fix))
-            room.device -= (_size(feed) or 0) if fix == "preload" else 0
+    feeds = sorted(feeds, key=lambda feed: -feed.seconds)
+    chosen: list[_Choice] = []
+    for feed in feeds:
+        if choice := _choose(feed, room):
+            chosen.append(choice)
+            if choice.fix == "preload" and not choice.on_dataset:
+                room.device -= _size(feed) or 0
     if not chosen:
-        return Prescription("No safe fix applies: make the work itself cheaper, or do it offline.")
-    named = [(feed, fix) for feed, fix in chosen if _can_edit(feed)]
+        return Prescription(_what_is_left(feeds[0], room))
+    named = [choice for choice in chosen if choice.binding]
     result = Prescription(_advice(costs, named or chosen, _Room(costs.recording)))
     if not named:
         result.advice = (
-            f"Wrap the loader in nbgpu.{chosen[0][1]}() where it is built. {result.advice}"
+            f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {result.advice}"
         )
         return result
     _write_code(result, named)
-    savings = [_saving(feed, fix, room) for feed, fix in named]
+    # What another's loader still spends on each kept item is not known.
+    savings = [None if c.on_dataset else _saving(c.feed, c.fix, room) for c in named]
     if savings[0] is not None:
-        saved = sum(each or 0 for each in savings) + (copies if named[0][1] == "preload" else 0)
+        saved = sum(each or 0 for each in savings) + (copies if named[0].fix == "preload" else 0)
         gpu_busy = costs.seconds * (costs.recording.gpu_utilization or 0)
         result.speedup = costs.seconds / max(costs.seconds - saved, gpu_busy, costs.seconds / 1000)
     return result
+
+
+def _choose(feed: Feed, room: "_Room") -> _Choice | None:
+    """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
+    note, situation = feed.main, _situation(feed, room)
+    one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
+    is_single_use = _builds(feed) > 1 and feed.tally.batches <= one_pass_each
+    if note.dataset_binding and (note.own_iter or is_single_use or not note.binding):
+        on_host = replace(situation, device_room=room.ram, workers_wrong=False, on_cuda=False)
+        if fix := choose_fix(on_host) if situation.items_matter else None:
+            return _Choice(feed, fix, note.dataset_binding, on_dataset=True)
+    if note.own_iter:
+        # Only `prefetch` leaves a loader as it is, and it needs a place to go.
+        ruled_out = {"preload", "cache", "tune", *([] if note.binding else ["prefetch"])}
+        situation = replace(situation, ruled_out=frozenset(ruled_out))
+    fix = choose_fix(situation)
+    return _Choice(feed, fix, note.binding) if fix else None
+
+
+def _what_is_left(feed: Feed, room: "_Room") -> str:
+    note = feed.main
+    if note.own_iter and _situation(feed, room).workers_wrong:
+        return (
+            "Where the loader is built, give it a worker for each spare core, and keep them: "
+            "num_workers and persistent_workers, which a Hugging Face Trainer's arguments begin "
+            "with dataloader_."
+        )
+    if {"preload", "cache"}.intersection(note.fixes) and _is_random(feed):
+        return (
+            "The fixed work is kept already, and what is left is random. Use fewer or cheaper "
+            "augmentations, or apply them to whole batches on the GPU."
+        )
+    if "preload" in note.fixes:
+        return "The data is preloaded already. What is left is unpacking and collating its items."
+    return "No safe fix applies: make the work itself cheaper, or do it offline."
 
 
 class _Room:
@@ -88,6 +140,7 @@ def _situation(feed: Feed, room: _Room) -> Situation:
         workers_wrong=workers_wrong and note.kind != "iterable" and not note.streamed,
         on_cuda=recording.on_cuda,
         applied=frozenset(note.fixes),
+        by_item=note.by_item,
     )
 
 
@@ -144,12 +197,16 @@ def _reads_file(site: Site) -> bool:
     return site.excerpt is not None or site.blocked > site.cpu
 
 
-def _advice(costs: Costs, chosen: list[tuple[Feed, Fix]], room: _Room) -> str:
-    feed, fix = chosen[0]
+def _advice(costs: Costs, chosen: list[_Choice], room: _Room) -> str:
+    feed, fix = chosen[0].feed, chosen[0].fix
+    if chosen[0].on_dataset:
+        room.total, room.name = costs.recording.machine.ram_total, "RAM"
     words = _WHAT_IT_DOES[fix].format(memory=room.name, cores=costs.recording.machine.cores)
     if fix == "preload":
-        size = sum(_size(each) or 0 for each, its_fix in chosen if its_fix == "preload")
-        words += f": {'about' if _is_random(feed) else 'at most'} {format_bytes(size)}"
+        size = sum(_size(each.feed) or 0 for each in chosen if each.fix == "preload")
+        # A collate_fn may leave out much of what the items hold.
+        is_bound = not (_is_random(feed) or feed.main.own_collate)
+        words += f": {'at most' if is_bound else 'about'} {format_bytes(size)}"
         words += f" of {format_bytes(room.total)}. It pays back in epoch {_payback(feed)}"
     elif fix == "cache":
         size = _size(feed) or 0
@@ -170,36 +227,54 @@ def _payback(feed: Feed) -> int:
     return min(99, math.floor(1.5 * loading_per_item / max(lost_per_item, 1e-9)) + 1)
 
 
-def _can_edit(feed: Feed) -> bool:
-    binding = feed.main.binding
-    return bool(binding and (binding.excerpt or not binding.function))
-
-
-def _write_code(result: Prescription, chosen: list[tuple[Feed, Fix]]) -> None:
+def _write_code(result: Prescription, chosen: list[_Choice]) -> None:
     """The lines alone for variables that stay; edited source for those that are built anew."""
-    lines: list[str] = []
-    inserts: dict[tuple[str, int], list[tuple[int, str]]] = {}
-    rebuilt = False
-    bindings = [(feed.main.binding, feed, fix) for feed, fix in chosen if feed.main.binding]
-    for binding, feed, fix in bindings:
-        own = [f"{binding.name} = nbgpu.{fix}({binding.name})"]
-        own += [f"{binding.learner}.dls = {binding.name}"] if binding.learner else []
-        if binding.excerpt and binding.line:
-            key = binding.excerpt.source, binding.excerpt.line
-            inserts.setdefault(key, []).extend((binding.line, line) for line in own)
-        if binding.function or (binding.excerpt and _builds(feed) > 1):
-            rebuilt = True
-        else:
-            lines += own
-    result.edits = [edits.insert_after(Excerpt(*key), each) for key, each in inserts.items()]
-    if rebuilt and chosen[0][1] in ("preload", "cache"):
-        reads = (edits.cache_the_read(site) for site in chosen[0][0].fetch_sites)
+    calls: list[tuple[Binding, str]] = []
+    for choice in chosen:  # folds of different sizes are separate feeds, with one place
+        if choice.binding and all(choice.binding != binding for binding, _ in calls):
+            calls.append((choice.binding, choice.call))
+    first = chosen[0]
+    lines = [
+        line
+        for binding, call in calls
+        if not _is_built_anew(binding)
+        for line in edits.statements(binding, call)
+    ]
+    result.edits = edits.in_place(calls)
+    shown = edits.in_place([(binding, call) for binding, call in calls if _is_built_anew(binding)])
+    if first.fix in ("preload", "cache") and _has_folds(first):
+        sites = first.feed.fetch_sites
+        least = thresholds.MENTION * seconds_in(sites, stages.ITEM)
+        reads = (edits.cache_the_read(site) for site in sites if site.seconds >= least)
         if shared := next(filter(None, reads), None):
             result.edits.insert(0, shared)
+            shown.insert(0, shared)
             result.advice += f" {edits.CACHED_READER} keeps the files in RAM for every fold."
-    imports = [] if bindings[0][0].imported else ["import nbgpu"]
-    code = ["\n".join(imports + lines)] + [edit.new for edit in result.edits if rebuilt]
+    if any(
+        binding.function and binding.excerpt.source.startswith("class")
+        for binding, _ in calls
+        if binding.excerpt
+    ):
+        result.advice += " Run the edited class, then make its instance again."
+    elif first.on_dataset and first.feed.main.binding and _builds(first.feed) == 1:
+        result.advice += " Build the loader again afterwards."
+    imports = [] if calls[0][0].imported else ["import nbgpu"]
+    code = ["\n".join(imports + lines), *(edit.new for edit in shown)]
     result.fix = "\n\n\n".join(filter(None, code))
+
+
+def _is_built_anew(binding: Binding) -> bool:
+    """Whether a line that is run beforehand would be in vain."""
+    in_loop = binding.excerpt and binding.excerpt.source.startswith(("for ", "while "))
+    return bool(binding.function or binding.is_call or in_loop)
+
+
+def _has_folds(choice: _Choice) -> bool:
+    """A trial ends within the first fold, so the code's own word counts too."""
+    binding = choice.binding
+    if not (binding and binding.excerpt and _is_built_anew(binding)):
+        return False
+    return _builds(choice.feed) > 1 or "fold" in binding.excerpt.source.lower()
 
 
 def _builds(feed: Feed) -> float:

@@ -63,6 +63,10 @@ class ResidentLoader(Loader):
     def _plain(self) -> Any:
         return self._source.loader
 
+    @property
+    def _is_by_item(self) -> bool:
+        return not self._gathers(self.dataset._holding.store)
+
     def _batches(self) -> Iterator[Any]:
         holding = self.dataset._holding
         holding.refresh()

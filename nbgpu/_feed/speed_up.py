@@ -76,7 +76,7 @@ def _apply(fix: Fix, source: Any, survey: Survey) -> tuple[Any, str]:
     fresh = " Augmentation stays fresh." if survey.is_random else ""
     if fix == "cache":
         room = format_bytes(situation.ram_room)
-        why = f"items are slow to make, and RAM has room for {room} of their {size}"
+        why = f"items are slow to make, and take {size} in RAM, which has room for {room}"
         return cache(source), f"Caching: {why}. Epochs after the first gain.{fresh}"
     why = f"it takes {size} in {survey.place}, which has room for "
     why += format_bytes(situation.device_room)

@@ -79,8 +79,8 @@ class GpuMagics(Magics):
             case "compare":
                 display(compare(*_pair(_parser("names").read(rest).names)))
             case "fix":
-                run = _find(" ".join(_parser("names").read(rest).names))
-                self._write_fix(run)
+                name = " ".join(_parser("names").read(rest).names)
+                self._write_fix(_find(name) if name or not runs else _trainings()[-1])
             case "load":
                 from nbgpu._magics.picker import pick
 
@@ -112,11 +112,17 @@ def _find(name: str) -> Run:
     raise UsageError(f"No run is named {name!r}. Named runs: {names}. Name one with %%gpu name.")
 
 
+def _trainings() -> list[Run]:
+    """Without the cells that only peeked at a batch, or failed before their second."""
+    return [run for run in runs if run.name or run.steps > 1] or runs
+
+
 def _pair(names: list[str]) -> list[Run]:
     """The named runs; one name is compared with the latest run, and none means the last two."""
     chosen = [_find(name) for name in names]
-    if len(chosen) == 1 and chosen[0] is not runs[-1]:
-        return [*chosen, runs[-1]]
-    if len(chosen) < 2 and len(runs) < 2:
+    latest = _trainings()[-2:]
+    if len(chosen) == 1 and chosen[0] is not latest[-1]:
+        return [*chosen, latest[-1]]
+    if len(chosen) < 2 and len(latest) < 2:
         raise UsageError("Comparing takes two runs. Watch the cell before a change, and after it.")
-    return chosen if len(chosen) > 1 else runs[-2:]
+    return chosen if len(chosen) > 1 else latest

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 
 from nbgpu._batches import arrays_in
 from nbgpu._feed.loader import Loader
+from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._record.hooks import Tracked
+from nbgpu._record.naming import find_binding
 from nbgpu._record.recording import LoaderNote
 from nbgpu._record.torch_private import LoaderIterator, iterator_facts
 
@@ -38,7 +40,11 @@ def describe(loader: Any) -> LoaderNote:
             persistent=getattr(loader, "persistent_workers", False),
             pinned=getattr(loader, "pin_memory", False),
             own_collate=getattr(loader, "collate_fn", None) not in _PLAIN_COLLATES,
+            by_item=isinstance(loader, ResidentLoader) and loader._is_by_item,
         )
+        if isinstance(loader, DataLoader):
+            note.own_iter = type(loader).__iter__ is not DataLoader.__iter__
+            note.dataset_binding = next(filter(None, map(find_binding, _layers(dataset))), None)
     elif hasattr(loader, "fake_l"):
         dataset = loader.dataset
         note = LoaderNote(
@@ -91,10 +97,13 @@ def fingerprint(batch: Any) -> int | None:
 
 def _fixes(loader: Any) -> list[str]:
     """nbgpu's loaders and datasets name the fixes that they stand for in `_fixes`."""
-    parts: list[Any] = [loader, getattr(loader, "dataset", None)]
-    while isinstance(parts[-1], Subset):
-        parts.append(parts[-1].dataset)
+    parts = [loader, *_layers(getattr(loader, "dataset", None))]
     return sorted({fix for part in parts if hasattr(type(part), "_fixes") for fix in part._fixes})
+
+
+def _layers(dataset: Any) -> list[Any]:
+    """A dataset, and those that it is a `Subset` of."""
+    return [dataset, *(_layers(dataset.dataset) if isinstance(dataset, Subset) else ())]
 
 
 def _rows(batch: Any) -> int:
@@ -119,8 +128,7 @@ def _length(thing: Any) -> int | None:
 
 def _network_folder(dataset: Any) -> str | None:
     """The mount that a dataset's own attributes point into, if it is a slow kind."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
+    dataset = _layers(dataset)[-1]
     values = list(getattr(dataset, "__dict__", {}).values())
     if type(dataset).__module__.startswith("fastai."):
         values.append(getattr(dataset, "items", None))

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from nbgpu._feed.loader import Loader
 from nbgpu._record.ledger import Pass
+from nbgpu._record.origins import note_origins
 from nbgpu._record.patches import Patches
 from nbgpu._record.torch_private import LoaderIterator, uncompiled
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
@@ -51,6 +52,7 @@ class LoaderHooks:
         self._passes: WeakKeyDictionary[Any, Pass | None] = WeakKeyDictionary()
         self._modules = 0
         patches.wrap(LoaderIterator, "__next__", self._hook_next)
+        note_origins(patches)
         self._hook_loaders()
 
     def _hook_loaders(self) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from nbgpu import _one_off
 from nbgpu._record.recording import LoaderNote, Span, Tally, total
 
 MAX_OPEN_PASSES = 16
@@ -52,6 +53,7 @@ class Ledger:
         self._latest: Pass | None = None
         self._filed: dict[tuple[int, str], tuple[Tally, Counter[int]]] = {}
         self._spans: list[tuple[float, float, str]] = []
+        self._one_off = 0.0  # its running total when the latest step began
 
     def register(self, note: LoaderNote) -> int:
         """The note's index. Loaders that are built alike again and again share one."""
@@ -86,6 +88,7 @@ class Ledger:
         tally.wait += seconds
 
     def add_batch(self, current: Pass, samples: int, grad_enabled: bool) -> None:
+        self._one_off = _one_off.state.seconds
         self.batches += 1
         self.samples += samples
         current.short_batch = samples * current.batches < current.samples
@@ -97,6 +100,8 @@ class Ledger:
             self._since_backward.add(current)
 
     def add_step(self, current: Pass, seconds: float, now: float) -> None:
+        # A pass that is not run to its end has a last step that may take in the next `preload`.
+        seconds = max(0.0, seconds - (_one_off.state.seconds - self._one_off))
         current.end = now
         current.tally.step += seconds
         if seconds > 0 and not current.short_batch:
@@ -150,7 +155,8 @@ class Ledger:
 
 
 def _identity(note: LoaderNote) -> tuple[object, ...]:
-    return (note.kind, note.dataset, note.binding, note.length, note.batch_size, note.workers)
+    bindings = note.binding, note.dataset_binding
+    return (note.kind, note.dataset, *bindings, note.length, note.batch_size, note.workers)
 
 
 def _quantile(histogram: Counter[int], share: float) -> float | None:

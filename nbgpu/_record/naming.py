@@ -1,99 +1,138 @@
-"""Finds the variable in which the user's code keeps a loader."""
+"""Finds the place in the user's code where a fix for a loader or its dataset belongs."""
 
 import ast
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import FrameType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+from nbgpu._record.assignments import Assignment, assignments, only_passes_on, settled_by
 from nbgpu._record.hooks import Tracked
+from nbgpu._record.origins import origin_of
 from nbgpu._record.recording import Binding
-from nbgpu._record.user_code import Function, excerpt_at, file_label, scope_at, source_of
+from nbgpu._record.user_code import binding_at, scope_at, source_of
 from nbgpu._whose import is_users_text
 
 _MAX_MEMBERS = 200  # looked at in each dict or object
 
 
-def find_binding(loader: Any) -> Binding | None:
-    """The outermost variable on the call stack that holds `loader`, or its fastai container."""
-    if isinstance(loader, Tracked):
-        loader = loader.iterable
+class _Place(NamedTuple):
+    """An expression that holds what is sought."""
+
+    name: str
+    owner: Any  # the object whose attribute it is, if so
+    frame: FrameType
+    is_local: bool  # to the frame; otherwise it is a global of the frame's module
+
+    @property
+    def scope(self) -> ast.AST:
+        return scope_at(source_of(self.frame.f_code.co_filename), self.frame.f_lineno)
+
+    @property
+    def assignment(self) -> Assignment | None:
+        """The latest in the code that is running."""
+        found = assignments(self.scope, self.name) if self.is_local else []
+        return next((each for each in found[::-1] if each.lineno <= self.frame.f_lineno), None)
+
+
+def find_binding(data: Any) -> Binding | None:
+    """The outermost variable that holds `data` or its fastai container, or the call it came of."""
+    if isinstance(data, Tracked):
+        data = data.iterable
 
     def holds(value: Any) -> bool:
-        if hasattr(type(loader), "one_batch"):  # fastai's is replaced with its DataLoaders
-            return any(each is loader for each in _attributes(value).get("loaders") or ())
-        return value is loader
+        if hasattr(type(data), "one_batch"):  # fastai's is replaced with its DataLoaders
+            return any(each is data for each in _attributes(value).get("loaders") or ())
+        return value is data
 
-    frames = [(frame, _variables(frame)) for frame in _user_frames()]
-    for search in (_by_name, _by_member):
-        for frame, variables in frames:
-            if name := search(variables, holds):
-                return _bind(name, frame, variables)
-        for frame, _ in frames:
-            if name := search(dict(frame.f_globals), holds):
-                return Binding(name, imported="nbgpu" in frame.f_globals)
+    places = list(_places(holds))
+    for place in places:
+        if binding := _in_method(place) or _in_running_code(place, places):
+            binding.imported = "nbgpu" in place.frame.f_globals
+            return binding
+    return origin_of(data)
+
+
+def _in_method(place: _Place) -> Binding | None:
+    """A method such as Lightning's `setup` would overwrite a fix that was made outside it."""
+    for code in _users_methods(place.owner):
+        if code.co_argcount and code.co_name != "__init__":
+            name = f"{code.co_varnames[0]}.{place.name.rpartition('.')[2]}"
+            source = source_of(code.co_filename)
+            scope = scope_at(source, max(line or 0 for *_, line in code.co_lines()))
+            for assignment in assignments(scope, name)[::-1]:
+                if not only_passes_on(scope, assignment, assignment.lineno):
+                    return _below(assignment, name, code)
     return None
 
 
-def _bind(name: str, frame: FrameType, variables: dict[str, Any]) -> Binding:
-    source = source_of(frame.f_code.co_filename)
-    in_function = not frame.f_code.co_name.startswith("<")
-    scope = scope_at(source, frame.f_lineno)
-    binding = Binding(name, imported="nbgpu" in frame.f_globals)
-    binding.function = frame.f_code.co_name if in_function else None
-    if line := _assigned_at(scope, name, frame.f_lineno):
-        binding.file, binding.line = file_label(frame.f_code.co_filename), line
-        binding.excerpt = excerpt_at(source, line)
-    # A Learner that was built before this code ran would keep the old DataLoaders.
-    if name in variables:
-        learner = _by_name(variables, lambda v: _attributes(v).get("dls") is variables[name])
-        if learner and not _assigned_at(scope, learner, frame.f_lineno):
-            binding.learner = learner
+def _in_running_code(place: _Place, places: list[_Place]) -> Binding | None:
+    code, running = place.frame.f_code, place.frame.f_lineno
+    if assignment := place.assignment:
+        if only_passes_on(place.scope, assignment, running):
+            return None
+        return _below(settled_by(place.scope, assignment, running), place.name, code)
+    if place.is_local and code.co_name != "<module>":
+        return None  # an argument
+    # An earlier cell built it. A Learner or Trainer that was given it there would keep the old one.
+    kept = [each for each in places if (each.frame, each.is_local) == (place.frame, place.is_local)]
+    holders = [each.name for each in kept if each is not place and not each.assignment]
+    return Binding(place.name, holders=holders)
+
+
+def _below(statement: ast.stmt, name: str, code: CodeType) -> Binding:
+    binding = binding_at(name, code, statement.end_lineno or statement.lineno)
+    lines = source_of(code.co_filename).split("\n")
+    first = lines[statement.lineno - 1]
+    binding.indent = first[: len(first) - len(first.lstrip())]
     return binding
 
 
-def _assigned_at(scope: ast.AST, name: str, before: int) -> int | None:
-    """The line that ends the last statement above `before` to assign `name` or its holder."""
-    root = name.replace("[", ".").partition(".")[0]
-    return max(
-        (
-            statement.end_lineno or statement.lineno
-            for statement in _own_nodes(scope)
-            if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.lineno < before
-            for node in ast.walk(statement)
-            if isinstance(getattr(node, "ctx", None), ast.Store)
-            and ast.unparse(node) in (name, root)
-        ),
-        default=None,
-    )
+def _places(holds: Callable[[Any], bool]) -> Iterator[_Place]:
+    """Variables before their members, and the outermost first."""
+    frames = _user_frames()
+    spaces = [(frame, True, _variables(frame)) for frame in frames]
+    seen = {id(frame.f_globals) for frame in frames if frame.f_code.co_name == "<module>"}
+    for frame in frames:
+        if id(frame.f_globals) not in seen:
+            seen.add(id(frame.f_globals))
+            spaces.append((frame, False, dict(frame.f_globals)))
+    for frame, is_local, variables in spaces:
+        for name, value in _public(variables):
+            if holds(value):
+                yield _Place(name, None, frame, is_local)
+    for frame, is_local, variables in spaces:
+        for name, owner in _public(variables):
+            for member, value in islice(_members(owner), _MAX_MEMBERS):
+                if holds(value) and _is_assignable(owner):
+                    yield _Place(name + member, owner, frame, is_local)
 
 
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    for node in ast.iter_child_nodes(scope):
-        if not isinstance(node, Function | ast.ClassDef):
-            yield node
-            yield from _own_nodes(node)
+def _public(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in variables.items():
+        if isinstance(name, str) and name.isidentifier() and name[0] != "_" and name != "Out":
+            yield name, value
 
 
-def _by_name(variables: dict[str, Any], holds: Callable[[Any], bool]) -> str | None:
-    names = (n for n, v in variables.items() if n.isidentifier() and n[0] != "_" and holds(v))
-    return next(names, None)
-
-
-def _by_member(variables: dict[str, Any], holds: Callable[[Any], bool]) -> str | None:
+def _members(owner: Any) -> Iterator[tuple[str, Any]]:
     """As in `loaders["train"]`, `self.train_loader` and `learn.dls`."""
-    for name, holder in variables.items():
-        if not name.isidentifier() or name[0] == "_" or name == "Out":
-            continue
-        if type(holder) in (dict, list):
-            members = holder.items() if isinstance(holder, dict) else enumerate(holder)
-            for key, value in islice(members, _MAX_MEMBERS):
-                if type(key) in (str, int) and holds(value):
-                    return f"{name}[{key!r}]"
-        elif member := _by_name(dict(islice(_attributes(holder).items(), _MAX_MEMBERS)), holds):
-            return f"{name}.{member}"
-    return None
+    if type(owner) in (dict, list):
+        entries = islice(owner.items() if type(owner) is dict else enumerate(owner), _MAX_MEMBERS)
+        return ((f"[{key!r}]", value) for key, value in entries if type(key) in (str, int))
+    return ((f".{name}", value) for name, value in _public(_attributes(owner)))
+
+
+def _is_assignable(owner: Any) -> bool:
+    """Not so `loader.dataset`, nor to any purpose a progress bar's `iterable`."""
+    is_wrapper = hasattr(type(owner), "__iter__") and type(owner) not in (dict, list)
+    return not is_wrapper or bool(_users_methods(owner))
+
+
+def _users_methods(owner: Any) -> list[CodeType]:
+    members = (member for base in type(owner).__mro__ for member in vars(base).values())
+    codes = (member.__code__ for member in members if type(member) is FunctionType)
+    return [code for code in codes if is_users_text(code.co_filename)]
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -84,15 +84,17 @@ class Excerpt:
 
 @dataclass
 class Binding:
-    """Where the user's code keeps a loader, so that a fix can name it."""
+    """Where the user's code keeps a loader or dataset, so that a fix can name it."""
 
-    name: str  # an expression that can be assigned to
+    name: str  # an expression that can be assigned to, unless `is_call`
     file: str | None = None
-    line: int | None = None  # where the statement that assigns it ends
-    function: str | None = None  # set for a local variable
-    excerpt: Excerpt | None = None  # around that statement
+    line: int | None = None  # where the statement that assigns it ends, or the call begins
+    function: str | None = None  # around that line
+    excerpt: Excerpt | None = None  # likewise
+    indent: str = ""  # of that statement
+    is_call: bool = False  # no variable holds it, and `name` is the call that builds it
     imported: bool = False  # the code there already knows the name `nbgpu`
-    learner: str | None = None  # a fastai Learner that already holds it
+    holders: list[str] = field(default_factory=list)  # such as `learn.dls`, which has it too
 
 
 @dataclass
@@ -102,6 +104,7 @@ class LoaderNote:
     kind: str  # "torch", "fastai", "nbgpu" or "iterable"
     dataset: str = ""  # its class
     binding: Binding | None = None
+    dataset_binding: Binding | None = None
     built: int = 1  # loader objects like this one
     length: int | None = None  # items in the dataset
     pass_samples: int | None = None
@@ -111,6 +114,8 @@ class LoaderNote:
     persistent: bool = False
     pinned: bool = False
     own_collate: bool = False  # it has a collate_fn, which runs for every batch whatever the fix
+    own_iter: bool = False  # a subclass, such as Accelerate's, that a fix cannot build again
+    by_item: bool = False  # it is preloaded, and still finishes or collates items one by one
     streamed: bool = False  # items cannot be asked for by index
     fixes: list[str] = field(default_factory=list)  # nbgpu's that it already has
     folder: str | None = None  # where its files are, if that is on a network mount

@@ -4,9 +4,10 @@ import ast
 import functools
 import linecache
 import tokenize  # noqa: F401  # linecache imports it lazily, which a sampling thread must not do
+from types import CodeType
 
 from nbgpu._machine.platform import shell
-from nbgpu._record.recording import Excerpt
+from nbgpu._record.recording import Binding, Excerpt
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -47,6 +48,13 @@ def excerpt_at(source: str, line: int) -> Excerpt | None:
         if first <= line <= (node.end_lineno or 0):
             return Excerpt("\n".join(source.split("\n")[first - 1 : node.end_lineno]), first)
     return None
+
+
+def binding_at(name: str, code: CodeType, line: int) -> Binding:
+    """A binding that a fix has to edit, on a line of `code`."""
+    source = source_of(code.co_filename)
+    function = getattr(scope_at(source, line), "name", None)
+    return Binding(name, file_label(code.co_filename), line, function, excerpt_at(source, line))
 
 
 def scope_at(source: str, line: int) -> ast.Module | Function:

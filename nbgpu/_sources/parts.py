@@ -3,6 +3,7 @@
 import functools
 import io
 import types
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset
 from nbgpu._whose import is_users_file
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
+_NOT_PARTS = (*weakref.ProxyTypes, *SCALARS)  # proxies first: a dead one fails any other check
 _MAX_PARTS = 20_000
 _MAX_ENTRIES = 256  # a longer container holds the data itself, and is not searched
 _HANDLES = {"h5py", "lmdb", "netCDF4", "soundfile", "sqlite3", "tables"}
@@ -26,7 +28,7 @@ class Parts:
         found = [root]
         for part in found:
             for child in _children(part) if len(found) < _MAX_PARTS else ():
-                if not isinstance(child, SCALARS) and id(child) not in self.by_id:
+                if not isinstance(child, _NOT_PARTS) and id(child) not in self.by_id:
                     self.by_id[id(child)] = child
                     found.append(child)
         self.datasets = [part for part in found if _is_dataset(part)]

@@ -1,6 +1,7 @@
 """The cached reader that the verdict writes into K-fold notebooks."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torchvision import transforms
 
 import nbgpu
 from nbgpu._batches import same
+from nbgpu._sources.parts import Parts
 from tests.cache.helpers import row, shared_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
@@ -98,3 +100,13 @@ def test_a_deleted_cache_is_freed_though_workers_have_inherited_it():
     del cached
     assert shelf.nbytes == 0
     assert shared_bytes() - before < 1e5
+
+
+def test_a_cached_reader_does_not_lead_to_the_notebooks_other_variables():
+    notebook = {"np": np, "other": Photos([], None)}
+    exec("def read(path): return np.zeros(1)", notebook)
+    read = nbgpu.cache(notebook["read"])
+    read("a.png")
+    dataset = Photos([], read)
+    dataset.owner = weakref.proxy(Photos([], None))  # dead already
+    assert Parts(dataset).datasets == [dataset]

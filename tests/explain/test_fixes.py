@@ -13,11 +13,12 @@ import os, time, numpy as np, pandas as pd, torch
 from PIL import Image, ImageFilter
 from torch.utils.data import DataLoader, Dataset
 
-def slow_open(path):
+# With no source it passes for a library's reader, whose time goes to the line that calls it.
+exec('''def slow_open(path):
     with open("opened", "a") as log:
-        log.write(f"{path}\\n")
+        print(path, file=log)
     time.sleep(0.01)
-    return Image.open(path)
+    return Image.open(path)''')
 
 class Leaves(Dataset):
     def __init__(self, df):

@@ -1,6 +1,7 @@
 """The line, found in real loops. This file counts as the user's code."""
 
 import gc
+import multiprocessing.util
 import sys
 import time
 
@@ -119,3 +120,12 @@ def test_a_stream_that_each_worker_repeats():
     loader = DataLoader(Stream(), 8, num_workers=2)
     finding = findings_of(loader, lambda batch: time.sleep(0.01))["oversubscribed"]
     assert "IterableDataset" in finding.message
+
+
+def test_workers_of_a_dropped_pass_are_not_taken_for_the_model():
+    def slow_to_stop(_):
+        multiprocessing.util.Finalize(None, time.sleep, (0.3,), exitpriority=0)
+
+    spare = DataLoader(range(9), num_workers=1, worker_init_fn=slow_to_stop)
+    found = findings_of(DataLoader(range(9)), lambda _: next(iter(spare)), seconds=1.6)
+    assert "left unfinished" in found["loop_overhead"].message

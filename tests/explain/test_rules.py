@@ -32,6 +32,11 @@ GIGABYTE = 10**9
             recording(site("checkpoint", 30, 20), site("model", 50), gpus=[t4(0.45)]),
         ),
         (
+            "loop_overhead",
+            "progress bar",
+            recording(site("logging", 30, call="fit", libraries=["rich"]), site("model", 70)),
+        ),
+        (
             "debug_mode",
             "CUDA_LAUNCH_BLOCKING",
             recording(site("model", 100), gpus=[t4(0.5)], debug_modes=["blocking launches"]),
@@ -174,3 +179,17 @@ def test_compare_shows_predicted_beside_actual_gain():
 def test_a_busier_gpu_is_not_better():
     runs = (Run._of(recording(gpus=[t4(busy)])) for busy in (0.15, 0.9))
     assert "no faster than run 1: the GPU is busier" in repr(compare(*runs))
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"),
+    [
+        ({"fixes": ["preload"], "by_item": True}, "nbgpu.tune(train_dl)"),
+        ({"fixes": ["preload"], "random": True}, "what is left is random"),
+        ({"own_iter": True, "binding": None}, "num_workers"),
+        ({"own_iter": True}, "nbgpu.prefetch(train_dl)"),
+    ],
+)
+def test_a_loader_is_offered_only_what_it_can_take(loader, words):
+    top = explain(recording(DECODE, wait=80, gpus=[t4(0.15)], loader=loader))[0]
+    assert words in f"{top.fix} {top.advice}"

@@ -14,6 +14,9 @@ _SAMPLE = 16
 
 
 class Changes:
+    # With a `__dict__`, a search of a dataset's parts would go on into the notebook's variables.
+    __slots__ = ("_before", "_names", "_objects", "_spaces", "_values")
+
     def __init__(self) -> None:
         self._spaces: list[Mapping[str, Any]] = []
         self._names: list[str] = []

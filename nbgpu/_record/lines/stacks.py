@@ -79,11 +79,11 @@ def locate(stack: Stack) -> Place:
     if user is None:
         return Place(stage, in_worker, None, None, call, libraries)
     code, offset, _ = stack[user]
-    line = _position(code, offset)[0] or code.co_firstlineno
+    line = position(code, offset)[0] or code.co_firstlineno
     return Place(stage, in_worker, code.co_filename, line, call, libraries)
 
 
-def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+def position(code: CodeType, offset: int) -> tuple[int | None, ...]:
     return next(islice(code.co_positions(), max(0, offset) // 2, None))
 
 
@@ -94,7 +94,7 @@ def _callee(code: CodeType, offset: int) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _cached_callee(file: str, code: CodeType, offset: int) -> str | None:
-    first, last, start, end = _position(code, offset)
+    first, last, start, end = position(code, offset)
     if first is None or last is None or start is None:
         return None
     lines = [line.encode() for line in linecache.getlines(file)[first - 1 : last]]

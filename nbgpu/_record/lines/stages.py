@@ -54,6 +54,8 @@ _MARKS = {
     "nbgpu._record.recorder:stop": IGNORED,
     "nbgpu._show": IGNORED,
     "nbgpu._explain": IGNORED,
+    # One-off loading and trials, which the run's time is judged without.
+    **dict.fromkeys(("nbgpu._feed.plan", "nbgpu._feed.tune", "nbgpu._steps.sizing"), IGNORED),
     **dict.fromkeys(("bdb", "pdb", "_pydevd_bundle.pydevd_frame"), DEBUGGER),
     "pydevd:do_wait_suspend": DEBUGGER,
     "torch.utils.data._utils.worker:_worker_loop": WORKER_LOOP,
@@ -130,6 +132,8 @@ def in_loop(marks: set[str | None], caller: str | None, call: str | None, module
     for stage in (ANOMALY, COLLECTIVE, CHECKPOINT, LOGGING):
         if stage in marks:
             return stage
+    if WORKER_START in marks:
+        return CLEANUP  # outside a fetch, these are the workers of a pass that was dropped
     owner, _, name = (call or "").rpartition(".")
     if name in _CALLS:
         return _CALLS[name]

@@ -1,0 +1,101 @@
+"""Wherever a notebook keeps its loader, the cell that `%gpu fix` writes takes effect."""
+
+import pytest
+
+from tests.kernel import running_kernel
+
+SETUP = """\
+import time, torch
+from torch.utils.data import DataLoader, Dataset
+
+class Slow(Dataset):
+    def __len__(self):
+        return 12
+    def __getitem__(self, index):
+        time.sleep(0.015)
+        return torch.ones(2) * index
+
+def fit(loader):
+    for _ in range(3):
+        list(loader)
+
+class Shard(DataLoader):  # as Accelerate's
+    def __iter__(self):
+        yield from super().__iter__()
+
+class Trainer:  # as Hugging Face's
+    def __init__(self, train_dataset):
+        self.train_dataset = train_dataset
+    def train(self):
+        fit(eval("Shard(self.train_dataset)"))
+
+SETUP = {*globals(), "SETUP"}"""
+
+# The cell before, the watched cell, and a part of the cell that is written.
+CASES = {
+    "inline": ("", "fit(DataLoader(\n    Slow()))", "fit(nbgpu.preload(DataLoader(\n    Slow())))"),
+    "returned by a method": (
+        "class Data:\n    def train_dataloader(self):\n        return DataLoader(Slow())",
+        "fit(Data().train_dataloader())",
+        "return nbgpu.preload(DataLoader(Slow()))",
+    ),
+    "assigned by a method": (
+        "class Data:\n    def setup(self):\n        self.dl = DataLoader(Slow())",
+        "data = Data()\ndata.setup()\nfit(data.dl)",
+        "\n        self.dl = nbgpu.preload(self.dl)",
+    ),
+    "built by a trainer": (
+        "rows = Slow()\ntrainer = Trainer(rows)",
+        "trainer.train()",
+        'rows = nbgpu.preload(rows, device="cpu")\ntrainer.train_dataset = rows',
+    ),
+    "built for every pass": (
+        "rows = Slow()",
+        "for _ in range(3):\n    dl = DataLoader(rows)\n    list(dl)",
+        'rows = nbgpu.preload(rows, device="cpu")',
+    ),
+    "picked by phase": (
+        "train_dl = DataLoader(Slow())\ndls = {'train': train_dl}",
+        "for phase in ['train'] * 3:\n    dl = dls[phase]\n    list(dl)",
+        "train_dl = nbgpu.preload(train_dl)\ndls['train'] = train_dl",
+    ),
+    "in a branch": (
+        "",
+        "if True:\n    dl = DataLoader(Slow())\nelse:\n    dl = None\nfit(dl)",
+        "None\ndl = nbgpu.preload(dl)\n",
+    ),
+    "filled in by a loop": (
+        "",
+        "dls = {}\nfor part in 'a':\n    dls[part] = DataLoader(Slow())\nfit(dls['a'])",
+        "Slow())\ndls['a'] = nbgpu.preload(dls['a'])\n",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with running_kernel(tmp_path_factory.mktemp("places")) as kernel:
+        kernel.run("%load_ext nbgpu")
+        kernel.run(SETUP)
+        yield kernel
+
+
+@pytest.mark.parametrize(("before", "watched", "expected"), CASES.values(), ids=CASES)
+def test_the_written_cell_takes_effect(kernel, before, watched, expected):
+    kernel.run("for _ in {*globals()} - SETUP: globals().pop(_)")
+    kernel.run(before)
+    kernel.run(f"%%gpu\n{watched};")
+    cell = kernel.run("%gpu fix").next_input
+    assert expected in cell
+    kernel.run(cell)
+    if not cell.startswith("%%gpu"):
+        kernel.run(f"%%gpu\n{watched};")
+    assert kernel.run("nbgpu.runs[-1].steps").value == "36"
+    assert float(kernel.run("nbgpu.runs[-1].data_wait * nbgpu.runs[-1].seconds").value) < 0.15
+
+
+def test_a_peek_at_a_batch_does_not_hide_the_run(kernel):
+    kernel.run("loader = DataLoader(Slow())")
+    kernel.run("%%gpu\nfit(loader)")
+    kernel.run("%%gpu\nnext(iter(loader))")
+    assert kernel.run("%gpu fix").next_input == "loader = nbgpu.preload(loader)"
