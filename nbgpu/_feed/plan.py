@@ -21,10 +21,11 @@ from nbgpu._sources import guard
 from nbgpu._sources.deferring import Deferred, DeferringSplit
 from nbgpu._sources.probe import SAMPLE_SIZE, Probe
 from nbgpu._sources.source import Source
-from nbgpu._sources.torch_source import as_tensor
+from nbgpu._sources.torch_source import TorchSource, as_tensor
 
 _RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
 _MAX_SURPRISES = 4
+_MAX_NUMBERS = 16
 # Roughly twice what it takes to fetch one kept item.
 _FETCH_SECONDS, _FETCH_SECONDS_PER_BYTE = 2e-4, 5e-10
 
@@ -111,6 +112,10 @@ class Plan:
         """A writer for a table, if a table of the sample gives the sample's items back."""
         split, stack = self.split, self._source.stack
         if not (self._alike and sample and stack) or not isinstance(split, DeferringSplit | None):
+            return None
+        # A bare dataset may be read item by item, which from a column per token id is very slow.
+        is_bare = isinstance(self._source, TorchSource) and self._source.loader is None
+        if is_bare and sum(type(leaf) is int for leaf in flatten(sample[0])[0]) > _MAX_NUMBERS:
             return None
         try:
             fields = [

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from nbgpu._batches import to_device
+from nbgpu._feed.ahead import warn_if_not_shared_out
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.order import as_indices, draw_seed, in_batches, whole_epoch
 from nbgpu._feed.reading import can_fork
@@ -68,6 +69,7 @@ class ResidentLoader(Loader):
         return not self._gathers(self.dataset._holding.store)
 
     def _batches(self) -> Iterator[Any]:
+        warn_if_not_shared_out(self)
         holding = self.dataset._holding
         holding.refresh()
         if self._gathers(holding.store):

@@ -48,11 +48,12 @@ def test_lightning_sets_the_epoch_and_sees_every_batch(passes):
     assert_stopped(before)
 
 
-def test_lightnings_missing_sampler_is_named(monkeypatch):
+@pytest.mark.parametrize("fix", ["prefetch", "preload"])
+def test_lightnings_missing_sampler_is_named(monkeypatch, fix):
     pytest.importorskip("lightning")
     monkeypatch.setattr("nbgpu._feed.ahead.rank_count", lambda: 2)
     with pytest.warns(UserWarning, match="Every rank reads"):
-        iter(nbgpu.prefetch(DataLoader(DATA), device="cpu"))
+        list(getattr(nbgpu, fix)(DataLoader(DATA), device="cpu"))
 
 
 def test_accelerate_still_knows_the_last_batch():
@@ -62,6 +63,12 @@ def test_accelerate_still_knows_the_last_batch():
     loader = nbgpu.prefetch(nbgpu.tune(prepared), device="cpu")
     ends = [(time.sleep(0.01), prepared.end_of_dataloader)[1] for _ in loader]
     assert ends == [False] * 5 + [True]
+
+
+def test_a_trainers_padded_token_lists_do_not_get_a_column_each():
+    rows = [{"input_ids": [row] * 128, "labels": row % 2} for row in range(9)]
+    kept = nbgpu.preload(rows, device="cpu")
+    assert (kept.tensors, list(kept)) == ((), rows)
 
 
 def rank_of_two(rank, folder):

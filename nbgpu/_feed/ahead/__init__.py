@@ -22,8 +22,7 @@ _END = object()
 
 def begin(loader: Any) -> Iterator[Any]:
     """Starts a pass, on the caller's thread: workers must not be forked from another."""
-    if _is_missed_by_lightning(loader):
-        warnings.warn(_NOT_SHARED_OUT, NbgpuWarning, stacklevel=1)
+    warn_if_not_shared_out(loader)
     settle(loader)
     return iter(loader)  # type: ignore[no-any-return]
 
@@ -76,6 +75,11 @@ def one_ahead(values: Iterator[Any]) -> Generator[Any, None, None]:
         background.stop(finish=False)
 
 
+def warn_if_not_shared_out(loader: Any) -> None:
+    if _is_missed_by_lightning(loader):
+        warnings.warn(_NOT_SHARED_OUT, NbgpuWarning, stacklevel=1)
+
+
 def _is_missed_by_lightning(loader: Any) -> bool:
     """It puts a DistributedSampler into a DataLoader, but not into a loader that wraps one."""
     if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
@@ -107,7 +111,7 @@ def _as_here(job: Callable[[], Any]) -> Callable[[], Any]:
 
 _NOT_SHARED_OUT = (
     "Every rank reads this loader's whole dataset: Lightning cannot add its DistributedSampler "
-    "through nbgpu.prefetch or nbgpu.echo. Pass sampler=DistributedSampler(dataset) yourself."
+    "through preload, prefetch or echo. Pass sampler=DistributedSampler(dataset) yourself."
 )
 _TAKING_TURNS = (
     "This loader and the training loop use the same random generator, so batches are not fetched "
