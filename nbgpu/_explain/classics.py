@@ -31,6 +31,8 @@ def about_compute(site: Site | None) -> str | None:
 
 
 def about_io(site: Site | None, note: LoaderNote) -> str | None:
+    if site and "tokeniz" in (site.call or "").lower():
+        return "Making items waits for the tokenizer, which works on threads of its own."
     folder = note.folder or ""
     if re.search(r"/g?drive\b", folder) or re.search(r"/content/g?drive/", _source(site)):
         return "The files are on a Google Drive mount, where each read crosses the network."

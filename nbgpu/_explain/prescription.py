@@ -1,15 +1,16 @@
-"""The fix for a run's slow loaders: which one, as what code, and for what gain."""
+"""The fix for a run's slow loaders: which one, where, and for what gain."""
 
 import math
 from dataclasses import dataclass, field, replace
 
-from nbgpu._explain import classics, edits, thresholds
+from nbgpu._explain import classics, thresholds
 from nbgpu._explain.costs import Costs, Feed, seconds_in
 from nbgpu._explain.finding import Edit
+from nbgpu._explain.fix_code import Choice, builds, write_code
 from nbgpu._feed.budget import room_for_data
 from nbgpu._feed.choose import Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Binding, Recording, Site
+from nbgpu._record.recording import Recording, Site
 from nbgpu._units import format_bytes
 
 _AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
@@ -29,25 +30,11 @@ class Prescription:
     edits: list[Edit] = field(default_factory=list)
 
 
-@dataclass
-class _Choice:
-    feed: Feed
-    fix: Fix
-    binding: Binding | None
-    on_dataset: bool = False
-
-    @property
-    def call(self) -> str:
-        # A loader that is not ours may have workers or pin its batches; neither takes GPU tensors.
-        on_host = self.on_dataset and self.fix == "preload"
-        return f"nbgpu.{self.fix}" + ('({}, device="cpu")' if on_host else "({})")
-
-
 def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescription:
     """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
     room = _Room(costs.recording)
     feeds = sorted(feeds, key=lambda feed: -feed.seconds)
-    chosen: list[_Choice] = []
+    chosen: list[Choice] = []
     for feed in feeds:
         if choice := _choose(feed, room):
             chosen.append(choice)
@@ -62,7 +49,8 @@ def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescript
             f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {result.advice}"
         )
         return result
-    _write_code(result, named)
+    code = write_code(named)
+    result = Prescription(" ".join([result.advice, *code.notes]), code.text, edits=code.edits)
     # What another's loader still spends on each kept item is not known.
     savings = [None if c.on_dataset else _saving(c.feed, c.fix, room) for c in named]
     if savings[0] is not None:
@@ -72,21 +60,21 @@ def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescript
     return result
 
 
-def _choose(feed: Feed, room: "_Room") -> _Choice | None:
+def _choose(feed: Feed, room: "_Room") -> Choice | None:
     """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
     note, situation = feed.main, _situation(feed, room)
     one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
-    is_single_use = _builds(feed) > 1 and feed.tally.batches <= one_pass_each
+    is_single_use = builds(feed) > 1 and feed.tally.batches <= one_pass_each
     if note.dataset_binding and (note.own_iter or is_single_use or not note.binding):
         on_host = replace(situation, device_room=room.ram, workers_wrong=False, on_cuda=False)
         if fix := choose_fix(on_host) if situation.items_matter else None:
-            return _Choice(feed, fix, note.dataset_binding, on_dataset=True)
+            return Choice(feed, fix, note.dataset_binding, on_dataset=True)
     if note.own_iter:
         # Only `prefetch` leaves a loader as it is, and it needs a place to go.
         ruled_out = {"preload", "cache", "tune", *([] if note.binding else ["prefetch"])}
         situation = replace(situation, ruled_out=frozenset(ruled_out))
     fix = choose_fix(situation)
-    return _Choice(feed, fix, note.binding) if fix else None
+    return Choice(feed, fix, note.binding) if fix else None
 
 
 def _what_is_left(feed: Feed, room: "_Room") -> str:
@@ -197,7 +185,7 @@ def _reads_file(site: Site) -> bool:
     return site.excerpt is not None or site.blocked > site.cpu
 
 
-def _advice(costs: Costs, chosen: list[_Choice], room: _Room) -> str:
+def _advice(costs: Costs, chosen: list[Choice], room: _Room) -> str:
     feed, fix = chosen[0].feed, chosen[0].fix
     if chosen[0].on_dataset:
         room.total, room.name = costs.recording.machine.ram_total, "RAM"
@@ -225,57 +213,3 @@ def _payback(feed: Feed) -> int:
     lost_per_item = feed.seconds / max(1, feed.tally.samples)
     loading_per_item = feed.item_seconds / feed.recording.machine.cores
     return min(99, math.floor(1.5 * loading_per_item / max(lost_per_item, 1e-9)) + 1)
-
-
-def _write_code(result: Prescription, chosen: list[_Choice]) -> None:
-    """The lines alone for variables that stay; edited source for those that are built anew."""
-    calls: list[tuple[Binding, str]] = []
-    for choice in chosen:  # folds of different sizes are separate feeds, with one place
-        if choice.binding and all(choice.binding != binding for binding, _ in calls):
-            calls.append((choice.binding, choice.call))
-    first = chosen[0]
-    lines = [
-        line
-        for binding, call in calls
-        if not _is_built_anew(binding)
-        for line in edits.statements(binding, call)
-    ]
-    result.edits = edits.in_place(calls)
-    shown = edits.in_place([(binding, call) for binding, call in calls if _is_built_anew(binding)])
-    if first.fix in ("preload", "cache") and _has_folds(first):
-        sites = first.feed.fetch_sites
-        least = thresholds.MENTION * seconds_in(sites, stages.ITEM)
-        reads = (edits.cache_the_read(site) for site in sites if site.seconds >= least)
-        if shared := next(filter(None, reads), None):
-            result.edits.insert(0, shared)
-            shown.insert(0, shared)
-            result.advice += f" {edits.CACHED_READER} keeps the files in RAM for every fold."
-    if any(
-        binding.function and binding.excerpt.source.startswith("class")
-        for binding, _ in calls
-        if binding.excerpt
-    ):
-        result.advice += " Run the edited class, then make its instance again."
-    elif first.on_dataset and first.feed.main.binding and _builds(first.feed) == 1:
-        result.advice += " Build the loader again afterwards."
-    imports = [] if calls[0][0].imported else ["import nbgpu"]
-    code = ["\n".join(imports + lines), *(edit.new for edit in shown)]
-    result.fix = "\n\n\n".join(filter(None, code))
-
-
-def _is_built_anew(binding: Binding) -> bool:
-    """Whether a line that is run beforehand would be in vain."""
-    in_loop = binding.excerpt and binding.excerpt.source.startswith(("for ", "while "))
-    return bool(binding.function or binding.is_call or in_loop)
-
-
-def _has_folds(choice: _Choice) -> bool:
-    """A trial ends within the first fold, so the code's own word counts too."""
-    binding = choice.binding
-    if not (binding and binding.excerpt and _is_built_anew(binding)):
-        return False
-    return _builds(choice.feed) > 1 or "fold" in binding.excerpt.source.lower()
-
-
-def _builds(feed: Feed) -> float:
-    return sum(note.built for note in feed.notes) / (2 if feed.main.kind == "fastai" else 1)

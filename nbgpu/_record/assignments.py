@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from nbgpu._record.user_code import Function
+from nbgpu._record.user_code import Function, spans, statements_in
 
 Assignment = ast.Assign | ast.AnnAssign | ast.For
 
@@ -32,7 +32,7 @@ def only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool
     if isinstance(assignment, ast.For):
         return True
     repeats = isinstance(scope, Function) or any(
-        isinstance(node, ast.For | ast.While) and _spans(node, running, assignment.lineno)
+        isinstance(node, ast.For | ast.While) and spans(node, running, assignment.lineno)
         for node in _own_nodes(scope)
     )
     return repeats and not any(isinstance(node, ast.Call) for node in ast.walk(assignment))
@@ -45,20 +45,16 @@ def settled_by(scope: ast.AST, assignment: Assignment, running: int) -> ast.stmt
             node
             for node in _own_nodes(scope)
             if isinstance(node, ast.stmt)
-            and _spans(node, assignment.lineno)
-            and not _spans(node, running)
+            and spans(node, assignment.lineno)
+            and not spans(node, running)
         ),
         assignment,
     )
 
 
-def _spans(node: ast.stmt, *lines: int) -> bool:
-    return all(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
-
-
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """Outermost first, leaving out nested functions and classes."""
-    for node in ast.iter_child_nodes(scope):
+    for node in statements_in(scope):
         if not isinstance(node, Function | ast.ClassDef):
             yield node
             yield from _own_nodes(node)

@@ -11,7 +11,7 @@ from nbgpu._record.assignments import Assignment, assignments, only_passes_on, s
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.origins import origin_of
 from nbgpu._record.recording import Binding
-from nbgpu._record.user_code import binding_at, scope_at, source_of
+from nbgpu._record.user_code import TIMED, binding_at, scope_at, source_of
 from nbgpu._whose import is_users_text
 
 _MAX_MEMBERS = 200  # looked at in each dict or object
@@ -41,14 +41,15 @@ def find_binding(data: Any) -> Binding | None:
     if isinstance(data, Tracked):
         data = data.iterable
 
+    is_fastai = hasattr(type(data), "one_batch")  # its loaders are replaced with their DataLoaders
+
     def holds(value: Any) -> bool:
-        if hasattr(type(data), "one_batch"):  # fastai's is replaced with its DataLoaders
+        if is_fastai:
             return any(each is data for each in _attributes(value).get("loaders") or ())
         return value is data
 
-    places = list(_places(holds))
-    for place in places:
-        if binding := _in_method(place) or _in_running_code(place, places):
+    for place in _places(holds):
+        if binding := _in_method(place) or _in_running_code(place, _places(holds)):
             binding.imported = "nbgpu" in place.frame.f_globals
             return binding
     return origin_of(data)
@@ -67,7 +68,7 @@ def _in_method(place: _Place) -> Binding | None:
     return None
 
 
-def _in_running_code(place: _Place, places: list[_Place]) -> Binding | None:
+def _in_running_code(place: _Place, places: Iterator[_Place]) -> Binding | None:
     code, running = place.frame.f_code, place.frame.f_lineno
     if assignment := place.assignment:
         if only_passes_on(place.scope, assignment, running):
@@ -77,7 +78,7 @@ def _in_running_code(place: _Place, places: list[_Place]) -> Binding | None:
         return None  # an argument
     # An earlier cell built it. A Learner or Trainer that was given it there would keep the old one.
     kept = [each for each in places if (each.frame, each.is_local) == (place.frame, place.is_local)]
-    holders = [each.name for each in kept if each is not place and not each.assignment]
+    holders = [each.name for each in kept if each.name != place.name and not each.assignment]
     return Binding(place.name, holders=holders)
 
 
@@ -99,28 +100,27 @@ def _places(holds: Callable[[Any], bool]) -> Iterator[_Place]:
             seen.add(id(frame.f_globals))
             spaces.append((frame, False, dict(frame.f_globals)))
     for frame, is_local, variables in spaces:
-        for name, value in _public(variables):
-            if holds(value):
+        for name, value in variables.items():
+            if holds(value) and _is_public(name):
                 yield _Place(name, None, frame, is_local)
     for frame, is_local, variables in spaces:
-        for name, owner in _public(variables):
-            for member, value in islice(_members(owner), _MAX_MEMBERS):
-                if holds(value) and _is_assignable(owner):
+        for name, owner in variables.items():
+            for member in _members(owner, holds):
+                if _is_public(name) and _is_assignable(owner):
                     yield _Place(name + member, owner, frame, is_local)
 
 
-def _public(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in variables.items():
-        if isinstance(name, str) and name.isidentifier() and name[0] != "_" and name != "Out":
-            yield name, value
-
-
-def _members(owner: Any) -> Iterator[tuple[str, Any]]:
+def _members(owner: Any, holds: Callable[[Any], bool]) -> list[str]:
     """As in `loaders["train"]`, `self.train_loader` and `learn.dls`."""
     if type(owner) in (dict, list):
         entries = islice(owner.items() if type(owner) is dict else enumerate(owner), _MAX_MEMBERS)
-        return ((f"[{key!r}]", value) for key, value in entries if type(key) in (str, int))
-    return ((f".{name}", value) for name, value in _public(_attributes(owner)))
+        return [f"[{key!r}]" for key, value in entries if holds(value) and type(key) in (str, int)]
+    attributes = list(islice(_attributes(owner).items(), _MAX_MEMBERS))  # threads may add some
+    return [f".{name}" for name, value in attributes if holds(value) and _is_public(name)]
+
+
+def _is_public(name: Any) -> bool:
+    return isinstance(name, str) and name.isidentifier() and name[0] != "_" and name != "Out"
 
 
 def _is_assignable(owner: Any) -> bool:
@@ -151,8 +151,8 @@ def _user_frames() -> list[FrameType]:
     frames: dict[object, FrameType] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
-        if is_users_text(frame.f_code.co_filename):
-            is_module = frame.f_code.co_name == "<module>"
+        file, is_module = frame.f_code.co_filename, frame.f_code.co_name == "<module>"
+        if is_users_text(file) or (is_module and file == TIMED and source_of(file)):
             frames.setdefault(id(frame.f_globals) if is_module else frame, frame)
         frame = frame.f_back
     return list(frames.values())[::-1]

@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import re
 import tokenize  # noqa: F401  # linecache imports it lazily, which a sampling thread must not do
 from types import CodeType
 
@@ -10,9 +11,15 @@ from nbgpu._machine.platform import shell
 from nbgpu._record.recording import Binding, Excerpt
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+TIMED = "<timed exec>"  # the file of a `%%time` cell's body, whose source IPython does not keep
 
 
 def source_of(file: str) -> str:
+    if file == TIMED and (session := shell()):
+        running = session.history_manager.input_hist_raw[-1]
+        magics = re.match(r"(\s*%%.*\n)+", running)
+        is_timed = magics and "%%time" in magics[0]
+        return session.transform_cell(running[magics.end() :]) if magics and is_timed else ""
     return "".join(linecache.getlines(file))
 
 
@@ -59,10 +66,20 @@ def binding_at(name: str, code: CodeType, line: int) -> Binding:
 
 def scope_at(source: str, line: int) -> ast.Module | Function:
     """The innermost function around a line, or else the module."""
-    tree = parse(source)
-    around = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, Function) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    return max(around, key=lambda node: node.lineno) if around else tree
+    scope: ast.Module | Function = parse(source)
+    nodes: list[ast.AST] = [scope]
+    for node in nodes:  # only down the statements that hold the line: a file may be long
+        if not isinstance(node, ast.stmt) or spans(node, line):
+            scope = node if isinstance(node, Function) else scope
+            nodes += statements_in(node)
+    return scope
+
+
+def spans(node: ast.stmt, *lines: int) -> bool:
+    return all(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
+
+
+def statements_in(node: ast.AST) -> list[ast.AST]:
+    """With the clauses that hold statements, such as `except`."""
+    kinds = ast.stmt, ast.ExceptHandler, ast.match_case
+    return [child for child in ast.iter_child_nodes(node) if isinstance(child, kinds)]

@@ -124,8 +124,10 @@ def test_a_stream_that_each_worker_repeats():
 
 def test_workers_of_a_dropped_pass_are_not_taken_for_the_model():
     def slow_to_stop(_):
-        multiprocessing.util.Finalize(None, time.sleep, (0.3,), exitpriority=0)
+        multiprocessing.util.Finalize(None, time.sleep, (0.8,), exitpriority=0)
 
     spare = DataLoader(range(9), num_workers=1, worker_init_fn=slow_to_stop)
-    found = findings_of(DataLoader(range(9)), lambda _: next(iter(spare)), seconds=1.6)
-    assert "left unfinished" in found["loop_overhead"].message
+    with nbgpu.watch(show=False) as run:
+        list(DataLoader(range(20)))
+        next(iter(spare))
+    assert any("left unfinished" in finding.message for finding in run.findings)

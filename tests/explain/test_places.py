@@ -59,6 +59,11 @@ CASES = {
         "for phase in ['train'] * 3:\n    dl = dls[phase]\n    list(dl)",
         "train_dl = nbgpu.preload(train_dl)\ndls['train'] = train_dl",
     ),
+    "in a timed cell": (
+        "",
+        "%%time\n\ndl = DataLoader(Slow())\nfit(dl)",
+        "Slow())\ndl = nbgpu.preload(dl)\n",
+    ),
     "in a branch": (
         "",
         "if True:\n    dl = DataLoader(Slow())\nelse:\n    dl = None\nfit(dl)",

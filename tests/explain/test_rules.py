@@ -15,6 +15,7 @@ GIGABYTE = 10**9
     ("cause", "words", "run"),
     [
         ("item_compute", "CPU busy", recording(DECODE, wait=80, gpus=[t4(0.15)])),
+        ("item_io", "tokenizer", recording(site("item", 0, 80, call="Tokenizer.encode"), wait=80)),
         ("small_steps", "not starved", recording(site("model", 98), wait=2, gpus=[t4(0.15)])),
         ("host_sync", "queue", recording(SYNC, site("model", 50), gpus=[t4(0.55)])),
         ("transfer", "copied", recording(COPY, site("model", 40), gpus=[t4(0.4)])),

@@ -1,3 +1,4 @@
+import gc
 import threading
 import time
 
@@ -47,6 +48,7 @@ def test_a_wait_that_the_devices_queue_hides_is_not_counted(fetch, kernel, copy,
 @pytest.mark.parametrize("workers", [0, 2])
 def test_wait_share_matches_the_loops_own_stopwatch(workers):
     loader, stepping = loader_of(160, 8, lambda: time.sleep(0.004), num_workers=workers), 0
+    gc.collect()  # or a full collection may fall due between the two clocks
     with nbgpu.watch(show=False) as run:
         began = time.perf_counter()
         for _ in loader:
@@ -146,6 +148,15 @@ def test_preloading_inside_a_watch_is_not_training():
             backward()
     assert (run.steps, run.samples) == (8, 60)
     assert run._read().one_off_seconds > 0
+
+
+def test_loading_after_a_break_is_not_part_of_the_last_step():
+    with nbgpu.watch(show=False) as run:
+        next(iter(loader_of()))
+        nbgpu.preload(loader_of(8, on_read=lambda: time.sleep(0.01)))
+    recording = run._read()
+    assert recording.training.step <= recording.seconds - recording.one_off_seconds
+    assert not [site for site in recording.sites if "sleep" in (site.source or "")]
 
 
 def test_echoed_samples_are_reported_beside_fresh_ones():
