@@ -181,7 +181,7 @@ class Costs:
     def weight(self, seconds: float) -> float:
         """Like `share`, but set-up before the loop, such as a script's imports, dilutes it less."""
         looping = sum(feed.tally.fetch + feed.tally.step for feed in self.feeds)
-        return seconds / max(looping - self.recording.one_off_seconds, self.seconds / 5)
+        return seconds / max(looping, self.seconds / 5)
 
     @cached_property
     def gpu_idle(self) -> float | None:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbgpu._batches import to_device
+from nbgpu._feed.ahead import warn_if_not_shared_out
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.order import as_indices, in_batches, whole_epoch
 from nbgpu._feed.storage.table import Table
@@ -61,7 +62,12 @@ class ResidentLoader(Loader):
     def _plain(self) -> Any:
         return self._source.loader
 
+    @property
+    def _is_by_item(self) -> bool:
+        return not self._gathers(self.dataset._holding.store)
+
     def _batches(self) -> Iterator[Any]:
+        warn_if_not_shared_out(self)
         holding = self.dataset._holding
         holding.refresh()
         if self._gathers(holding.store):

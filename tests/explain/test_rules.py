@@ -16,6 +16,7 @@ GIGABYTE = 10**9
     ("cause", "words", "run"),
     [
         ("item_compute", "CPU busy", recording(DECODE, wait=80, gpus=[t4(0.15)])),
+        ("item_io", "tokenizer", recording(site("item", 0, 80, call="Tokenizer.encode"), wait=80)),
         ("small_steps", "not starved", recording(site("model", 98), wait=2, gpus=[t4(0.15)])),
         ("host_sync", "queue", recording(SYNC, site("model", 50), gpus=[t4(0.55)])),
         ("transfer", "copied", recording(COPY, site("model", 40), gpus=[t4(0.4)])),
@@ -31,6 +32,11 @@ GIGABYTE = 10**9
             "loop_overhead",
             "checkpoints",
             recording(site("checkpoint", 30, 20), site("model", 50), gpus=[t4(0.45)]),
+        ),
+        (
+            "loop_overhead",
+            "progress bar",
+            recording(site("logging", 30, call="fit", libraries=["rich"]), site("model", 70)),
         ),
         (
             "debug_mode",
@@ -183,3 +189,17 @@ def test_ranks_that_only_wait_for_the_network_still_get_a_verdict():
 def test_a_busier_gpu_is_not_better():
     runs = (Run._of(recording(gpus=[t4(busy)])) for busy in (0.15, 0.9))
     assert "no faster than run 1: the GPU is busier" in repr(compare(*runs))
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"),
+    [
+        ({"fixes": ["preload"], "by_item": True}, "nbgpu.tune(train_dl)"),
+        ({"fixes": ["preload"], "random": True}, "what is left is random"),
+        ({"own_iter": True, "binding": None}, "num_workers"),
+        ({"own_iter": True}, "nbgpu.prefetch(train_dl)"),
+    ],
+)
+def test_a_loader_is_offered_only_what_it_can_take(loader, words):
+    top = explain(recording(DECODE, wait=80, gpus=[t4(0.15)], loader=loader))[0]
+    assert words in f"{top.fix} {top.advice}"
