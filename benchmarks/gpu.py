@@ -32,7 +32,8 @@ def small_images(targets, device, count=60_000):
     plain = DataLoader(TensorDataset(images, torch.arange(count) % 10), 256, shuffle=True)
     model = nn.Sequential(nn.Linear(784, 30), nn.ReLU(), nn.Linear(30, 10)).to(device)
     loaders = {"DataLoader": plain, "preload": nbgpu.preload(plain, device=device)}
-    targets.check("preload over the limit", compare(model, loaders, device)["preload"], at_most=1.25)
+    ratios = compare(model, loaders, device)
+    targets.check("preload over the limit", ratios["preload"], at_most=1.25)
 
 
 def large_copies(targets, device, size=512):

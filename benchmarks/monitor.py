@@ -80,7 +80,7 @@ def _event_cost(steps=20_000):
 
 
 def live(targets):
-    """In a real kernel: watched and unwatched runs take turns, and the quickest thirds are compared."""
+    """In a real kernel. Watched and unwatched runs take turns; their quickest thirds count."""
     from tests.kernel import running_kernel
 
     with tempfile.TemporaryDirectory() as folder, running_kernel(Path(folder)) as kernel:

@@ -97,7 +97,11 @@ def judge(case):
         if not top.speedup:
             return before, top, None
         run("fix", top.fix)
-        return before, top, before.seconds / statistics.median(watch_loop().seconds for _ in range(3))
+        return (
+            before,
+            top,
+            before.seconds / statistics.median(watch_loop().seconds for _ in range(3)),
+        )
 
 
 def _some_pngs(root):

@@ -1,6 +1,6 @@
 """Stamps each tutorial with its install cell and launch badges, runs it, and saves its outputs.
 
-    python notebooks/refresh.py [--no-run] [notebook ...]
+python notebooks/refresh.py [--no-run] [notebook ...]
 """
 
 import argparse

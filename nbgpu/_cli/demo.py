@@ -18,8 +18,9 @@ def demo(page: Path) -> None:
     socket.setdefaulttimeout(NETWORK_TIMEOUT)
     script, digits = Path(__file__).with_name("train_digits.py"), samples.digits().resolve()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        shutil.copytree(digits, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         shutil.copy(script, folder)  # outside the package, the verdict takes it for the user's
-        result = runpy.run_path(script.name, {"DATA": digits}, "__main__")
+        result = runpy.run_path(script.name, run_name="__main__")
     before, after = runs[-2:]
     comparison = compare(before, after)
     accuracy = f"Held-out accuracy: {result['before']:.1%} before, {result['after']:.1%} after."

@@ -1,4 +1,4 @@
-"""The demo's training script, as a user would write it."""
+"""The demo's training script, as a user would write it. It runs from a copy beside the data."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,13 +12,12 @@ from torchvision.transforms.functional import to_tensor
 import nbgpu
 from nbgpu._machine.devices import resolve_device
 
-DATA: Path  # set by the demo
 SAMPLES = 80_000  # to train on, over all epochs
 
 
 class Digits(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, split: str) -> None:
-        self.paths = sorted(DATA.glob(f"{split}/*/*.png"))
+        self.paths = sorted(Path().glob(f"{split}/*/*.png"))
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -71,7 +71,9 @@ class Feed:
             or tally.wait < thresholds.LONG_FETCH * tally.batches
         ):
             return 0.0
-        warm = max(quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP)
+        warm = max(
+            quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP
+        )
         other = self.contention + seconds_in(self.sites, *OVERHEAD_STAGES)
         lost = tally.step - other - warm * tally.batches
         return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))
@@ -119,7 +121,12 @@ class Feed:
         idle = (stages.WORKER_WAIT, stages.WORKER_START)
         own = [s for s in self.fetch_sites if not s.in_worker and s.stage not in idle]
         waited = self.tally.wait - self.startup
-        own_seconds = min(waited, sum(site.seconds for site in own))
+        worked = sum(site.seconds for site in self.worker_sites)
+        # A handover blocks until its worker lets go of the GIL. If the workers are the limit
+        # anyway, that time would be spent waiting for the next batch.
+        for_workers = worked / self.main.workers - self.tally.step
+        blocked = min(sum(site.blocked for site in own), max(0.0, waited - for_workers))
+        own_seconds = min(waited, sum(site.cpu for site in own) + blocked)
         self._spread(lost, own, own_seconds)
         waited -= own_seconds
         if self.too_many_workers:
@@ -129,7 +136,6 @@ class Feed:
         else:
             # Waiting longer than the workers worked is the price of passing batches on, up to
             # what that can cost; beyond it, the workers were kept off their cores.
-            worked = sum(site.seconds for site in self.worker_sites)
             limit = self.tally.batches * thresholds.HANDOVER_BATCH
             limit += self.tally.samples * (self.main.sample_bytes or 0) / thresholds.HANDOVER_RATE
             passing = min(max(0.0, waited - worked), limit)

@@ -42,11 +42,7 @@ def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
         for gpu in recording.gpus
         if gpu.visible and not (gpu.used or gpu.problem) and (gpu.utilization or 0) < 0.05
     ]
-    if (
-        idle
-        and recording.rank is None
-        and (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU
-    ):
+    if idle and recording.rank is None and (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU:
         yield Finding(
             "not_on_gpu",
             costs.share(recording.training.step) / 2,

@@ -84,6 +84,11 @@ def _choose(feed: Feed, room: "_Room") -> Choice | None:
 
 def _what_is_left(feed: Feed, room: "_Room") -> str:
     note = feed.main
+    if any(map(classics.decodes_whole_file, feed.fetch_sites)):
+        return (
+            "Read only the clip, or let nbgpu.audio.Clips(paths, labels, seconds=...) be the "
+            "dataset, which can then be cached or preloaded. Training stays the same."
+        )
     if note.own_iter and _situation(feed, room).workers_wrong:
         return (
             "Where the loader is built, give it a worker for each spare core, and keep them: "
@@ -96,7 +101,8 @@ def _what_is_left(feed: Feed, room: "_Room") -> str:
             "augmentations, or apply them to whole batches on the GPU."
         )
     if "preload" in note.fixes:
-        return "The data is preloaded already. What is left is unpacking and collating its items."
+        left = "unpacking and collating its items" if note.by_item else "a gather for each batch"
+        return f"The data is preloaded already. What is left is {left}."
     return "No safe fix applies: make the work itself cheaper, or do it offline."
 
 
@@ -143,7 +149,7 @@ def _size(feed: Feed) -> float | None:
         return None
     if any(map(classics.decodes_whole_file, feed.fetch_sites)) and _is_random(feed):
         return None  # what would be kept is the whole recordings, whose size was not seen
-    sizes = [(note.sample_bytes or 0) * (note.length or 0) for note in feed.notes]
+    sizes = [n.stored_bytes or (n.sample_bytes or 0) * (n.length or 0) for n in feed.notes]
     # Folds come one after another; fastai's two loaders are there at once.
     return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
 
@@ -168,14 +174,15 @@ def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
     sites = feed.fetch_sites
     # What stays will no longer share its cores with workers, and gains as the steps do.
     kept = _stays(feed) * (1 - feed.contention / max(feed.tally.step, 1e-9))
-    if feed.main.own_collate and feed.causes["batch_assembly"] > feed.seconds / 2:
-        return None
+    if feed.main.own_collate:
+        return None  # items are then unpacked one by one, at a cost that depends on their kind
     if _is_random(feed):
         # Reading files goes. Whether other work lies before the first draw, and goes too, is
         # not seen from outside, so there is an estimate only where known steps are nearly all.
         unknown = [site for site in sites if not (_reads_file(site) or site.after_draw)]
         other = seconds_in(unknown, stages.ITEM)
-        foreign = [site for site in unknown if site.call and not _ABSORBED.search(site.call)]
+        foreign = [s for s in unknown if s.libraries and not _ABSORBED.search(s.call or "")]
+        foreign += [s for s in unknown if s.line and not s.libraries]  # the user's own work
         if seconds_in(foreign, stages.ITEM) < (1 - thresholds.MOSTLY) * other:
             other = seconds_in(foreign, stages.ITEM)
         if other > (1 - thresholds.MOSTLY) * seconds_in(sites, stages.ITEM):

@@ -66,6 +66,8 @@ def describe(loader: Any) -> LoaderNote:
     else:
         note.pass_batches = _length(loader)
     note.folder = _network_folder(dataset)
+    if hasattr(type(base := _layers(dataset)[-1]), "_stored_bytes"):
+        note.stored_bytes = base._stored_bytes
     return note
 
 
@@ -75,13 +77,6 @@ def count_samples(note: LoaderNote, seen: int, batch: Any) -> int:
         return min(note.batch_size, note.pass_samples - seen)
     rows = _rows(batch)
     return min(rows, note.batch_size) if note.batch_size else rows
-
-
-def batch_bytes(batch: Any) -> int:
-    return sum(
-        array.numel() * array.element_size() if isinstance(array, torch.Tensor) else array.nbytes
-        for array in arrays_in(batch)
-    )
 
 
 def fingerprint(batch: Any) -> int | None:

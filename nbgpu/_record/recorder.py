@@ -15,9 +15,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nbgpu import _one_off
+from nbgpu._batches import bytes_in
 from nbgpu._errors import NbgpuWarning
 from nbgpu._record import torch_private
-from nbgpu._record.describe import batch_bytes, count_samples, describe, fingerprint
+from nbgpu._record.describe import count_samples, describe, fingerprint
 from nbgpu._record.device import Cuda, Device, WaitMeter
 from nbgpu._record.gauges import Gauges
 from nbgpu._record.hooks import LoaderHooks
@@ -259,9 +260,7 @@ class Recorder:
     def _study(self, current: Pass, batch: Any, samples: int) -> None:
         note = self._ledger.notes[current.loader]
         self._to_study[current.loader] -= 1
-        note.sample_bytes = (
-            max(note.sample_bytes or 0, batch_bytes(batch) / max(1, samples)) or None
-        )
+        note.sample_bytes = max(note.sample_bytes or 0, bytes_in(batch) / max(1, samples)) or None
         if current.batches:  # the first fetch of a pass also shuffles
             note.random = note.random or generator_states() != self._states
         if note.streamed and note.workers > 1 and current.batches < 2:

@@ -121,6 +121,7 @@ class LoaderNote:
     folder: str | None = None  # where its files are, if that is on a network mount
     echoes: int = 1  # times that it serves each sample it loads
     sample_bytes: float | None = None
+    stored_bytes: int | None = None  # what a fix would keep, if that is not the items
     random: bool | None = None  # whether making items drew from a global generator
     repeated: bool = False  # two workers gave the same batch
     quick_step: float | None = None  # the step time that a twentieth of training steps beat

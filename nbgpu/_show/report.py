@@ -1,12 +1,14 @@
 """What is said about a run, whichever way it is drawn."""
 
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from nbgpu._address import page
 from nbgpu._explain import Finding
 from nbgpu._record.recording import Recording
 from nbgpu._units import format_bytes, format_count, format_seconds, plural
 
+MAX_CODE_LINES = 12
 UNEVEN = 0.2  # between cards, as when nn.DataParallel leaves the gathering to the first
 _OUTCOMES = {
     "died": "died",
@@ -93,8 +95,20 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[Row]:
         if finding.advice and finding.advice not in advised:  # several causes can share a fix
             advised.add(finding.advice)
             gain = f"About {format_count(finding.speedup)}× faster. " if finding.speedup else ""
-            rows.append(Row("Fix", gain + finding.advice, finding.fix))
+            rows.append(Row("Fix", gain + finding.advice, _code(finding)))
     return rows
+
+
+def _code(finding: Finding) -> str | None:
+    """Of a long edit, the lines that are new."""
+    if not finding.fix or not finding._edits or finding.fix.count("\n") < MAX_CODE_LINES:
+        return finding.fix
+    parts = []
+    for edit in finding._edits:
+        lines = edit.new.split("\n")
+        changes = SequenceMatcher(None, edit.old.split("\n"), lines).get_opcodes()
+        parts += ["\n".join(lines[a:b]).rstrip() for kind, _, _, a, b in changes if kind != "equal"]
+    return "\n...\n".join([*parts, "# %gpu fix, or the finding's fix, has it whole"])
 
 
 def _label(finding: Finding) -> str:

@@ -135,7 +135,7 @@ class Clips(Dataset[Any]):
         ways = {
             'keep="files"': (recordings.file_bytes, "on disk, no RAM"),
             'keep="bytes"': (recordings.file_bytes, "of RAM"),
-            "cache(clips)": (frames * frame_bytes, "of RAM or disk, or what fits"),
+            "cache(clips)": (self._stored_bytes, "of RAM or disk, or what fits"),
             "preload(clips)": (reached * frame_bytes, "on the device"),
         }
         title = (
@@ -146,6 +146,12 @@ class Clips(Dataset[Any]):
         lines = (f"  {way:<15}{format_bytes(n):>7} {where}" for way, (n, where) in ways.items())
         usage = [self._cache.tiers.table("recordings")] if self._cache else []
         return "\n".join([title, *lines, *usage])
+
+    @property
+    def _stored_bytes(self) -> int:
+        """Of the decoded recordings, which are what the fixes keep."""
+        recordings = self._recordings
+        return int(recordings.lengths.sum()) * recordings.channels * self._dtype.itemsize
 
     @property
     def _fixes(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from torch.utils.data import DataLoader, Subset
 
@@ -163,3 +164,10 @@ def test_a_damaged_recording_is_named(wavs, tmp_path):
     for path in (cut, nan):
         with pytest.raises(nbgpu.NbgpuError, match=path.name):
             preload(Clips([*wavs, path], seconds=1))
+
+
+def test_a_verdict_sizes_clips_by_their_recordings(tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.zeros(800_000), 8000)
+    with nbgpu.watch(show=False) as run:
+        list(DataLoader(Clips([tmp_path / "long.wav"], seconds=1)))
+    assert run._read().loaders[0].stored_bytes == 1_600_000

@@ -54,7 +54,9 @@ def kernel(tmp_path_factory):
 def test_the_fold_function_is_edited_and_files_are_read_once_for_all_folds(kernel, workers):
     kernel.run(DATASET.replace("OPEN", "slow_open"))
     kernel.run(FOLDS.replace("WORKERS", str(workers)))
-    kernel.run("%%gpu\nbefore = [run_fold(fold) for fold in range(3)]")
+    verdict = kernel.run("%%gpu\nbefore = [run_fold(fold) for fold in range(3)]").text
+    assert "train_dl = nbgpu.preload(train_dl)" in verdict
+    assert "def __len__" not in verdict  # of the edited class, only what is new
     cell = kernel.run("%gpu fix").next_input
     assert "    )\n    train_dl = nbgpu.preload(train_dl)\n    return" in cell
     kernel.run("os.remove('opened')")

@@ -1,8 +1,8 @@
 import pytest
 
 from nbgpu._explain import explain
-from nbgpu._record.recording import Tally
 from nbgpu._record.ranks import merge
+from nbgpu._record.recording import Tally
 from nbgpu._run import Run, compare
 from tests.explain.recordings import recording, site, t4
 
@@ -168,6 +168,12 @@ def test_no_gain_is_predicted_where_augmentation_is_much_of_the_work():
     augment = site("item", cpu=80, libraries=["albumentations"])
     top = explain(recording(augment, wait=80))[0]
     assert (top.fix, top.speedup) == ("train_dl = nbgpu.preload(train_dl)", None)
+
+
+def test_a_handover_that_waits_for_a_busy_worker_is_not_blamed():
+    sites = site("item", cpu=98, in_worker=True), site("handover", blocked=60)
+    findings = explain(recording(*sites, wait=95, loader={"workers": 1}))
+    assert [finding.cause for finding in findings] == ["item_compute"]
 
 
 def test_compare_shows_predicted_beside_actual_gain():
