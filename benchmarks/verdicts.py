@@ -97,11 +97,8 @@ def judge(case):
         if not top.speedup:
             return before, top, None
         run("fix", top.fix)
-        return (
-            before,
-            top,
-            before.seconds / statistics.median(watch_loop().seconds for _ in range(3)),
-        )
+        after = statistics.median(watch_loop().seconds for _ in range(3))
+        return before, top, before.seconds / after
 
 
 def _some_pngs(root):

@@ -32,6 +32,6 @@ RESIDENT_BATCH = 60e-6  # seconds that a resident loader still takes, and on the
 RESIDENT_CPU_RATE = 3e9  # bytes a second
 # A step that follows a long fetch finds the CPU's caches cold and torch's threads asleep.
 LONG_FETCH = 1e-3  # seconds
-COLD_STEP = 0.6e-3  # seconds that this adds even to the quick steps
-WARMEST = 0.7  # of which at least this share remains
-COLDEST_STEP = 3e-3  # seconds that it adds at most to the mean step
+COLD_STEP = 1e-3  # seconds that this adds even to the quick steps
+WARMEST = 0.5  # of which at least this share remains
+COLDEST_STEP = 5e-3  # seconds that it adds at most to the mean step
