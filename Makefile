@@ -10,8 +10,9 @@ demo: .venv/base
 lab: .venv/lab
 	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
+# Two processes share the cores, so torch's idle threads must sleep, not spin.
 test: .venv/dev
-	NBGPU_OFFLINE=1 $(BIN)/pytest $(ARGS)
+	NBGPU_OFFLINE=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

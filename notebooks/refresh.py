@@ -98,6 +98,7 @@ def main():
         if not options.no_run:
             with tempfile.TemporaryDirectory() as scratch:
                 run(notebook, scratch)
+            notebook = nbformat.reads(nbformat.writes(notebook).replace(scratch + os.sep, ""), 4)
         nbformat.write(notebook, path)
     readme, first = FOLDER.parent / "README.md", min(FOLDER.glob("*.ipynb"))
     readme.write_text(with_badges(readme.read_text(), f"notebooks/{first.name}", ADDRESS))

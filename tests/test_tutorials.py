@@ -25,7 +25,7 @@ assert accuracy_before > 0.75 and abs(accuracy_after - accuracy_before) < 0.02""
 workers, preloaded, _ = nbgpu.runs
 assert any("preload(loader)" in (finding.fix or "") for finding in workers.findings)
 assert preloaded.data_wait < workers.data_wait
-assert found.batch_size * found.accumulation_steps >= 8000""",
+assert found.batch_size * found.accumulation_steps >= 20_000""",
     "03": """
 assert "librosa" in nbgpu.runs[0].findings[0].source
 assert torch.equal(cached.dataset[7][0], preloaded.dataset[7][0].cpu())""",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nbgpu._explain import classics, thresholds
 from nbgpu._explain.blame import Culprit, culprit_among, pin
-from nbgpu._explain.costs import Costs, Feed
+from nbgpu._explain.costs import Costs, Feed, seconds_in
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.prescription import prescribe
 from nbgpu._record.lines import stages
@@ -71,9 +71,11 @@ def _item_compute(feed: Feed) -> Account:
     site = culprit.site if culprit else None
     if site and site.stage == stages.BATCH_TRANSFORM:
         return "The batch transforms are slow.", "", culprit
-    if site and site.stage == stages.THREAD_WAIT:
-        message = "Batches are made ahead, but more slowly than they are used."
-        return message, "To see the line, watch the loader without prefetch or echo.", None
+    if seconds_in(sites, stages.THREAD_WAIT) > seconds_in(sites, stages.ITEM):
+        # The few items that the training thread made itself show the line, but not the cost.
+        line = culprit if site and site.line else None
+        hint = "" if line else "To see the line, watch the loader without prefetch or echo."
+        return "Batches are made ahead, but more slowly than they are used.", hint, line
     if not sites:
         return "Making batches is slow.", "Lines cannot be sampled here.", None
     unit = "batch" if feed.main.kind == "iterable" else "item"

@@ -176,6 +176,12 @@ def test_a_handover_that_waits_for_a_busy_worker_is_not_blamed():
     assert [finding.cause for finding in findings] == ["item_compute"]
 
 
+def test_waiting_for_prefetch_is_not_taken_for_collating():
+    waiting = recording(site("thread_wait", blocked=60), wait=60, loader={"fixes": ["prefetch"]})
+    (finding,) = explain(waiting)
+    assert (finding.cause, "made ahead" in finding.message) == ("item_compute", True)
+
+
 def test_compare_shows_predicted_beside_actual_gain():
     before = Run._of(recording(DECODE, wait=80, name="before"))
     for fix, predicted in ("preload", "5×"), ("prefetch", "–"):  # the verdict offered the first
