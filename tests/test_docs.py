@@ -9,6 +9,7 @@ import pytest
 
 import nbgpu
 from nbgpu._explain import data_rules
+from tests.kernel import running_kernel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,6 +31,13 @@ def test_a_pages_code_runs_in_order(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_two_lines(tmp_path):
+    lines = re.search(r"^```ipython\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)[1]
+    with running_kernel(tmp_path) as kernel:
+        kernel.run("import torch; train_dl = torch.utils.data.DataLoader(torch.ones(99, 4), 8)")
+        assert "train_dl = nbgpu.preload(train_dl)" in kernel.run(lines).printed
 
 
 def test_every_cause_has_an_entry_to_link_to():

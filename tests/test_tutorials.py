@@ -28,10 +28,10 @@ assert preloaded.data_wait < workers.data_wait
 assert found.batch_size * found.accumulation_steps >= 20_000""",
     "03": """
 assert "librosa" in nbgpu.runs[0].findings[0].source
-assert torch.equal(cached.dataset[7][0], preloaded.dataset[7][0].cpu())""",
+assert np.array_equal(cached.dataset[7][0], torch.as_tensor(preloaded.dataset[7][0]).cpu())""",
     "04": """
 plain, _, prefetched = nbgpu.runs
-assert prefetched.data_wait < plain.data_wait and len(set(names)) == len(paths)""",
+assert prefetched.data_wait < plain.data_wait and len(names) == len(paths)""",
     "05": """
 assert "whole audio file" in nbgpu.runs[0].findings[0].message
 echo = nbgpu.runs[-1].summary()

@@ -110,7 +110,8 @@ def _spying() -> Iterator[None]:
         code, caller = frame.f_code, frame.f_back
         if code.co_argcount and caller and _is_reader(caller.f_code.co_filename):
             variables = frame.f_locals
-            for name in code.co_varnames[: min(code.co_argcount, 2)]:
+            first = code.co_name == "__init__"  # from Python 3.12, `self` may be a half-made path
+            for name in code.co_varnames[first : min(code.co_argcount, 2)]:
                 value = variables.get(name)
                 if issubclass(type(value), str | PurePath) and looks_like_path(str(value)):
                     _tell(value)
