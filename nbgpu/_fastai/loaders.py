@@ -103,6 +103,7 @@ def _copy(dl: Any, kind: type, state: dict[str, Any]) -> Any:
     vars(made).update(state, rng=copy.copy(dl.rng), fake_l=copy.copy(dl.fake_l))
     made.fake_l.d = made.fake_l.default = made
     made.fake_l.dataset = made.fake_l
+    vars(made.fake_l).pop("__stored_args__", None)  # with fastcore 1, these hold the original
     for name in _PIPELINES:  # a Learner adds to them, which should not reach the original
         if isinstance(pipeline := getattr(dl, name), Pipeline):
             setattr(made, name, copy.copy(pipeline))
