@@ -60,12 +60,13 @@ def per_step(targets):
             pass
         return (time.perf_counter() - began) / len(loader) * 1e6
 
-    added = []
-    for _ in range(9):
-        bare = block()
+    bare, watched = [], []
+    for _ in range(21):
+        bare.append(block())
         with nbgpu.watch(show=False):
-            added.append(block() - bare)
-    targets.check("µs added per step", statistics.median(added), at_most=20)
+            watched.append(block())
+    bare, watched = (statistics.mean(sorted(each)[:7]) for each in (bare, watched))
+    targets.check("µs added per step", watched - bare, at_most=20)
     if torch.cuda.is_available():
         print(f"       CUDA events add {_event_cost():.1f} µs a step")
 
