@@ -85,7 +85,8 @@ def test_the_install_cell_finds_the_project(source, tmp_path, checkout):
     if source == "wheel":
         build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder]
         subprocess.run([*build, checkout], check=True, capture_output=True)
-    cell = REFRESH["INSTALL"].format(address=repr(checkout.as_uri() * (source == "address")))
+    address = f"file://localhost{checkout}" if source == "address" else None  # old pips need a host
+    cell = REFRESH["INSTALL"].format(address=repr(address))
     cell = cell.replace('["nbgpu",', '["not_installed",').partition("%load_ext")[0]
     pip = {"TARGET": str(site), "NO_DEPS": "1", "NO_INDEX": "1", "NO_BUILD_ISOLATION": "0"}
     with running_kernel(folder, **{f"PIP_{name}": value for name, value in pip.items()}) as kernel:
