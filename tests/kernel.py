@@ -66,3 +66,11 @@ def running_kernel(folder, **variables):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+@contextmanager
+def kernel_with_nbgpu(folder, *cells):
+    with running_kernel(folder) as kernel:
+        for cell in ("%load_ext nbgpu", *cells):
+            kernel.run(cell)
+        yield kernel

@@ -64,7 +64,7 @@ class WaitMeter:
         self._pending: deque[tuple[Any, float, Any, Any]] = deque()
 
     def add(self, account: Any, host_seconds: float, before: Any, after: Any) -> None:
-        if before is None or after is None:
+        if after is None:  # a graph capture began during the fetch
             self._charge(account, host_seconds)
         else:
             self._pending.append((account, host_seconds, before, after))

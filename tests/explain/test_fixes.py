@@ -6,7 +6,7 @@ from PIL import Image
 
 from nbgpu._explain.edits import cache_the_read
 from nbgpu._record.recording import Excerpt, Site
-from tests.kernel import running_kernel
+from tests.kernel import kernel_with_nbgpu
 
 DATASET = """\
 import os, time, numpy as np, pandas as pd, torch
@@ -45,8 +45,7 @@ def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("folds")
     for number in range(60):
         Image.fromarray(np.full((8, 8), number, np.uint8)).save(folder / f"{number}.png")
-    with running_kernel(folder) as kernel:
-        kernel.run("%load_ext nbgpu")
+    with kernel_with_nbgpu(folder) as kernel:
         yield kernel
 
 

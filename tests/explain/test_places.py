@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernel import running_kernel
+from tests.kernel import kernel_with_nbgpu
 
 SETUP = """\
 import time, torch
@@ -79,9 +79,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
-    with running_kernel(tmp_path_factory.mktemp("places")) as kernel:
-        kernel.run("%load_ext nbgpu")
-        kernel.run(SETUP)
+    with kernel_with_nbgpu(tmp_path_factory.mktemp("places"), SETUP) as kernel:
         yield kernel
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernel import running_kernel
+from tests.kernel import kernel_with_nbgpu, running_kernel
 
 SETUP = """\
 import time, torch
@@ -21,9 +21,7 @@ def epoch(batches):
 
 @pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
-    with running_kernel(tmp_path_factory.mktemp("kernel")) as kernel:
-        kernel.run("%load_ext nbgpu")
-        kernel.run(SETUP)
+    with kernel_with_nbgpu(tmp_path_factory.mktemp("kernel"), SETUP) as kernel:
         yield kernel
 
 
