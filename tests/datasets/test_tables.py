@@ -122,7 +122,7 @@ def test_kinds_of_label(tmp_path, cells, labels, classes):
         ("a,b\n", "no rows of numbers"),
         ("", "no rows of numbers"),
         (bytes(range(256)), "not a text table"),
-        (gzip.compress(PLAIN.encode())[:-9], "damaged"),
+        pytest.param(gzip.compress(PLAIN.encode())[:-9], "damaged", id="cut gzip"),
     ],
 )
 def test_refusals(tmp_path, contents, named):
