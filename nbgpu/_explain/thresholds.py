@@ -1,9 +1,10 @@
 """Every threshold that the rules use. Shares are of the run's time unless they say otherwise."""
 
-# A run is judged once it has this much time, and either enough steps or ten seconds.
+# A run is judged once it has this much time, and any one of the next three.
 MIN_SECONDS = 0.5
 MIN_STEPS = 10
 LONG_SECONDS = 10.0
+LONG_WAIT = 2.0  # seconds: the slowest loaders make the fewest steps in a trial
 
 MATTERS = 0.15  # a cost below this is not worth the user's attention
 MENTION = 0.10  # but a part of a cost that matters is listed from this size

@@ -26,10 +26,12 @@ def explain(recording: Recording) -> list[Finding]:
     if recording.ranks:
         return rank_rules.across_ranks(recording.ranks, explain)
     costs = Costs(recording)
-    enough = recording.training.batches >= thresholds.MIN_STEPS
-    if not (enough or (recording.loaders and costs.seconds >= thresholds.LONG_SECONDS)):
-        return []
-    if recording.seconds < thresholds.MIN_SECONDS:
+    is_enough = (
+        recording.training.batches >= thresholds.MIN_STEPS
+        or recording.training.wait >= thresholds.LONG_WAIT
+        or (recording.loaders and costs.seconds >= thresholds.LONG_SECONDS)
+    )
+    if not is_enough or recording.seconds < thresholds.MIN_SECONDS:
         return []
     findings = [finding for rule in RULES for finding in rule(costs)]
     findings = findings or [_healthy(costs), *machine_rules.idle_second_gpu(costs)]

@@ -137,6 +137,13 @@ def test_a_short_run_is_not_judged(seconds, steps):
     assert "Too short to judge" in repr(Run._of(run))
 
 
+def test_a_trial_is_judged_when_its_loader_is_too_slow_for_ten_steps():
+    tally = Tally(1, 4, 32, wait=4.9, fetch=4.9, step=0.1)
+    run = recording(site("item", cpu=4.9), loader={"training": tally}, outcome="trial")
+    run.seconds = 5
+    assert explain(run)[0].cause == "item_compute"
+
+
 @pytest.mark.parametrize(
     ("loader", "fix"),
     [
