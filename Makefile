@@ -12,7 +12,7 @@ lab: .venv/lab
 
 # Two processes share the cores, so torch's idle threads must sleep, not spin.
 test: .venv/dev
-	NBGPU_OFFLINE=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	NBGPU_OFFLINE=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -16,11 +16,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parents[1]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+SLOWEST = ("tests/test_tutorials.py", "tests/cli/", "tests/watch/test_browser.py")
 
 
 def missing(reason):
     """Skip on a user's machine; in CI, which installs everything, fail."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers end together."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 def pytest_runtest_setup(item):

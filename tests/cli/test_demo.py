@@ -14,20 +14,19 @@ def call(*command, **options):
     return result.stdout
 
 
-def from_wheel(checkout):
-    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout)
-    return next(checkout.glob("dist/*.whl"))
+def installed(package, site):
+    """The package's files, with their contents."""
+    install = ("install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile")
+    call(sys.executable, "-m", "pip", *install, "--target", site, package)
+    files = (path for path in (site / "nbgpu").rglob("*") if path.is_file())
+    return {path.relative_to(site): path.read_bytes() for path in files}
 
 
-def from_git(checkout):
-    return f"git+{checkout.as_uri()}"
-
-
-@pytest.mark.parametrize("package", [from_wheel, from_git])
-def test_the_installed_demo_trains_before_and_after(tmp_path, checkout, package):
+def test_the_installed_demo_trains_before_and_after(tmp_path, checkout):
     site = tmp_path / "site-packages"
-    install = ("install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site)
-    call(sys.executable, "-m", "pip", *install, package(checkout))
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout)
+    from_wheel = installed(next(checkout.glob("dist/*.whl")), site)
+    assert installed(f"git+{checkout.as_uri()}", tmp_path / "from-git") == from_wheel
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in call(sys.executable, "-c", "import nbgpu; print(nbgpu)", **options)
 
