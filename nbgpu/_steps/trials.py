@@ -14,7 +14,11 @@ import torch
 from nbgpu._batches import to_device
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    # cuDNN says the last of a size for which it finds no room or no kernel.
+    r"out of memory|can't allocate memory|ALLOC_FAILED|CUDNN_STATUS_NOT_SUPPORTED",
+    re.IGNORECASE,
+)
 
 
 class Trial(NamedTuple):
@@ -52,9 +56,10 @@ class Bench:
         is_cuda = self.device.type == "cuda"
         if is_cuda:
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(self.device)
         with self._watching_ram():
             self._timed(size)  # also the warm-up
+        if is_cuda:  # only now: cuDNN's search for a kernel borrows far more than a step needs
+            torch.cuda.reset_peak_memory_stats(self.device)
         times: list[float] = []
         started = time.perf_counter()
         while len(times) < _STEPS or time.perf_counter() - started < _SECONDS:

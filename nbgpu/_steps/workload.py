@@ -2,14 +2,15 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import host
 from nbgpu._steps.trials import is_out_of_memory
@@ -79,20 +80,46 @@ def usual_ways(batch: Any, loss_fn: Any) -> list[Loss]:
         targets.insert(0, lambda b: b[(labels or inputs)[-1]])
     elif isinstance(batch, list | tuple):
         calls.insert(0, lambda model, b: model(*b[: -1 if loss_fn and len(b) > 1 else None]))
-        calls.insert(1, lambda model, b: model(b[0]))
+        calls.insert(1, _on_first)
         targets = [lambda b: b[-1], lambda b: b[1], *targets]
     if loss_fn is None:
         return calls
+    pairs = list(itertools.product(calls, targets))
+    if _on_first in calls:  # a lone input's target follows it; later fields are names or indices
+        pairs.insert(len(targets), (_on_first, lambda b: b[1]))
+    return [_Applied(loss_fn, call, target) for call, target in pairs]
 
-    return [partial(_applied, loss_fn, call, target) for call in calls for target in targets]
+
+def _on_first(model: nn.Module, batch: Any) -> Any:
+    return model(batch[0])
 
 
-def _applied(loss_fn: Any, call: Loss, target: Any, model: nn.Module, batch: Any) -> Any:
-    output = call(model, batch)
-    if str(getattr(loss_fn, "__module__", "")).startswith("torch."):
-        output = getattr(output, "logits", output)
-    loss = loss_fn(output, target(batch))
-    return loss.mean() if isinstance(loss, torch.Tensor) else loss
+class _Applied:
+    """The loss function, on one guess at the model's call and one at the target."""
+
+    def __init__(self, loss_fn: Any, call: Loss, target: Callable[[Any], Any]) -> None:
+        self._loss_fn, self._call, self._target = loss_fn, call, target
+        self._is_rehearsed = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        output, target = self._call(model, batch), self._target(batch)
+        if str(getattr(self._loss_fn, "__module__", "")).startswith("torch."):
+            output = getattr(output, "logits", output)
+        if not self._is_rehearsed:
+            self._rehearse(output, target)
+        loss = self._loss_fn(output, target)
+        return loss.mean() if isinstance(loss, torch.Tensor) else loss
+
+    def _rehearse(self, *arguments: Any) -> None:
+        """A class out of range is an IndexError on the host, but the end of a CUDA context."""
+        try:
+            with torch.no_grad():
+                self._loss_fn(*to_device(arguments, torch.device("cpu")))
+        except IndexError:
+            raise
+        except Exception:  # the function may have weights of its own on the device
+            pass
+        self._is_rehearsed = True
 
 
 def _loss_in(output: Any) -> torch.Tensor:

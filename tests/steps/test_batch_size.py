@@ -45,6 +45,21 @@ def test_it_picks_where_throughput_levels_off(clock, knee):
     assert "Batch size changes training" in repr(found)
 
 
+@pytest.mark.parametrize("fields", ["x y index", "x index y"])
+def test_no_step_takes_an_index_for_the_target(fields):
+    x, y = data().tensors
+    columns, targets = {"x": x, "y": y, "index": torch.arange(100, 170)}, []
+
+    def loss_fn(output, target):
+        if torch.is_grad_enabled():  # on CUDA, a class out of range here ends the context
+            targets.extend(target.tolist())
+        return cross_entropy(output, target)
+
+    loader = DataLoader(torch.utils.data.TensorDataset(*map(columns.get, fields.split())), 16)
+    nbgpu.find_batch_size(net(), loader, loss_fn)
+    assert set(targets) == set(y.tolist())
+
+
 def test_it_stops_at_the_size_of_the_data():
     assert sizes(find(net())) == [2, 4, 8, 16, 32, 64, 70]
 
