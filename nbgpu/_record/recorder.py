@@ -269,7 +269,8 @@ class Recorder:
 
     def _look_at_torch(self) -> None:
         self._device.refresh()
-        self._meter.settle()
+        if self._device.mark() is not None:  # else asking about an event may end a graph capture
+            self._meter.settle()
         if self._rank is None:  # the script may have formed its process group since
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():

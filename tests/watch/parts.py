@@ -52,7 +52,7 @@ class Clock:
 class QueuedDevice:
     """Runs its work in order, behind the host's back, as a CUDA stream does."""
 
-    allocated = None
+    allocated, queries = None, 0
 
     def __init__(self, clock):
         self.clock, self.free_at, self.uuids = clock, 0.0, ["0000-aaaa"]
@@ -73,9 +73,11 @@ class QueuedDevice:
             assert later.query(), "CUDA raises unless both events are complete"
             return (later.done - done) * 1000
 
-        return SimpleNamespace(
-            done=done, query=lambda: self.clock.now >= done, elapsed_time=elapsed_time
-        )
+        def query():
+            self.queries += 1
+            return self.clock.now >= done
+
+        return SimpleNamespace(done=done, query=query, elapsed_time=elapsed_time)
 
 
 @contextmanager

@@ -45,9 +45,23 @@ def test_a_wait_that_the_devices_queue_hides_is_not_counted(fetch, kernel, copy,
     assert result[0].training.wait == pytest.approx(lost)
 
 
+def test_no_event_is_asked_about_during_a_graph_capture(monkeypatch):
+    clock = Clock()
+    device = QueuedDevice(clock)
+    with recorded(clock=clock, device=device) as result:
+        device.launch(5)
+        list(loader_of(1, 1))
+        with monkeypatch.context() as capture:
+            capture.setattr(device, "mark", lambda: None)
+            asked = device.queries
+            list(loader_of(2, 1))
+            assert device.queries == asked > 0
+    assert result[0].training.batches == 3
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_wait_share_matches_the_loops_own_stopwatch(workers):
-    loader, stepping = loader_of(160, 8, lambda: time.sleep(0.004), num_workers=workers), 0
+    loader, stepping = loader_of(800, 8, lambda: time.sleep(0.005), num_workers=workers), 0
     gc.collect()  # or a full collection may fall due between the two clocks
     with nbgpu.watch(show=False) as run:
         began = time.perf_counter()
@@ -55,9 +69,9 @@ def test_wait_share_matches_the_loops_own_stopwatch(workers):
             start = time.perf_counter()
             time.sleep(0.01)
             stepping += time.perf_counter() - start
-        truth = 1 - stepping / (time.perf_counter() - began)
-    assert run.data_wait == pytest.approx(truth, abs=0.03)
-    assert (run.steps, run.samples) == (20, 160)
+        waited = time.perf_counter() - began - stepping
+    assert run.data_wait == pytest.approx(waited / run.seconds, abs=0.03)
+    assert (run.steps, run.samples) == (100, 800)
 
 
 def test_validation_is_told_from_training_without_no_grad():
