@@ -35,6 +35,9 @@ class ClipPlan(Plan):
         self._pieces, self._owners = clips._windows.pieces(clips._recordings.lengths)
         self._bounds = np.cumsum([0, *(piece.stop - piece.first for piece in self._pieces)])
         self._shape = clips._recordings.channels, int(self._bounds[-1])
+        # Clips that are finished one by one stay in RAM, where workers can reach them.
+        self._gathers = source.stack is not None and clips.transform is None
+        self._place = device if self._gathers else torch.device("cpu")
 
     @property
     def is_random(self) -> bool:
@@ -43,10 +46,10 @@ class ClipPlan(Plan):
     @property
     def needs(self) -> tuple[torch.device, int]:
         labels = sum(column[0].nbytes for column in self._clips._columns) * len(self._clips)
-        return self.device, self._shape[0] * self._shape[1] * self._clips._dtype.itemsize + labels
+        return self._place, self._shape[0] * self._shape[1] * self._clips._dtype.itemsize + labels
 
     def fill(self) -> Store:
-        codes = torch.empty(self._shape, dtype=self._clips._dtype, device=self.device)
+        codes = torch.empty(self._shape, dtype=self._clips._dtype, device=self._place)
         try:
             with self.probe.quietly():
                 scales = self._decode_into(codes)
@@ -57,9 +60,7 @@ class ClipPlan(Plan):
         firsts = np.array([piece.first for piece in self._pieces], np.int64)
         origins = (self._bounds[:-1] - firsts)[self._owners]
         tape = Tape(self._clips, codes, origins, scales[self._owners])
-        stack = self._source.stack
-        can_gather = stack is not None and len(tape) and self._clips.transform is None
-        return ClipTable(tape, stack) if can_gather else tape
+        return ClipTable(tape, self._source.stack) if self._gathers and len(tape) else tape
 
     def _decode_into(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
         count, frames = len(self._pieces), self._shape[1]
@@ -111,8 +112,7 @@ class Tape:
         first = self.clips._windows.draw(row)
         place = int(self.origins[row]) + first
         clip = self.codes[:, place : place + self.clips._windows.frames] * float(self.scales[row])
-        # A transform was written for the host, and for its random generators.
-        return self.clips._item(row, clip if self.clips.transform is None else clip.cpu(), first)
+        return self.clips._item(row, clip, first)
 
 
 class ClipTable(Table):

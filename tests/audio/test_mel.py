@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import librosa
 import numpy as np
@@ -66,6 +67,13 @@ def test_it_replaces_the_first_field_of_a_batch(waves):
     mel, labels = LogMel(8000), torch.arange(3)
     assert_close(mel([waves, labels]), [mel(waves), labels])
     assert_close(mel({"x": waves.double().numpy(), "y": labels}), {"x": mel(waves), "y": labels})
+
+
+def test_it_is_saved_without_its_copies_on_devices(waves):
+    used, unused = LogMel(22_050), LogMel(22_050)
+    used._window(torch.device("meta"))  # as a forward pass there does
+    assert b"meta" not in pickle.dumps(used)
+    assert_close(pickle.loads(pickle.dumps(used))(waves), unused(waves))
 
 
 def test_as_a_layer_it_stays_in_float32_and_passes_gradients(waves):

@@ -90,6 +90,10 @@ class OnDevice:
             self._copies[device] = self.host.to(device)
         return self._copies[device]
 
+    def __reduce__(self) -> tuple[type, tuple[torch.Tensor]]:
+        """Without the copies: `map_location` would move them away from their keys."""
+        return OnDevice, (self.host,)
+
 
 def find_codec(sample: torch.Tensor) -> Codec | None:
     """A codec that holds these rows exactly, if there is one. Later rows may still defeat it."""
