@@ -23,6 +23,7 @@ from tests.feed.test_prefetch import noisy, numbers, trained
 
 pytestmark = [
     pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning"),
+    pytest.mark.filterwarnings("ignore:.*take longer than its loading"),  # on a busy machine
     pytest.mark.usefixtures("nothing_is_left_running"),
 ]
 

@@ -107,3 +107,8 @@ def test_tune_tries_pinning(capsys):
     assert len(list(nbgpu.tune(plain))) == 8
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert {row[3] for row in rows if row[0].isdigit()} == {"yes", "no"}
+
+
+def test_echoed_items_stay_on_their_device():
+    loader = torch.utils.data.DataLoader(torch.rand(16, 2, device="cuda"), 4, collate_fn=torch.cat)
+    assert all(batch.is_cuda for batch in nbgpu.echo(loader, passes=2))

@@ -1,5 +1,6 @@
 """Echoing items and not batches, so that random steps and collation are done for each repeat."""
 
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -113,16 +114,20 @@ class ItemWork:
             self._packer.dumps(item)
         except Exception:
             return False
-        return True
+        return is_on_host(item)  # packing would take it off its device
 
     def _seconds(self, split: guard.Split) -> tuple[float, float]:
-        """An item's time in its fixed part, and the processor's time in the rest."""
-        sample, started = self._probe.sample, time.perf_counter()
-        saved = [self._packer.dumps(decoded(split.fixed(index))) for index in sample]
-        loading, started = time.perf_counter() - started, time.thread_time()
+        """A typical item's time in its fixed part, and the processor's time in the rest."""
+        saved, loading, finishing = [], [], []
+        for index in self._probe.sample:
+            started = time.perf_counter()
+            saved.append(self._packer.dumps(decoded(split.fixed(index))))
+            loading.append(time.perf_counter() - started)
         for each in saved:
+            started = time.thread_time()
             split.rest(self._packer.loads(each))
-        return loading / len(sample), (time.thread_time() - started) / len(sample)
+            finishing.append(time.thread_time() - started)
+        return statistics.median(loading), statistics.median(finishing)
 
 
 class _Loading:
