@@ -6,16 +6,19 @@ from typing import Any
 import torch
 
 from nbgpu._fastai.fed import FedDL, Feed, fed
-from nbgpu._fastai.loaders import loaders_of, set_batch_transform, with_loaders
+from nbgpu._fastai.loaders import loaders_of, move, set_batch_transform, with_loaders
 from nbgpu._machine.devices import DeviceLike, resolve_device
 
 
 def prefetch(source: Any, device: DeviceLike, batch_transform: Any) -> Any:
     loaders = [fed(dl, _feed_of(dl)._replace(prefetches=True)) for dl in loaders_of(source)]
-    for dl in loaders if batch_transform is not None else ():
-        set_batch_transform(dl, batch_transform, "prefetch")
+    place = resolve_device(loaders[0].device if device is None else device)
+    for dl in loaders:
+        move(dl, place)
+        if batch_transform is not None:
+            set_batch_transform(dl, batch_transform, "prefetch")
     result = with_loaders(source, loaders)
-    result.to(resolve_device(loaders[0].device if device is None else device))
+    result.to(place)
     return result
 
 

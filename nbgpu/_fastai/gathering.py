@@ -13,7 +13,6 @@ from fastai.data.transforms import IntToFloatTensor
 from fastai.torch_core import TensorCategory, TensorImage, TensorMultiCategory, to_device
 from fasttransform import Pipeline, compose_tfms
 
-from nbgpu._feed.holding import Holding
 from nbgpu._feed.order import as_indices, in_batches
 from nbgpu._sources.streams import draw_seed
 
@@ -21,11 +20,11 @@ _NOT_SCALED = (torch.Tensor, TensorCategory, TensorMultiCategory)
 _BLOCK_VALUES = 4_000_000  # small batches are gathered and scaled several at a time
 
 
-def gathered_epoch(dl: Any, holding: Holding) -> Iterator[Any]:
+def gathered_epoch(dl: Any, holding: Any) -> Iterator[Any]:
     """What fastai's `__iter__` does, and with the same draws, less its work per item."""
     dl.randomize()
     dl.before_iter()
-    order = _order(dl).to(holding.device)
+    order = holding.store.place(_order(dl))
     draw_seed()  # as torch's iterator does
     moves = dl.device is not None and torch.empty(0, device=dl.device).device != holding.device
     first = next(iter(dl.after_batch.fs), None) if isinstance(dl.after_batch, Pipeline) else None

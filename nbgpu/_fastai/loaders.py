@@ -7,10 +7,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.torch_core import to_device
 from fasttransform import ItemTransform, Pipeline, Transform
+
+from nbgpu._machine.devices import resolve_device
 
 _PIPELINES = ("after_item", "before_batch", "after_batch")
 _LAST = 1000  # fastai sorts transforms by `order`; its Normalize has 99
@@ -85,6 +88,15 @@ def on_its_device(dl: Any, batch: Any) -> Any:
     """What fastai's `__iter__` does to a batch from a worker, before `after_batch`."""
     batch = tuple(batch) if type(batch) is list else batch  # pinning makes lists of tuples
     return batch if dl.device is None else to_device(batch, dl.device)
+
+
+def move(dl: Any, device: torch.device) -> None:
+    """fastai moves batch transforms in place, and a copied loader shares them with its original."""
+    if isinstance(dl.after_batch, Pipeline) and resolve_device(dl.device or "cpu") != device:
+        for place, step in enumerate(dl.after_batch.fs):
+            if callable(getattr(step, "to", None)) or getattr(step, "parameters", None):
+                dl.after_batch.fs[place] = copy.deepcopy(step)
+    dl.to(device)
 
 
 def set_batch_transform(dl: Any, function: Any, fix: str) -> None:

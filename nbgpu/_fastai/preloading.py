@@ -6,7 +6,7 @@ from typing import Any
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
-from nbgpu._fastai.loaders import loaders_of, ordinary_copy, set_batch_transform, with_loaders
+from nbgpu._fastai.loaders import loaders_of, move, ordinary_copy, set_batch_transform, with_loaders
 from nbgpu._fastai.resident import ResidentDL, serve
 from nbgpu._fastai.sources import source_for
 from nbgpu._feed.holding import Holding
@@ -39,7 +39,7 @@ def preload(source: Any, device: DeviceLike, batch_transform: Any, freeze: bool)
         _release([dl for dl, plan in zip(served, plans, strict=False) if plan])
         raise
     for dl in served:
-        dl.to(place)
+        move(dl, place)
         if batch_transform is not None:
             set_batch_transform(dl, batch_transform, "preload")
     return _releasable(source, served).to(place) if isinstance(source, DataLoaders) else served[0]

@@ -3,12 +3,13 @@
 import copy
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from nbgpu._batches import to_device
+from nbgpu._batches import is_on_host, to_device
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.holding import Holding
 from nbgpu._feed.loader import BatchTransform
@@ -17,7 +18,7 @@ from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._feed.storage.compact import Scaled
 from nbgpu._feed.storage.table import Column, Layout, Table
 from nbgpu._feed.storage.unfinished import Unfinished
-from nbgpu._feed.workers import can_fork
+from nbgpu._feed.workers import can_fork, why_no_workers
 from nbgpu._machine.host import usable_cores
 from nbgpu._sources.torch_source import TorchSource, restack
 from nbgpu._units import format_bytes
@@ -56,8 +57,8 @@ class Resident(Dataset[Any]):
 
     def loader(self, batch_size: int | None = 1, **options: Any) -> ResidentLoader:
         """A loader over this dataset. It takes `DataLoader`'s keywords."""
-        if isinstance(self._holding.store, Unfinished) and can_fork():
-            options.setdefault("num_workers", min(usable_cores() - 1, _MAX_DEFAULT_WORKERS))
+        if "num_workers" not in options and self._suits_workers(options.get("collate_fn")):
+            options["num_workers"] = min(usable_cores() - 1, _MAX_DEFAULT_WORKERS)
         try:
             plain = DataLoader(self, batch_size, **options)
         except (TypeError, ValueError) as error:
@@ -118,6 +119,17 @@ class Resident(Dataset[Any]):
         size = f", {format_bytes(sum(t.nbytes for t in store.tensors))}" if store.tensors else ""
         return f"<preloaded dataset of {len(self):,} items on {store.device}{size}>"
 
+    def _suits_workers(self, collate: Callable[[list[Any]], Any] | None) -> bool:
+        """Whether random steps are left to run, and a fork can run them: it cannot use CUDA."""
+        probe, store = self._holding.probe, self._holding.store
+        if not (probe and isinstance(store, Unfinished) and can_fork()):
+            return False
+        with probe.quietly():
+            made = store.item(0)
+            with suppress(Exception):  # it may need a whole batch; a real error comes later
+                made = collate([made]) if collate else made
+        return is_on_host(made) and not why_no_workers(probe.parts)
+
     def _again(self, duplicate: Callable[[Any], Any]) -> "Resident":
         holding, probe = self._holding, self._holding.probe
         if probe is None:
@@ -137,7 +149,7 @@ class Resident(Dataset[Any]):
             indices = range(length)[index] if isinstance(index, slice) else index
             store, rows = self._holding.store, self._stored_rows(as_indices(indices))
             if isinstance(store, Table):
-                return store.rows(rows.to(store.device))
+                return store.rows(store.place(rows))
             return restack([store.item(row) for row in rows.tolist()])
         if not -length <= operator.index(index) < length:
             raise IndexError(f"index {index} is out of range for {length:,} items")

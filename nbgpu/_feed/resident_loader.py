@@ -88,14 +88,13 @@ class ResidentLoader(Loader):
         dataset, batches = self.dataset, self._source.batch_sampler
         holding = dataset._holding
 
-        def on_device(indices: torch.Tensor) -> torch.Tensor:
-            rows: torch.Tensor = dataset._stored_rows(indices)
-            return rows.to(holding.device, non_blocking=True)
+        def placed(indices: torch.Tensor) -> Any:
+            return holding.store.place(dataset._stored_rows(indices))
 
         if (order := whole_epoch(batches)) is not None:
-            all_rows = in_batches(on_device(order), batches.batch_size)
+            all_rows = in_batches(placed(order), batches.batch_size)
         else:
-            all_rows = (on_device(as_indices(indices)) for indices in batches)
+            all_rows = (placed(as_indices(indices)) for indices in batches)
         for rows in all_rows:
             yield holding.store.batch(rows)  # no variable holds the store past a release
 

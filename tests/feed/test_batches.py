@@ -13,7 +13,7 @@ import nbgpu
 from nbgpu._batches import same
 from nbgpu._feed.ahead.upload import receive
 from nbgpu._sources.deferring import Deferred
-from tests.feed.helpers import Items, assert_same
+from tests.feed.helpers import Items, assert_same, pixels
 
 
 def packed_loader():
@@ -23,6 +23,25 @@ def packed_loader():
 def test_a_preloaded_packed_sequence_keeps_its_sizes_on_the_host():
     batch = next(iter(nbgpu.preload(packed_loader(), device="meta")))
     assert (batch.data.device.type, batch.batch_sizes.device.type) == ("meta", "cpu")
+
+
+def test_strings_are_gathered_without_reading_from_the_device():
+    named = DataLoader(Items(lambda i: (torch.ones(2), str(i))), 8)
+    batches = list(nbgpu.preload(named, device="meta", freeze=True))  # which cannot be read
+    assert all(x.is_meta for x, _ in batches)
+    assert [names for _, names in batches] == [names for _, names in named]
+
+
+def test_a_collate_fn_that_uses_a_device_gets_no_workers_unasked(monkeypatch):
+    monkeypatch.setattr("nbgpu._feed.resident.usable_cores", lambda: 3)
+
+    def noisy(index):
+        values = torch.from_numpy(pixels(index)).float().sqrt()
+        return values + torch.rand(())
+
+    dataset = nbgpu.preload(Items(noisy), device="cpu")
+    assert dataset.loader(4, collate_fn=torch.stack).num_workers == 2
+    assert dataset.loader(4, collate_fn=lambda x: torch.stack(x).to("meta")).num_workers == 0
 
 
 def test_an_echoed_packed_sequence_is_safe_to_edit():

@@ -16,6 +16,7 @@ from fastai.vision.all import (
     DataLoaders,
     ImageDataLoaders,
     Learner,
+    Normalize,
     RandomResizedCrop,
     TensorImage,
     Transform,
@@ -29,7 +30,10 @@ from nbgpu._feed.tune.trials import Trials
 from tests.feed.helpers import Items, assert_same, seed, write_pictures
 from tests.feed.leaks import assert_stopped, running
 
-pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
+# In one mark, whose last filter wins: the second warning hangs on how busy the machine is.
+pytestmark = pytest.mark.filterwarnings(
+    "error::nbgpu._errors.NbgpuWarning", "ignore:.*take longer than its loading"
+)
 echo = partial(nbgpu.echo, passes=3)
 
 
@@ -120,7 +124,6 @@ def test_echo_repeats_training_and_never_validation(make):
 @pytest.mark.parametrize(
     "options", [{"batch_tfms": Brightness(p=1)}, {"item_tfms": RandomResizedCrop(8, min_scale=0.2)}]
 )
-@pytest.mark.filterwarnings("ignore:.*take longer than its loading")
 def test_echo_augments_afresh(make, options, workers, caches):
     dls = make(num_workers=workers, **options)
     dls = echo(nbgpu.cache(dls) if caches else dls)
@@ -161,6 +164,14 @@ def test_tune_sets_the_workers_and_leaves_the_order(make, monkeypatch):
     assert_same(list(tuned(make(), 10).train), list(make().train))
 
 
+@pytest.mark.parametrize("fix", [nbgpu.prefetch, partial(nbgpu.preload, freeze=True)])
+def test_a_fix_on_another_device_leaves_the_original_where_it_is(make, fix):
+    dls = make(batch_tfms=Normalize.from_stats([0.5] * 3, [0.2] * 3, cuda=False))
+    before = list(dls.valid)
+    assert all(x.is_meta for x, _ in fix(dls, device="meta").valid)
+    assert_same(list(dls.valid), before)
+
+
 class OnGpu(Transform):
     """Like `Normalize`, it keeps a tensor on the device."""
 
@@ -176,7 +187,6 @@ def test_batch_transforms_on_the_gpu_do_not_rule_workers_out(make, monkeypatch, 
     assert tuned(dls, 10).train.fake_l.num_workers == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*take longer than its loading")
 def test_nor_do_they_keep_echo_from_augmenting_afresh(make):
     dls = make(item_tfms=RandomResizedCrop(8, min_scale=0.2), batch_tfms=OnGpu())
     assert len(images(echo(dls).train)) > 66

@@ -34,7 +34,7 @@ def test_augmented_batches_never_wait_for_the_device():
             transforms.RandomErasing(),
         ]
     )
-    batches = iter(nbgpu.preload(Items(lambda i: (steps(unit(0)), i), 256)).loader(64))
+    batches = iter(nbgpu.preload(Items(lambda i: (steps(unit(0)), str(i)), 256)).loader(64))
     next(batches)  # the order and the constants are copied over
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -67,7 +67,7 @@ def test_release_gives_the_memory_back():
 def test_too_much_is_refused_with_nothing_allocated():
     before = torch.cuda.memory_allocated()
     with pytest.raises(nbgpu.NbgpuError, match="will not fit in cuda"):
-        nbgpu.preload(Items(unit, 10**10))
+        nbgpu.preload(Items(unit, 10**9))
     assert torch.cuda.memory_allocated() - before < 1e6
 
 

@@ -136,7 +136,7 @@ class _Rows:
     def join(self, order: Order) -> Any:
         rows = self._row_of[order.indices]
         if not order.missing:
-            return self._table.batch(self._on_device(rows))
+            return self._table.batch(torch.from_numpy(rows))
         batch = to_device(order.batch, self._device)
         leaves = self._leaves(batch)
         self._keep(order, leaves)

@@ -11,7 +11,7 @@ from nbgpu._batches import Structure, flatten, unflatten
 from nbgpu._feed.storage.compact import Codec
 from nbgpu._feed.storage.raw import as_subclass
 
-Rows = torch.Tensor  # int64 row numbers, on the table's device
+Rows = torch.Tensor  # int64 row numbers
 
 
 class Column:
@@ -36,7 +36,7 @@ class Texts:
         self.values = np.empty(length, object)
 
     def take(self, rows: Rows) -> Any:
-        return self.values[rows.cpu().numpy()].tolist()
+        return self.values[rows.numpy()].tolist()
 
     def one(self, row: int) -> Any:
         return self.values[row]
@@ -79,11 +79,20 @@ class Table:
     def item(self, row: int) -> Any:
         return self._item.arrange([column.one(row) for column in self.columns])
 
+    def place(self, rows: Rows) -> Rows:
+        """Moves rows from the host to where the methods below want them, for many batches at once.
+
+        Strings need them on the host, and fetching them back would wait for the device.
+        """
+        has_texts = any(isinstance(column, Texts) for column in self.columns)
+        return rows if has_texts else rows.to(self.device, non_blocking=True)
+
     def batch(self, rows: Rows) -> Any:
         return self.batch_layout.arrange(self.take(rows))
 
     def take(self, rows: Rows) -> list[Any]:
-        return [column.take(rows) for column in self.columns]
+        moved = rows.to(self.device, non_blocking=True)
+        return [column.take(rows if type(column) is Texts else moved) for column in self.columns]
 
     def rows(self, rows: Rows) -> Any:
         """Several rows, arranged as one item is: what indexing a `TensorDataset` gives."""
