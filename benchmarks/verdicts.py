@@ -1,9 +1,9 @@
 """Is the verdict right, and does its fix gain what it predicts?
 
-    NBGPU_TEST_DATA=folder python -m benchmarks.verdicts [names of loops]
+    NBGPU_TEST_DATA=folder python -m benchmarks.verdicts [loops] [unseen_loops] [names]
 
-Each loop in loops.toml runs in a fresh process. Where the verdict predicts a gain, its code is
-run as written and the loop is timed again, three times, since it is then short.
+Each loop in the two TOML files runs in a fresh process. Where the verdict has a fix, its code
+is run as written and the loop is timed again, three times, since it is then short.
 """
 
 import linecache
@@ -94,7 +94,7 @@ def judge(case):
         run("setup", case["setup"])
         before = watch_loop()
         top = before.findings[0] if before.findings else nbgpu.Finding("too short", 0)
-        if not top.speedup:
+        if not top.fix:
             return before, top, None
         run("fix", top.fix)
         after = statistics.median(watch_loop().seconds for _ in range(3))
@@ -109,36 +109,51 @@ def _some_pngs(root):
     return root
 
 
-def main():
-    cases = tomllib.loads(Path(__file__).with_name("loops.toml").read_text())
-    cases = {name: case for name, case in cases.items() if name in (sys.argv[1:] or cases)}
-    os.environ["TQDM_DISABLE"] = "1"
-    causes, lines, errors, needless = [], [], [], 0
+def check(targets, cases):
+    causes, lines, gains, errors, needless = [], [], [], [], 0
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "torchvision", "pandas", "nbgpu._run"])
+    for name, case in cases.items():
+        with ProcessPoolExecutor(1, context) as pool:
+            run, top, gain = pool.submit(judge, case).result()
+        causes.append(top.cause == case["cause"] and case.get("says", "") in top.message)
+        right = causes[-1]
+        if "# planted" in case["setup"] + case.get("loop", ""):
+            lines.append("# planted" in (top.source or ""))
+            right &= lines[-1]
+        if case["cause"] == "compute_bound":
+            needless += any(finding.fix or finding.advice for finding in run.findings)
+        words = ""
+        if gain:
+            gains.append(gain)
+            words = f"measured {gain:.1f}x"
+        if top.speedup:
+            errors.append(abs(top.speedup / gain - 1))
+            words += f", predicted {top.speedup:.1f}x"
+        print(f"{name:<42}{top.cause:<16}{top.share:>4.0%}  {words}", flush=True)
+        if not right:
+            print(f"WRONG: expected {case['cause']}\n{run}\n")
+    targets.check(f"top cause right, of {len(causes)}", statistics.mean(causes), at_least=0.9)
+    if lines:
+        targets.check(f"line right, of {len(lines)}", statistics.mean(lines), at_least=0.9)
+    targets.check("healthy loops given a fix", needless, at_most=0)
+    if gains:
+        targets.check(f"least gain of {len(gains)} fixes", min(gains), at_least=1)
+    if errors:
+        label = f"median error of {len(errors)} predictions"
+        targets.check(label, statistics.median(errors), at_most=0.2)
+
+
+def main():
+    os.environ["TQDM_DISABLE"] = "1"
     with Targets() as targets:
-        for name, case in cases.items():
-            with ProcessPoolExecutor(1, context) as pool:
-                run, top, gain = pool.submit(judge, case).result()
-            causes.append(top.cause == case["cause"] and case.get("says", "") in top.message)
-            right = causes[-1]
-            if "# planted" in case["setup"] + case.get("loop", ""):
-                lines.append("# planted" in (top.source or ""))
-                right &= lines[-1]
-            if case["cause"] == "compute_bound":
-                needless += any(finding.fix or finding.advice for finding in run.findings)
-            gains = f"predicted {top.speedup:.1f}x, measured {gain:.1f}x" if gain else ""
-            errors += [abs(top.speedup / gain - 1)] if gain else []
-            print(f"{name:<42}{top.cause:<16}{top.share:>4.0%}  {gains}", flush=True)
-            if not right:
-                print(f"WRONG: expected {case['cause']}\n{run}\n")
-        targets.check(f"top cause right, of {len(causes)}", statistics.mean(causes), at_least=0.9)
-        if lines:
-            targets.check(f"line right, of {len(lines)}", statistics.mean(lines), at_least=0.9)
-        targets.check("healthy loops given a fix", needless, at_most=0)
-        if errors:
-            label = f"median error of {len(errors)} predictions"
-            targets.check(label, statistics.median(errors), at_most=0.2)
+        for file in ("loops", "unseen_loops"):
+            cases = tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text())
+            if sys.argv[1:] and file not in sys.argv:
+                cases = {name: case for name, case in cases.items() if name in sys.argv}
+            if cases:
+                print(f"\n{file}.toml")
+                check(targets, cases)
 
 
 if __name__ == "__main__":

@@ -62,13 +62,16 @@ def debug_mode(costs: Costs) -> Iterator[Finding]:
         "anomaly detection" in modes
         and costs.weight(costs.loop["debug_mode"]) >= thresholds.MENTION
     ):
+        # A block or a trainer would turn it on again, whatever is run before.
+        is_global = "anomaly detection left on" in modes
         yield Finding(
             "debug_mode",
             costs.share(costs.loop["debug_mode"]),
             "Anomaly detection is on.",
             "It records a stack trace for every operation.",
-            fix="import torch\ntorch.autograd.set_detect_anomaly(False)",
-            advice="Also remove the line that turns it on. Training stays the same.",
+            fix="import torch\ntorch.autograd.set_detect_anomaly(False)" if is_global else None,
+            advice="Remove what turns it on: set_detect_anomaly(True), a detect_anomaly() block, "
+            "or a trainer's detect_anomaly=True. Training stays the same.",
         )
     if "blocking launches" in modes and costs.weight(costs.gpu_idle or 0) >= thresholds.MENTION:
         yield Finding(

@@ -114,6 +114,8 @@ class Recorder:
                 self._end_step(now)
                 self._note_backward()
                 self._look_at_torch()
+                if torch.is_anomaly_enabled():
+                    self._debug_modes.add("anomaly detection left on")
                 self._lines.poll()
                 self._read_machine(now)
             except Exception as error:

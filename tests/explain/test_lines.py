@@ -131,3 +131,18 @@ def test_workers_of_a_dropped_pass_are_not_taken_for_the_model():
         list(DataLoader(range(20)))
         next(iter(spare))
     assert any("left unfinished" in finding.message for finding in run.findings)
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+def test_anomaly_detection_gets_code_only_where_code_turns_it_off(is_global):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20)))
+    with (
+        torch.autograd.set_detect_anomaly(is_global),
+        nbgpu.watch(show=False) as run,
+        torch.autograd.set_detect_anomaly(True),
+    ):
+        while run.seconds < 1 or run.steps < 10:
+            for x in nbgpu.track([torch.ones(2)] * 10):
+                model(x).sum().backward()
+    (finding,) = (each for each in run.findings if each.cause == "debug_mode")
+    assert bool(finding.fix) == is_global
