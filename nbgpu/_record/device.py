@@ -68,7 +68,10 @@ class WaitMeter:
             self._charge(account, host_seconds)
         else:
             self._pending.append((account, host_seconds, before, after))
-            self.settle()
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._pending)
 
     def settle(self) -> None:
         """Charge the fetches that the device has got past. It is still busy before the rest."""

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nbgpu import _one_off
 from nbgpu._record.recording import LoaderNote, Span, Tally, total
 
 MAX_OPEN_PASSES = 16
 MAX_SPANS = 200
 MAX_LOADERS = 64
+SETTLED_BATCHES = 64
 STEP_BINS = 16  # per doubling of the step time
 
 TRAINING, VALIDATION, NO_BACKWARD = "training", "validation", "no backward"
@@ -27,9 +27,15 @@ class Pass:
     end: float = 0.0
     batches: int = 0  # unlike the tally, these two survive being filed away
     samples: int = 0
+    served: int = 0  # those samples, and the ones that are not added up yet
     short_batch: bool = False  # the latest one, whose quick step says nothing of the others
     trained_on: int = 0  # backward passes that followed one of its batches
     trained_last: bool = False  # once, no other fetch came between
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its role is clear enough for backward work to be looked for only now and then."""
+        return self.trained_on > 1 or self.batches >= SETTLED_BATCHES
 
     @property
     def role(self) -> str:
@@ -53,7 +59,6 @@ class Ledger:
         self._latest: Pass | None = None
         self._filed: dict[tuple[int, str], tuple[Tally, Counter[int]]] = {}
         self._spans: list[tuple[float, float, str]] = []
-        self._one_off = 0.0  # its running total when the latest step began
 
     def register(self, note: LoaderNote) -> int:
         """The note's index. Loaders that are built alike again and again share one."""
@@ -88,7 +93,6 @@ class Ledger:
         tally.wait += seconds
 
     def add_batch(self, current: Pass, samples: int, may_train: bool) -> None:
-        self._one_off = _one_off.state.seconds
         self.batches += 1
         self.samples += samples
         current.short_batch = samples * current.batches < current.samples
@@ -100,8 +104,6 @@ class Ledger:
             self._since_backward.add(current)
 
     def add_step(self, current: Pass, seconds: float, now: float) -> None:
-        # A pass that is not run to its end has a last step that may take in the next `preload`.
-        seconds = max(0.0, seconds - (_one_off.state.seconds - self._one_off))
         current.end = now
         current.tally.step += seconds
         is_sampled = current.batches < 50 or not current.batches % 7

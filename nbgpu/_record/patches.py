@@ -15,10 +15,16 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
         """Wrap `owner`'s own attribute once. If it has none, only this feature is lost."""
-        original = vars(owner).get(name)
+        if name in vars(owner):
+            self.override(owner, name, wrapper_for)
+
+    def override(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
+        """Like `wrap`, for an inherited method too. The base class is left alone."""
+        own = vars(owner).get(name)
+        original = own or getattr(owner, name, None)
         if original is not None and (owner, name) not in self._applied:
             replacement = wrapper_for(original)
-            self._applied[owner, name] = (replacement, original)
+            self._applied[owner, name] = (replacement, own)
             setattr(owner, name, replacement)
 
     def undo(self) -> None:
@@ -26,4 +32,7 @@ class Patches:
             (owner, name), (replacement, original) = self._applied.popitem()
             _buried[id(replacement)] = (replacement, original)
             while entry := _buried.pop(id(vars(owner).get(name)), None):
-                setattr(owner, name, entry[1])
+                if entry[1] is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, entry[1])

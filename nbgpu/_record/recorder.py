@@ -1,6 +1,7 @@
 """Measures the thread that starts it, until it is stopped."""
 
 import contextvars
+import math
 import os
 import threading
 import time
@@ -33,7 +34,11 @@ from nbgpu._record.timeline import Timeline
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
 _STUDIED_BATCHES = 4  # of each loader, for its sizes and randomness
+_JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _NO_BATCH = object()
+
+# A pass, the clock around one fetch, the device's events around it, and its samples if any.
+_Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
 
 
 class TrialOver(BaseException):
@@ -73,9 +78,11 @@ class Recorder:
         self._rank, self._world_size = own_rank()
         self._thread: int | None = None
         self._current: Pass | None = None
+        self._journal: list[_Fetch] = []
+        self._due = 0.0
         self._fetch_began: float | None = None
         self._step_began: float | None = None
-        self._busy = self._tick_due = self._warned = False
+        self._busy = self._tick_due = self._warned = self._may_train = False
         self._backward_calls = 0
         self._to_study: dict[int, int] = defaultdict(lambda: _STUDIED_BATCHES)
         self._states: int | None = None
@@ -95,8 +102,9 @@ class Recorder:
             self._lines = LineProfile(lambda: self._current.loader if self._current else None)
             cleanup.callback(self._lines.close)
             self._process, self._thread = os.getpid(), threading.get_ident()
-            self._one_off_began = _one_off.state.seconds
+            self._one_off = self._one_off_began = _one_off.state.seconds
             self._began = self._clock()
+            self._deadline = self._began + (self._limit or math.inf)
             self._stopping = threading.Event()
             # ipykernel finds the cell that a thread's output belongs to in context variables.
             run = contextvars.copy_context().run
@@ -111,7 +119,7 @@ class Recorder:
             self._stopping.set()
             self._watcher.join()
             try:
-                self._end_step(now)
+                self._end_step(self._began + now)
                 self._note_backward()
                 self._look_at_torch()
                 if torch.is_anomaly_enabled():
@@ -125,6 +133,8 @@ class Recorder:
 
     def snapshot(self) -> Recording:
         """The run so far. Safe to call from any thread."""
+        if self._journal and self.listening():
+            self._post()
         points = self._timeline.points
         loaders, spans = self._ledger.summarize()
         if self._current and (stall := self._stall()):
@@ -193,65 +203,94 @@ class Recorder:
             return None
 
     def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
+        # This and `_after` run on CPU caches that the step has left cold, where each call costs
+        # several times its usual. So until `_due` they only write a line in the journal.
         __tracebackhide__ = True
         result = _NO_BATCH
         self._busy = True
         try:
-            mark = self._before(current)
+            if current is not self._current or self._clock() >= self._due:
+                self._before(current)
+            mark = self._mark() if self._device.uuids else None
+            self._fetch_began = began = self._clock()
             try:
                 result = call(argument)
                 return result
             finally:
-                self._after(current, mark, result if batch else _NO_BATCH)
+                self._after(current, began, mark, result if batch else _NO_BATCH)
         finally:
             self._busy = False
 
-    def _before(self, current: Pass) -> Any:
-        # This and `_after` run on CPU caches that the step has left cold, so each call counts.
-        now = self._clock() - self._began
-        if self._limit is not None and now >= self._limit:
+    def _before(self, current: Pass) -> None:
+        now = self._clock()
+        if now >= self._deadline:
             raise TrialOver(self)
         try:
             self._end_step(now)
-            if current is not self._current or current.trained_on < 2:
-                self._note_backward()
-                self._ledger.enter(current)
-                self._current = current
-            if self._to_study[current.loader] or self._tick_due:
+            self._note_backward()
+            self._ledger.enter(current)
+            self._current = current
+            is_studied = self._to_study[current.loader] > 0
+            if is_studied or self._tick_due:
                 self._look_at_torch()
                 self._tick_if_due()
-                self._states = generator_states() if self._to_study[current.loader] else None
-                now = self._now()
-            mark = self._device.mark() if self._device.uuids else None
-            self._fetch_began = now
-            return mark
+            self._states = generator_states() if is_studied else None
+            self._may_train = torch.is_grad_enabled()
+            is_known = current.is_settled and not is_studied
+            self._due = min(now + _JOURNAL_SECONDS * is_known, self._deadline)
+        except Exception as error:
+            self.warn(error)
+
+    def _after(self, current: Pass, began: float, mark: Any, batch: Any) -> None:
+        now, self._fetch_began = self._clock(), None
+        try:
+            marks = mark and (mark, self._device.mark())
+            if batch is _NO_BATCH:
+                samples = None
+            else:
+                samples = count_samples(self._ledger.notes[current.loader], current.served, batch)
+                current.served += samples
+            self._journal.append((current, began, now, marks, samples))
+            if now >= self._due or samples is None:
+                if samples is not None and self._to_study[current.loader]:
+                    self._study(current, batch, samples)
+                self._post()
+                self._one_off = _one_off.state.seconds
+        except Exception as error:
+            self.warn(error)
+
+    def _mark(self) -> Any:
+        try:
+            return self._device.mark()
         except Exception as error:
             self.warn(error)
             return None
 
-    def _after(self, current: Pass, mark: Any, batch: Any) -> None:
-        now, began, self._fetch_began = self._clock() - self._began, self._fetch_began, None
-        if began is None:
-            return
-        try:
-            self._ledger.add_fetch(current, now - began, now)
-            if mark is None:
-                self._ledger.add_wait(current, now - began)
+    def _post(self) -> None:
+        """Adds the journal's fetches, and the steps between them, to the ledger."""
+        ledger, journal, self._journal = self._ledger, self._journal, []
+        for current, began, ended, marks, samples in journal:
+            if self._step_began is not None:
+                ledger.add_step(current, began - self._step_began, began - self._began)
+            ledger.add_fetch(current, ended - began, ended - self._began)
+            if marks:
+                self._meter.add(current, ended - began, *marks)
             else:
-                self._meter.add(current, now - began, mark, self._device.mark())
-            if batch is not _NO_BATCH:
-                samples = count_samples(self._ledger.notes[current.loader], current.samples, batch)
-                if self._to_study[current.loader]:
-                    self._study(current, batch, samples)
-                may_train = current.trained_on < 2 and torch.is_grad_enabled()
-                self._ledger.add_batch(current, samples, may_train)
-                self._step_began = now
-        except Exception as error:
-            self.warn(error)
+                ledger.add_wait(current, ended - began)
+            if samples is not None:
+                ledger.add_batch(current, samples, self._may_train)
+            self._step_began = None if samples is None else ended
+        # Where no event can be recorded, asking about one may end a graph capture.
+        if self._meter.is_pending and self._device.mark() is not None:
+            self._meter.settle()
 
     def _end_step(self, now: float) -> None:
+        self._post()
+        # A pass that is not run to its end has a last step that may take in the next `preload`.
+        one_off, self._one_off = _one_off.state.seconds - self._one_off, _one_off.state.seconds
         if self._current and self._step_began is not None:
-            self._ledger.add_step(self._current, now - self._step_began, now)
+            seconds = max(0.0, now - self._step_began - one_off)
+            self._ledger.add_step(self._current, seconds, now - self._began)
             self._step_began = None
 
     def _note_backward(self) -> None:
@@ -271,8 +310,6 @@ class Recorder:
 
     def _look_at_torch(self) -> None:
         self._device.refresh()
-        if self._device.mark() is not None:  # else asking about an event may end a graph capture
-            self._meter.settle()
         if self._rank is None:  # the script may have formed its process group since
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():
@@ -306,8 +343,12 @@ class Recorder:
                 self.warn(error)
 
     def _read_machine(self, now: float) -> None:
-        ledger = self._ledger
-        point = Point(now, ledger.wait + self._stall(), ledger.samples, ledger.batches)
+        ledger, journal = self._ledger, self._journal
+        point = Point(now, ledger.wait, ledger.samples, ledger.batches)
+        if journal and now - (posted := journal[0][1] - self._began) < 2 * _JOURNAL_SECONDS:
+            point.time = posted  # the totals are those of that moment
+        else:
+            point.wait += self._stall()
         point.levels = self._gauges.read(now)
         if self._device.allocated is not None:
             point.levels["allocated"] = self._device.allocated
@@ -316,7 +357,7 @@ class Recorder:
     def _stall(self) -> float:
         """The time in a fetch that has not returned yet, so that a long one shows at once."""
         began = self._fetch_began
-        return 0.0 if began is None else max(0.0, self._now() - began)
+        return 0.0 if began is None else max(0.0, self._clock() - began)
 
     def _now(self) -> float:
         return self._clock() - self._began

@@ -73,12 +73,11 @@ def wrap_worker_tasks(patches: Patches, wrap: Callable[[Any], Any]) -> None:
     def wrapped(original: Any) -> Any:
         @functools.wraps(original)
         def next_index(iterator: Any) -> Any:
-            index = original(iterator)
-            return wrap(index) if isinstance(iterator, WorkerIterator) else index
+            return wrap(original(iterator))
 
         return next_index
 
-    patches.wrap(LoaderIterator, "_next_index", wrapped)
+    patches.override(WorkerIterator, "_next_index", wrapped)
 
 
 def iterator_facts(iterator: Any) -> tuple[Any, int]:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import nbgpu
 from nbgpu._record import ledger, timeline
+from nbgpu._record.recorder import Recorder
 from nbgpu._record.recording import Point
 from tests.watch.parts import Clock, QueuedDevice, backward, loader_of, recorded
 
@@ -23,6 +24,39 @@ def test_wait_and_step_times_are_exact_under_an_injected_clock():
     assert (tally.batches, tally.samples, tally.wait, tally.step) == (8, 60, 30, 10)
     assert recording.data_wait == 0.75
     assert recording.samples_per_second == 1.5
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_quick_steps_that_are_added_up_later_are_exact_too(on_device):
+    clock, tick = Clock(), 2**-12
+    recorder = Recorder(clock=clock, device=QueuedDevice(clock) if on_device else None)
+    train, valid = (loader_of(n, 2, lambda: clock.sleep(tick)) for n in (601, 200))
+    recorder.start()
+    for step, _ in enumerate(train):
+        backward()
+        clock.sleep(6 * tick)
+        if step == 250:
+            assert recorder.snapshot().training.batches == 251
+        if step % 100 == 99:
+            list(valid)
+    recording = recorder.stop()
+    ours, theirs = recording.training, recording.validation
+    assert (ours.batches, ours.samples, theirs.samples) == (301, 601, 600)
+    times = ours.wait, ours.step, theirs.wait, theirs.step
+    assert [each / tick for each in times] == pytest.approx([601, 6 * 301, 600, 0])
+
+
+def test_the_timeline_does_not_lag_behind_quick_steps():
+    clock = Clock()
+    recorder = Recorder(clock=clock)
+    recorder.start()
+    recorder._stopping.set()  # the readings are made below
+    for step, _ in enumerate(loader_of(2000, 1, lambda: clock.sleep(0.001))):
+        clock.sleep(0.003)
+        if step % 130 == 129:
+            recorder._read_machine(clock.now)
+    points = recorder.stop().points
+    assert [point.wait for point in points] == pytest.approx([p.time / 4 for p in points], abs=2e-3)
 
 
 @pytest.mark.parametrize(

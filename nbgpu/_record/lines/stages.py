@@ -52,6 +52,7 @@ _MARKS = {
     "nbgpu._record.recorder:fetch": "fetch",
     "nbgpu._record.recorder:_before": IGNORED,
     "nbgpu._record.recorder:_after": IGNORED,
+    "nbgpu._record.recorder:_mark": IGNORED,
     "nbgpu._record.recorder:open_pass": IGNORED,
     "nbgpu._record.recorder:stop": IGNORED,
     "nbgpu._show": IGNORED,
