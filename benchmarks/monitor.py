@@ -22,31 +22,29 @@ from nbgpu._record.recorder import TICK, Recorder
 from nbgpu._show.displays import bundle
 
 LIVE = """
-import itertools, statistics, time, torch, nbgpu
+import contextlib, time, numpy as np, torch, nbgpu
 from torch.utils.data import DataLoader
-a = torch.rand(96, 96)
+torch.set_num_threads(1)
+a, clock = torch.rand(96, 96), time.perf_counter
 
-def stretches(count, products):
-    # The seconds of each 200 steps, which hold a redraw or two.
-    marks = []
-    for step, (x, y) in enumerate(DataLoader([(a, a)] * (200 * count + 1), batch_size=None)):
-        if step % 200 == 0:
-            marks.append(time.perf_counter())
-        for _ in range(products):
+def train(steps, products, planted=0):
+    # The run's seconds, and those of its work alone. A shared host's speed drifts by far more
+    # than is measured here, so each step's work is priced at that step's own median product.
+    marks = np.empty((steps, products + 1))
+    for row, (x, y) in zip(marks, DataLoader([(a, a)] * steps, batch_size=None)):
+        row[0] = clock()
+        for product in range(1, products + 1):
             x @ y
-    return [end - start for start, end in itertools.pairwise(marks)]
+            row[product] = clock()
+        for _ in range(planted):
+            x @ y
+    return marks[-1, -1] - marks[0, 0], np.median(np.diff(marks), axis=1).sum() * products
 
-def added(way, rounds=8):
-    torch.set_num_threads(1)
-    products = round(100 * 0.005 * 200 / min(stretches(3, 100)))
-    bare, watched = [], []
-    for _ in range(rounds):
-        bare += stretches(3, products)
-        with nbgpu.watch(show=way):
-            watched += stretches(3, products)
-    # Other load on the machine only ever adds time, and more of it than is measured here.
-    bare, watched = (statistics.mean(sorted(each)[:rounds]) for each in (bare, watched))
-    return 100 * (watched / bare - 1)
+def over_work(way):
+    products = round(100 * 0.005 * 20 / train(20, 100)[1])
+    with nbgpu.watch(show=way) if way in ("picture", "widget") else contextlib.nullcontext():
+        seconds, work = train(1000, products, round(products / 50) * (way == "planted"))
+    return float(seconds / work)
 """
 
 
@@ -77,18 +75,25 @@ def _event_cost(steps=20_000):
     began = time.perf_counter()
     for _ in range(steps):
         meter.add(held, 0.0, cuda.mark(), cuda.mark())
+        meter.settle()
     return (time.perf_counter() - began) / steps * 1e6
 
 
-def live(targets):
-    """In a real kernel. Watched and unwatched runs take turns; their quickest thirds count."""
+def live(targets, rounds=17):
+    """In a real kernel, over runs of five seconds. Two controls show what can be resolved."""
     from tests.kernel import running_kernel
 
+    ratios = {way: [] for way in ("bare", "nothing", "planted", "picture", "widget")}
     with tempfile.TemporaryDirectory() as folder, running_kernel(Path(folder)) as kernel:
         kernel.run(LIVE)
-        for way in ("picture", "widget"):
-            added = float(kernel.run(f"added({way!r})").value)
-            targets.check(f"% added to 5 ms steps, live {way}", added, at_most=2)
+        for _ in range(rounds):
+            for way in ratios:
+                ratios[way].append(float(kernel.run(f"over_work({way!r})").value))
+    bare = statistics.median(ratios["bare"])
+    added = {way: 100 * (statistics.median(each) / bare - 1) for way, each in ratios.items()}
+    print(f"       adding nothing reads {added['nothing']:.2f}%, and 2% {added['planted']:.2f}%")
+    for way in ("picture", "widget"):
+        targets.check(f"% added to 5 ms steps, live {way}", added[way], at_most=2)
 
 
 def long_run(targets, steps=10_000_000, hours=12):
