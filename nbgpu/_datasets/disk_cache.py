@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import time
@@ -14,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from nbgpu._datasets.contents import Array, Contents, Request, Split, chunk_rows
+from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import Files
 from nbgpu._errors import NbgpuWarning
 from nbgpu._units import format_bytes
@@ -55,12 +56,12 @@ def entry_for(files: Files, request: Request) -> Path:
 def read(entry: Path, request: Request) -> Contents | None:
     """The cached dataset, or None if the entry is missing, damaged or of another version."""
     try:
-        with safe_open(entry, "np") as file:
-            about, names = file.metadata() or {}, file.keys()
+        with safe_open(entry, "np") as file:  # it checks the header against the file's size
+            about = file.metadata() or {}
         if about["version"] != VERSION:
             return None
         request.ensure_room(entry.stat().st_size)
-        arrays = {name: _read_array(entry, name) for name in names}
+        arrays = _read_arrays(entry)
         splits = {
             name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels"))
             for name in json.loads(about["splits"])
@@ -73,17 +74,17 @@ def read(entry: Path, request: Request) -> Contents | None:
     return contents
 
 
-def _read_array(entry: Path, name: str) -> Array:
-    with safe_open(entry, "np") as file:
-        stored = file.get_slice(name)
-        array = np.empty(stored.get_shape(), _DTYPES[stored.get_dtype()])
-    step = chunk_rows(array[:1].nbytes)
-    for start in range(0, len(array), step):
-        # Opened for each piece: the pages of one long-lived mapping would count as a second copy.
-        with safe_open(entry, "np") as file:
-            stop = min(start + step, len(array))
-            array[start:stop] = file.get_slice(name)[start:stop]
-    return array
+def _read_arrays(entry: Path) -> dict[str, Array]:
+    """By hand, because the library's mapping of the file would count as a second copy."""
+    with entry.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        del header["__metadata__"]
+        origin, arrays = file.tell(), {}
+        for name, stored in header.items():
+            file.seek(origin + stored["data_offsets"][0])
+            values = np.fromfile(file, _DTYPES[stored["dtype"]], math.prod(stored["shape"]))
+            arrays[name] = values.reshape(stored["shape"])
+    return arrays
 
 
 def write(entry: Path, contents: Contents) -> None:
