@@ -112,7 +112,7 @@ def test_the_callback_inside_a_watch_draws_nothing_more(tmp_path, capsys):
     learn = learner(tmp_path, show=True)
     with nbgpu.watch() as run:
         learn.fit(1)
-    assert capsys.readouterr().out.count("steps in") == 1
+    assert capsys.readouterr().out.count("(10 steps in") == 1  # live lines have no bracket
     assert nbgpu.runs == [run]
     assert run.steps == learn.gpu_monitor.last_run.steps == 10
 
