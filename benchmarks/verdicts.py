@@ -138,7 +138,8 @@ def check(targets, cases):
         targets.check(f"line right, of {len(lines)}", statistics.mean(lines), at_least=0.9)
     targets.check("healthy loops given a fix", needless, at_most=0)
     if gains:
-        targets.check(f"least gain of {len(gains)} fixes", min(gains), at_least=1)
+        gained = statistics.mean(gain > 1.1 for gain in gains)
+        targets.check(f"fixes that gain a tenth or more, of {len(gains)}", gained, at_least=0.9)
     if errors:
         label = f"median error of {len(errors)} predictions"
         targets.check(label, statistics.median(errors), at_most=0.2)

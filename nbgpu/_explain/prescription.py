@@ -122,20 +122,23 @@ class _Room:
 
 def _situation(feed: Feed, room: _Room) -> Situation:
     note, recording, causes = feed.main, feed.recording, feed.causes
-    items = causes["item_compute"] + causes["item_io"]
+    items_matter = causes["item_compute"] + causes["item_io"] > feed.seconds / 3
     spare_cores = recording.machine.cores - (1 if recording.on_cuda else recording.torch_threads)
     workers_wrong = (
         causes["worker_startup"] + causes["oversubscribed"] + causes["item_io"] > feed.seconds / 3
-        or (items > feed.seconds / 3 and note.workers < spare_cores)
+        or (items_matter and note.workers < spare_cores)
         or (note.workers > 0 and causes["batch_assembly"] > feed.seconds / 2)
     )
     work = sum(site.seconds for site in feed.fetch_sites if site.stage != stages.WORKER_WAIT)
-    worth_keeping = _stays(feed) <= thresholds.MOSTLY * work
+    # With a collate_fn, only the making of items goes: the workers and their handover stay.
+    worth_keeping = _stays(feed) <= thresholds.MOSTLY * work and (
+        items_matter or not note.own_collate
+    )
     return Situation(
         nbytes=_size(feed) if worth_keeping else None,
         device_room=room.device,
         ram_room=room.ram,
-        items_matter=items > feed.seconds / 3,
+        items_matter=items_matter,
         workers_wrong=workers_wrong and note.kind != "iterable" and not note.streamed,
         on_cuda=recording.on_cuda,
         applied=frozenset(note.fixes),
@@ -218,6 +221,8 @@ def _advice(costs: Costs, chosen: list[Choice], room: _Room) -> str:
         words += ". It pays back in epoch 2"
     else:
         words += ". It needs memory for a few batches"
+    if fix in ("preload", "cache") and _is_random(feed) and _saving(feed, fix, room) is None:
+        words += ", if much of the work comes before the first random step"
     if fix == "tune":
         return f"{words}. The samples stay the same; random augmentation gets other draws."
     fresh = ", and augmentation stays fresh" if _is_random(feed) and fix != "prefetch" else ""

@@ -137,6 +137,19 @@ def test_a_short_run_is_not_judged(seconds, steps):
     assert "Too short to judge" in repr(Run._of(run))
 
 
+def test_a_collate_fns_slow_handover_is_tuned_since_preloading_would_keep_it():
+    sites = site("handover", cpu=60), site("item", cpu=20, in_worker=True)
+    loader = {"workers": 1, "own_collate": True}
+    assert "nbgpu.tune(" in explain(recording(*sites, wait=80, loader=loader))[0].fix
+
+
+def test_no_payback_is_promised_for_augmentation_that_cannot_be_seen_into():
+    augmenting = site("item", cpu=80, source="x = aug(image=x)", libraries=["albumentations"])
+    top = explain(recording(augmenting, wait=80))[0]
+    assert top.speedup is None
+    assert "if much of the work comes before the first random step" in top.advice
+
+
 def test_a_trial_is_judged_when_its_loader_is_too_slow_for_ten_steps():
     tally = Tally(1, 4, 32, wait=4.9, fetch=4.9, step=0.1)
     run = recording(site("item", cpu=4.9), loader={"training": tally}, outcome="trial")
