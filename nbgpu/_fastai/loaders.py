@@ -119,7 +119,8 @@ def _copy(dl: Any, kind: type, state: dict[str, Any]) -> Any:
     for name in _PIPELINES:  # a Learner adds to them, which should not reach the original
         if isinstance(pipeline := getattr(dl, name), Pipeline):
             setattr(made, name, copy.copy(pipeline))
-            getattr(made, name).fs = copy.copy(pipeline.fs)
+            # A copy of fastcore 1's L would share its items.
+            getattr(made, name).fs = type(pipeline.fs)([*pipeline.fs])
     return made
 
 
