@@ -28,6 +28,12 @@ class Lab:
         size = {"width": 1150, "height": height}
         page = self._browser.new_page(viewport=size, color_scheme="dark" if dark else "light")
         page.set_default_timeout(120_000)
+        # anywidget gives up on a module after 2 s, which tests on the other core can use up.
+        # docs/hosts.md says what a user sees then.
+        page.add_init_script(
+            "{ const timeout = AbortSignal.timeout.bind(AbortSignal);"
+            "AbortSignal.timeout = ms => timeout(Math.max(ms, 120_000)); }"
+        )
         try:
             page.goto(f"{self._url}/doc/tree/{name}?token={self._token}")
             page.wait_for_function(
