@@ -94,7 +94,7 @@ def test_the_written_cell_takes_effect(kernel, before, watched, expected):
     if not cell.startswith("%%gpu"):
         kernel.run(f"%%gpu\n{watched};")
     assert kernel.run("nbgpu.runs[-1].steps").value == "36"
-    assert float(kernel.run("nbgpu.runs[-1].data_wait * nbgpu.runs[-1].seconds").value) < 0.3
+    assert float(kernel.run("nbgpu.runs[-1].data_wait * nbgpu.runs[-1].seconds").value) < 0.15
 
 
 def test_a_peek_at_a_batch_does_not_hide_the_run(kernel):

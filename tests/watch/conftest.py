@@ -13,6 +13,7 @@ def hookable():
     return (
         dataloader.DataLoader.__iter__,
         dataloader._BaseDataLoaderIter.__next__,
+        dataloader._BaseDataLoaderIter._next_index,
         vars(dataloader._MultiProcessingDataLoaderIter).get("_next_index"),
         dataloader._MultiProcessingDataLoaderIter._try_get_data,
         Loader.__iter__,
