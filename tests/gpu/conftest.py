@@ -1,9 +1,46 @@
 import gc
 
 import pytest
+import torch
+
+from tests import simcuda
 
 
 @pytest.fixture(autouse=True)
-def no_garbage():
-    """Tests count the device's memory, so an earlier test's must not be freed midway."""
+def idle_cards():
+    """Tests count the cards' memory and time, so nothing of an earlier test's may be left."""
     gc.collect()
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(index):
+                torch.cuda.synchronize(index)
+                torch.cuda.reset_peak_memory_stats(index)
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def simulated():
+    if not simcuda.is_installed():
+        pytest.skip("needs the simulated card")
+
+
+@pytest.fixture
+def counts(simulated):
+    """`with counts() as asked:` gives the block's launches, uploads and synchronizations."""
+    return simcuda.counts
+
+
+@pytest.fixture
+def two_cards():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second card")
+
+
+@pytest.fixture
+def timing_only():
+    """For tests of a verdict: a simulated card's arithmetic would count as the host's time."""
+    if simcuda.is_installed():
+        with simcuda.settings(compute_values=False):
+            yield
+    else:
+        yield
