@@ -56,5 +56,25 @@ def about_overhead(site: Site) -> tuple[str, str] | None:
     return None
 
 
+def about_sync(site: Site | None) -> tuple[str, str]:
+    """What makes the host wait for the GPU, and the way out."""
+    copy_ahead = "give the loader pin_memory=True, and copy with non_blocking=True"
+    if site and "torch.amp" in site.libraries:
+        return (
+            "GradScaler's check for overflow at every step",
+            "Make the optimizer with fused=True, which checks on the GPU.",
+        )
+    if site and site.stage == stages.COPY:
+        return (
+            "A blocking copy at every step",
+            f"Make constant tensors once, before the loop. For batches, {copy_ahead}.",
+        )
+    return (
+        "Reading results back at every step",
+        "Add up loss.detach() on the GPU, and read, test or print it once an epoch. A plain "
+        f".to(device) waits too, so {copy_ahead}.",
+    )
+
+
 def _source(site: Site | None) -> str:
     return (site.source or "") if site else ""

@@ -5,15 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nbgpu._explain import thresholds
+from nbgpu._explain.idle import Losses, divide_idle_time, steady_seconds
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import LoaderNote, Recording, Site, total
+from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in, total
 
 ASSEMBLY_STAGES = (stages.COLLATE, stages.HANDOVER, stages.LOADER)
-OVERHEAD_STAGES = (stages.HOST, stages.CHECKPOINT, stages.LOGGING, stages.CLEANUP)
-
-
-def seconds_in(sites: list[Site], *wanted: str) -> float:
-    return sum(site.seconds for site in sites if site.stage in wanted)
 
 
 @dataclass
@@ -23,6 +19,7 @@ class Feed:
     notes: list[LoaderNote]
     sites: list[Site]
     recording: Recording
+    losses: Losses
 
     def __post_init__(self) -> None:
         self.tally = total([t for note in self.notes for t in (note.training, note.validation)])
@@ -49,7 +46,10 @@ class Feed:
     @cached_property
     def contention(self) -> float:
         """What the steps lost to workers that took their cores. No wait shows this cost."""
-        threads = 1 if self.recording.on_cuda else self.recording.torch_threads
+        if self.recording.on_cuda:
+            all_workers = sum(site.cpu for site in self.recording.sites if site.in_worker)
+            return self.losses.workers * self.worker_cpu / (all_workers or 1)
+        threads = self.recording.torch_threads
         if not self.main.workers or self.main.workers + threads <= self.recording.machine.cores:
             return 0.0
         slowed = sum(
@@ -57,7 +57,7 @@ class Feed:
             for note in self.notes
             if note.quick_step
         )
-        slowed -= seconds_in(self.sites, *OVERHEAD_STAGES)
+        slowed -= seconds_in(self.sites, *stages.OVERHEAD_STAGES)
         # While one of torch's threads is kept off its core, the others wait for it.
         return max(0.0, min(slowed, self.worker_cpu * min(threads, 2)))
 
@@ -74,7 +74,7 @@ class Feed:
         warm = max(
             quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP
         )
-        other = self.contention + seconds_in(self.sites, *OVERHEAD_STAGES)
+        other = self.contention + seconds_in(self.sites, *stages.OVERHEAD_STAGES)
         lost = tally.step - other - warm * tally.batches
         return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))
 
@@ -161,6 +161,12 @@ class Costs:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.seconds = max(1e-9, recording.seconds - recording.one_off_seconds)
+        # What ran before the first batch is set-up, not the loop.
+        self.loop_sites = [
+            site
+            for site in recording.sites
+            if site.stage not in (*stages.FETCH_STAGES, stages.STARTUP) and site.loader is not None
+        ]
         groups: dict[object, list[int]] = {}
         for index, note in enumerate(recording.loaders):
             key = (note.binding.name, note.binding.function) if note.binding else index
@@ -170,16 +176,11 @@ class Costs:
                 [recording.loaders[index] for index in indexes],
                 [site for site in recording.sites if site.loader in indexes],
                 recording,
+                self.losses,
             )
             for indexes in groups.values()
         ]
         self.data = sum(feed.seconds for feed in self.feeds)
-        # What ran before the first batch is set-up, not the loop.
-        self.loop_sites = [
-            site
-            for site in recording.sites
-            if site.stage not in stages.FETCH_STAGES and site.loader is not None
-        ]
 
     def share(self, seconds: float) -> float:
         return min(1.0, max(0.0, seconds / self.seconds))
@@ -189,45 +190,40 @@ class Costs:
         looping = sum(feed.tally.fetch + feed.tally.step for feed in self.feeds)
         return seconds / max(looping, self.seconds / 5)
 
-    @cached_property
-    def gpu_idle(self) -> float | None:
-        """Time for which the GPU had nothing to do although its batch had arrived."""
-        utilization = self.recording.gpu_utilization
-        if utilization is None:
-            return None
-        in_steps = self.recording.training.step + self.recording.validation.step
-        idle = self.recording.seconds * (1 - utilization) - (self.recording.seconds - in_steps)
-        return max(0.0, idle - sum(feed.contention for feed in self.feeds))
+    def matters(self, seconds: float, threshold: float = thresholds.MATTERS) -> bool:
+        """Whether a cost is worth reporting: it is large, or the largest beside an idle GPU."""
+        if self.weight(seconds) >= threshold:
+            return True
+        if self.recording.gpu_utilization is None:
+            return False
+        lost = self.losses
+        parts = (
+            self.data + lost.transfer,
+            lost.other_programs,
+            lost.anomaly_detection,
+            lost.overhead + lost.between_passes,
+            lost.host_sync,
+            lost.small_steps,
+        )
+        is_idle = sum(parts) > (1 - thresholds.BUSY_GPU) * steady_seconds(self.recording)
+        return is_idle and seconds >= max(parts)
 
     @cached_property
     def overhead_sites(self) -> list[Site]:
-        kinds = set(OVERHEAD_STAGES)
+        kinds = set(stages.OVERHEAD_STAGES)
         if not self.recording.on_cuda:
             kinds.add(stages.SYNC)  # with no queue to wait for, `.item()` is plain host work
-        if not seconds_in(self.loop_sites, stages.MODEL):
+        if self.recording.gpu_utilization is None and not seconds_in(self.loop_sites, stages.MODEL):
             kinds.remove(stages.HOST)  # no model was recognised, so this is the step itself
         return [site for site in self.loop_sites if site.stage in kinds]
 
     @cached_property
-    def loop(self) -> dict[str, float]:
-        """What host work between fetches costs, by cause.
-
-        A GPU works through its queue while the host is busy or blocked, so on CUDA these can
-        together cost no more than the time for which it stood idle.
-        """
-        claims = {
-            "debug_mode": seconds_in(self.loop_sites, stages.ANOMALY),
-            "loop_overhead": sum(site.seconds for site in self.overhead_sites),
-        }
-        if self.recording.on_cuda:
-            claims["transfer"] = seconds_in(self.loop_sites, stages.COPY)
-            # A sync costs the GPU no more than the host then needs to refill its queue.
-            launching = seconds_in(self.loop_sites, stages.MODEL)
-            claims["host_sync"] = min(seconds_in(self.loop_sites, stages.SYNC), launching)
-        if (idle := self.gpu_idle) is None:
-            # Without utilization, blocking on a busy GPU cannot be told from stalling it.
-            return {**claims, "transfer": 0.0, "host_sync": 0.0, "small_steps": 0.0}
-        for cause, seconds in claims.items():
-            claims[cause] = min(seconds, idle)
-            idle -= claims[cause]
-        return {**claims, "small_steps": idle}
+    def losses(self) -> Losses:
+        """What the host's work outside the fetches costs."""
+        if (utilization := self.recording.gpu_utilization) is not None:
+            return divide_idle_time(self.recording, self.loop_sites, utilization)
+        # Without utilization, blocking on a busy GPU cannot be told from stalling it.
+        return Losses(
+            anomaly_detection=seconds_in(self.loop_sites, stages.ANOMALY),
+            overhead=sum(site.seconds for site in self.overhead_sites),
+        )

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from nbgpu._explain import classics, thresholds
 from nbgpu._explain.blame import Culprit, culprit_among, pin
-from nbgpu._explain.costs import Costs, Feed, seconds_in
+from nbgpu._explain.costs import Costs, Feed
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.prescription import prescribe
 from nbgpu._record.lines import stages
+from nbgpu._record.recording import seconds_in
 from nbgpu._units import format_seconds, plural
 
 # Each gives a cause's message, its evidence and its line, from the loader where it costs most.
@@ -17,8 +18,8 @@ Account = tuple[str, str, Culprit | None]
 
 def slow_loaders(costs: Costs) -> Iterator[Finding]:
     """The causes share one fix, so they are judged together."""
-    copies = costs.loop["transfer"]
-    if costs.weight(costs.data + copies) < thresholds.MATTERS:
+    copies = costs.losses.transfer
+    if not costs.matters(costs.data + copies):
         return
     lost = {cause: sum(feed.causes[cause] for feed in costs.feeds) for cause in _ACCOUNTS}
     lost["transfer"] += copies

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from nbgpu._explain import edits, thresholds
-from nbgpu._explain.costs import Feed, seconds_in
+from nbgpu._explain.costs import Feed
 from nbgpu._explain.finding import Edit
 from nbgpu._feed.choose import Fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Binding
+from nbgpu._record.recording import Binding, seconds_in
 
 
 @dataclass

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from nbgpu._explain import classics, thresholds
 from nbgpu._explain.blame import culprit_among, pin
-from nbgpu._explain.costs import Costs, seconds_in
+from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
 from nbgpu._record.lines import stages
+from nbgpu._record.recording import seconds_in
 from nbgpu._units import format_seconds, plural
 
 _OVERHEADS = {
@@ -24,59 +25,86 @@ _OTHER_OVERHEAD = (
 
 
 def loop_overhead(costs: Costs) -> Iterator[Finding]:
-    seconds = costs.loop["loop_overhead"]
-    if costs.weight(seconds) >= thresholds.MATTERS:
-        sites = costs.overhead_sites
-        stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
-        culprit = culprit_among(sites)
-        classic = classics.about_overhead(culprit.site) if culprit else None
-        does, advice = classic or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
-        finding = Finding(
+    lost = costs.losses
+    seconds = lost.overhead + lost.between_passes
+    if not costs.matters(seconds):
+        return
+    if lost.between_passes > lost.overhead:
+        passes = costs.recording.training.passes
+        yield Finding(
             "loop_overhead",
             costs.share(seconds),
-            f"The model waits while the loop {does}.",
-            f"It costs {_per_step(costs, seconds)}.",
+            "The GPU stands idle between passes over the data.",
+            f"It costs {format_seconds(seconds / max(1, passes))} a pass.",
+            advice="Do less between epochs, or do it less often. Training stays the same.",
+        )
+        return
+    sites = costs.overhead_sites
+    stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
+    culprit = culprit_among(sites)
+    classic = classics.about_overhead(culprit.site) if culprit else None
+    does, advice = classic or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
+    finding = Finding(
+        "loop_overhead",
+        costs.share(seconds),
+        f"The model waits while the loop {does}.",
+        f"It costs {_per_step(costs, seconds)}.",
+        advice=f"{advice} Training stays the same.",
+    )
+    yield pin(finding, culprit)
+
+
+def host_sync(costs: Costs) -> Iterator[Finding]:
+    seconds = costs.losses.host_sync
+    if costs.matters(seconds):
+        sites = [site for site in costs.loop_sites if site.stage in (stages.SYNC, stages.COPY)]
+        culprit = culprit_among(sites)
+        does, advice = classics.about_sync(culprit.site if culprit else None)
+        finding = Finding(
+            "host_sync",
+            costs.share(seconds),
+            f"{does} empties the GPU's queue.",
+            f"The GPU then idles for {_per_step(costs, seconds)}.",
             advice=f"{advice} Training stays the same.",
         )
         yield pin(finding, culprit)
 
 
-def host_sync(costs: Costs) -> Iterator[Finding]:
-    seconds = costs.loop["host_sync"]
-    if costs.weight(seconds) >= thresholds.MATTERS:
-        finding = Finding(
-            "host_sync",
+def other_programs(costs: Costs) -> Iterator[Finding]:
+    seconds = costs.losses.other_programs
+    if costs.matters(seconds):
+        yield Finding(
+            "oversubscribed",
             costs.share(seconds),
-            "Reading results back at every step empties the GPU's queue.",
-            f"The GPU then idles for {_per_step(costs, seconds)}.",
-            advice="Add up loss.detach() on the GPU, and call .item() or .cpu() once an epoch. "
-            "Training stays the same.",
+            "The GPU idles while other work keeps the training loop off the CPU.",
+            f"The loop waits {_per_step(costs, seconds)} for one of the "
+            f"{plural(costs.recording.machine.cores, 'core')}.",
+            advice="Stop other notebooks, processes or threads that keep the cores busy; top "
+            "lists them. Training stays the same.",
         )
-        yield pin(finding, culprit_among([s for s in costs.loop_sites if s.stage == stages.SYNC]))
 
 
 def debug_mode(costs: Costs) -> Iterator[Finding]:
-    modes = costs.recording.debug_modes
+    modes, lost = costs.recording.debug_modes, costs.losses
     # Only the recording of stacks can be seen; checking each gradient for NaN comes on top.
-    if (
-        "anomaly detection" in modes
-        and costs.weight(costs.loop["debug_mode"]) >= thresholds.MENTION
-    ):
+    if "anomaly detection" in modes and costs.matters(lost.anomaly_detection, thresholds.MENTION):
         # A block or a trainer would turn it on again, whatever is run before.
         is_global = "anomaly detection left on" in modes
         yield Finding(
             "debug_mode",
-            costs.share(costs.loop["debug_mode"]),
+            costs.share(lost.anomaly_detection),
             "Anomaly detection is on.",
             "It records a stack trace for every operation.",
             fix="import torch\ntorch.autograd.set_detect_anomaly(False)" if is_global else None,
             advice="Remove what turns it on: set_detect_anomaly(True), a detect_anomaly() block, "
             "or a trainer's detect_anomaly=True. Training stays the same.",
         )
-    if "blocking launches" in modes and costs.weight(costs.gpu_idle or 0) >= thresholds.MENTION:
+    # With no queue, the GPU idles through all of the host's work.
+    unqueued = lost.overhead + lost.host_sync + lost.small_steps
+    if "blocking launches" in modes and costs.matters(unqueued, thresholds.MENTION):
         yield Finding(
             "debug_mode",
-            costs.share(costs.gpu_idle or 0),
+            costs.share(unqueued),
             "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel.",
             advice="Remove that variable and restart the kernel. Training stays the same.",
         )

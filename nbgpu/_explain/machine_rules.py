@@ -6,7 +6,10 @@ from itertools import pairwise
 from nbgpu._explain import thresholds
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
-from nbgpu._record.recording import Point, Recording
+from nbgpu._explain.idle import warmup_seconds
+from nbgpu._machine.gpus import harmful
+from nbgpu._record.lines import stages
+from nbgpu._record.recording import Point, Recording, seconds_in
 from nbgpu._units import format_bytes, format_seconds
 
 
@@ -53,17 +56,35 @@ def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
 
 
 def small_steps(costs: Costs) -> Iterator[Finding]:
-    recording, share = costs.recording, costs.share(costs.loop["small_steps"])
-    blocking = "blocking launches" in recording.debug_modes
-    if share >= 1 - thresholds.BUSY_GPU and not blocking:
-        step = recording.training.step / max(1, recording.training.batches)
+    recording, seconds = costs.recording, costs.losses.small_steps
+    if "blocking launches" in recording.debug_modes:
+        return
+    if not costs.matters(seconds, 1 - thresholds.BUSY_GPU):
+        return
+    cards = sum(gpu.used for gpu in recording.gpus)
+    if cards > 1 and recording.rank is None:
         yield Finding(
             "small_steps",
-            share,
-            "The GPU is under-filled, not starved: each step gives it too little to do.",
-            f"A step takes {format_seconds(step)}, mostly in Python, launching small kernels.",
-            advice=_ways_to_fill(recording),
+            costs.share(seconds),
+            f"The {cards} GPUs wait for each other, because one process drives them.",
+            "nn.DataParallel copies the model and gathers the results at every step, and a model "
+            "that is split over cards uses them in turn.",
+            advice="If the model fits on one card, give each card a process of its own with "
+            "DistributedDataParallel, or train on one card.",
         )
+        return
+    steps = recording.training
+    step = max(0.0, steps.step - warmup_seconds(recording)) / max(1, steps.batches)
+    evidence = f"A step takes {format_seconds(step)}"
+    if seconds_in(costs.loop_sites, stages.MODEL) >= seconds / 2:
+        evidence += ", mostly in Python, launching small kernels"
+    yield Finding(
+        "small_steps",
+        costs.share(seconds),
+        "The GPU is under-filled, not starved: each step gives it too little to do.",
+        f"{evidence}.",
+        advice=_ways_to_fill(recording),
+    )
 
 
 def _ways_to_fill(recording: Recording) -> str:
@@ -86,13 +107,12 @@ def _ways_to_fill(recording: Recording) -> str:
 
 def throttled(costs: Costs) -> Iterator[Finding]:
     for gpu in costs.recording.gpus:
-        # Cards in data centres sit at their power cap whenever they are full, by design.
-        reasons = [reason for reason in gpu.throttle_reasons if reason != "power cap"]
+        reasons = harmful(gpu.throttle_reasons)
         if gpu.used and reasons and (gpu.throttled or 0) >= thresholds.THROTTLED:
             yield Finding(
                 "throttled",
                 (gpu.throttled or 0) * (gpu.utilization or 1),
-                f"GPU {gpu.index} is slowed by {' and '.join(gpu.throttle_reasons)}.",
+                f"GPU {gpu.index} is slowed by {' and '.join(reasons)}.",
                 f"Its clock was lowered for {gpu.throttled:.0%} of the time.",
                 advice="Check its cooling and power supply; on a hosted notebook, restart to "
                 "get another machine.",

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, field, replace
 
 from nbgpu._explain import classics, thresholds
-from nbgpu._explain.costs import Costs, Feed, seconds_in
+from nbgpu._explain.costs import Costs, Feed
 from nbgpu._explain.finding import Edit
 from nbgpu._explain.fix_code import Choice, builds, write_code
 from nbgpu._feed.budget import room_for_data
 from nbgpu._feed.choose import Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Recording, Site
+from nbgpu._record.recording import Recording, Site, seconds_in
 from nbgpu._units import format_bytes
 
 _AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}

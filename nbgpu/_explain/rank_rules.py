@@ -80,7 +80,7 @@ def _own_work(costs: Costs) -> float:
     """A rank's seconds per step, without its waiting for the others."""
     recording = costs.recording
     if recording.on_cuda:  # a GPU that waits in a collective looks busy, so steps say nothing
-        seconds = costs.data + sum(site.seconds for site in costs.overhead_sites)
+        seconds = costs.data + costs.losses.overhead
     else:
         seconds = sum(feed.tally.fetch + feed.tally.step for feed in costs.feeds) - _waiting(costs)
     return seconds / recording.training.batches

@@ -22,6 +22,11 @@ WORKERS_PER_CORE = 2  # more than this, and they get in each other's way
 STEP_JITTER = 1.15  # an undisturbed loop's mean step over its quick ones
 
 BUSY_GPU = 0.75  # utilization from which a GPU counts as filled
+NVML_LAG = 0.25  # seconds at the end of a run that its readings do not cover yet
+SLOW_FIRST_STEP = 2  # times the usual step: what a first step takes beyond that is warm-up
+# Bytes a second that pinned memory uploads at, from a compute capability on: PCIe 5, 4 and 3.
+BUS_RATES = ((9.0, 48e9), (8.0, 24e9), (0.0, 12e9))
+SLOWEST_UPLOAD = 3e9  # from pageable memory
 THROTTLED = 0.5  # of the time
 FULL_SHARED_MEMORY = 0.9  # of its size
 SWAP_GROWTH = 200e6  # bytes

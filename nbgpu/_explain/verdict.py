@@ -3,13 +3,16 @@
 from nbgpu._explain import data_rules, loop_rules, machine_rules, rank_rules, thresholds
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
+from nbgpu._explain.idle import warmup_seconds
 from nbgpu._record.recording import Recording
+from nbgpu._units import format_seconds
 
 RULES = (
     data_rules.slow_loaders,
     data_rules.repeated_stream,
     loop_rules.loop_overhead,
     loop_rules.host_sync,
+    loop_rules.other_programs,
     loop_rules.debug_mode,
     loop_rules.validation,
     loop_rules.too_many_threads,
@@ -40,9 +43,14 @@ def explain(recording: Recording) -> list[Finding]:
 
 def _healthy(costs: Costs) -> Finding:
     recording = costs.recording
+    in_steps = recording.training.step + recording.validation.step
+    evidence = f"Loading data costs {costs.share(costs.data):.0%} of the time."
+    once = recording.setup_seconds + warmup_seconds(recording)
+    if recording.on_cuda and costs.share(once) >= thresholds.MENTION:
+        evidence += f" Setting up and warming up took {format_seconds(once)}, which happens once."
     return Finding(
         "compute_bound",
-        costs.share(recording.training.step + recording.validation.step),
+        costs.share(max(in_steps, recording.seconds * (recording.gpu_utilization or 0))),
         "The model's own work is the limit.",
-        f"Loading data costs {costs.share(costs.data):.0%} of the time.",
+        evidence,
     )

@@ -66,17 +66,20 @@ class Nvml:
 
     def read(self, card: Identity) -> Reading:
         handle = self._handles[card.index]
-        rates = self._ask("nvmlDeviceGetUtilizationRates", handle)
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         bits = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
         if bits is None:  # drivers before 535
             bits = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
         reasons = sorted({name for bit, name in THROTTLE_REASONS.items() if bit & (bits or 0)})
         return Reading(
-            utilization=None if rates is None else rates.gpu / 100,
+            utilization=self.utilization(card),
             memory=None if memory is None else int(memory.used),
             throttle_reasons=None if bits is None else reasons,
         )
+
+    def utilization(self, card: Identity) -> float | None:
+        rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[card.index])
+        return None if rates is None else float(rates.gpu / 100)
 
     def close(self) -> None:
         self._ask("nvmlShutdown")
@@ -104,6 +107,11 @@ class Nvml:
             return call(*arguments)
         except self._nvml.NVMLError:
             return None
+
+
+def harmful(throttle_reasons: list[str]) -> list[str]:
+    """The reasons that are faults. A card in a data centre sits at its power cap when full."""
+    return [reason for reason in throttle_reasons if reason != "power cap"]
 
 
 def same_card(nvml_uuid: str, torch_uuid: str) -> bool:

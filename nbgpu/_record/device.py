@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -10,7 +10,8 @@ import torch
 class Device(Protocol):
     """A queue of work that can be marked with events like `torch.cuda.Event`."""
 
-    uuids: list[str]  # of the cards that this process has used
+    holding: list[str]  # UUIDs of the cards on which this process has had tensors
+    allocating: list[str]  # of those on which it has made any since the watch began
     allocated: int | None
 
     def refresh(self) -> None:
@@ -24,22 +25,26 @@ class Cuda:
     """Follows CUDA once the user's code has started it. For the training thread only."""
 
     def __init__(self) -> None:
-        self.uuids: list[str] = []
+        self.holding: list[str] = []
+        self.allocating: list[str] = []
         self.allocated: int | None = None
         self._index: int | None = None
+        self._earlier: dict[int, int] | None = None  # allocations, at the first look
 
     def refresh(self) -> None:
-        if not torch.cuda.is_initialized():
+        cards = _usage()
+        if self._earlier is None:
+            self._earlier = {index: usage.allocations for index, usage in cards.items()}
+        if not cards:
             return
+        active = [i for i, usage in cards.items() if usage.allocations != self._earlier.get(i)]
         # An event on an unused card would create a context there, and take its memory.
-        allocated = {i: torch.cuda.memory_allocated(i) for i in range(torch.cuda.device_count())}
-        used = [index for index, size in allocated.items() if size]
-        if used:
-            current = torch.cuda.current_device()
-            self._index = current if current in used else used[0]
-            self.allocated = sum(allocated.values())
-            uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in used)
-            self.uuids = sorted({*self.uuids, *uuids})
+        candidates, current = active or list(cards), torch.cuda.current_device()
+        self._index = current if current in candidates else candidates[0]
+        self.allocated = sum(usage.nbytes for usage in cards.values())
+        uuids = {index: str(torch.cuda.get_device_properties(index).uuid) for index in cards}
+        self.holding = list(uuids.values())
+        self.allocating = [uuids[index] for index in active]
 
     def mark(self) -> Any:
         if self._index is None:
@@ -50,6 +55,24 @@ class Cuda:
             event = torch.cuda.Event(enable_timing=True)
             event.record()
         return event
+
+
+class _Usage(NamedTuple):
+    nbytes: int  # now
+    allocations: int  # so far
+
+
+def _usage() -> dict[int, _Usage]:
+    """torch's use of each card on which it has ever allocated."""
+    cards = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        stats = torch.cuda.memory_stats_as_nested_dict(index)
+        usage = _Usage(
+            stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]
+        )
+        if any(usage):
+            cards[index] = usage
+    return cards
 
 
 class WaitMeter:
@@ -72,6 +95,15 @@ class WaitMeter:
     @property
     def is_pending(self) -> bool:
         return bool(self._pending)
+
+    def close(self) -> int:
+        """Drop the events that are left, and give the number of fetches that they stood for.
+
+        If they waited for the garbage collector, a forked worker's might find them, and abort.
+        """
+        left = len(self._pending)
+        self._pending.clear()
+        return left
 
     def settle(self) -> None:
         """Charge the fetches that the device has got past. It is still busy before the rest."""

@@ -1,13 +1,20 @@
 """Reads the machine's levels, about twice a second."""
 
+import statistics
+from collections import defaultdict
 from dataclasses import replace
+from time import monotonic
 
 import psutil
 import torch
 
 from nbgpu._machine import host, platform
-from nbgpu._machine.gpus import Nvml, same_card
+from nbgpu._machine.gpus import Nvml, harmful, same_card
+from nbgpu._record.device import Device
 from nbgpu._record.recording import Gpu, Machine, Point, mean_level
+
+# NVML's utilization may cover as little as the last sixth of a second.
+_UTILIZATION_PERIOD = 0.1
 
 
 class Gauges:
@@ -19,7 +26,8 @@ class Gauges:
         self._load = host.Load()
         self._process = psutil.Process()
         self._totals = self._read_totals()
-        self._time = 0.0
+        self._time = self._polled = 0.0
+        self._utilizations: dict[int, list[float]] = defaultdict(list)  # since the last `read`
         self._gpus = [Gpu(**vars(card)) for card in self._nvml.cards]
         ram, shm = self._ram.read(), host.shared_memory()
         self.machine = Machine(
@@ -31,6 +39,14 @@ class Gauges:
             host="Kaggle" if platform.on_kaggle() else "Colab" if platform.on_colab() else None,
             gpu_absence=self._nvml.absence,
         )
+
+    def poll(self, device: Device) -> None:
+        """Note the utilization of the device's cards, so that none is missed between readings."""
+        if device.holding and monotonic() - self._polled >= _UTILIZATION_PERIOD:
+            self._polled = monotonic()
+            for card in self._nvml.cards:
+                if _is_among(card.uuid, device.holding):
+                    self._note_utilization(card.index, self._nvml.utilization(card))
 
     def read(self, time: float) -> dict[str, float]:
         levels: dict[str, float | None] = {
@@ -49,20 +65,22 @@ class Gauges:
             self._totals, self._time = totals, time
         for card, gpu in zip(self._nvml.cards, self._gpus, strict=True):
             reading = self._nvml.read(card)
-            levels[f"gpu{gpu.index}.utilization"] = reading.utilization
+            self._note_utilization(gpu.index, reading.utilization)
+            if utilizations := self._utilizations.pop(gpu.index, None):
+                levels[f"gpu{gpu.index}.utilization"] = statistics.fmean(utilizations)
             levels[f"gpu{gpu.index}.memory"] = reading.memory
             if reading.memory is not None:
                 gpu.memory_peak = max(gpu.memory_peak or 0, reading.memory)
             if (reasons := reading.throttle_reasons) is not None:
-                levels[f"gpu{gpu.index}.throttled"] = float(bool(reasons))
+                levels[f"gpu{gpu.index}.throttled"] = float(bool(harmful(reasons)))
                 gpu.throttle_reasons = sorted({*gpu.throttle_reasons, *reasons})
         return {name: level for name, level in levels.items() if level is not None}
 
-    def gpus(self, points: list[Point], used_uuids: list[str]) -> list[Gpu]:
+    def gpus(self, points: list[Point], device: Device) -> list[Gpu]:
         return [
             replace(
                 gpu,
-                used=any(same_card(gpu.uuid, uuid) for uuid in used_uuids),
+                used=_is_used(gpu, points, device),
                 utilization=mean_level(points, f"gpu{gpu.index}.utilization"),
                 throttled=mean_level(points, f"gpu{gpu.index}.throttled"),
             )
@@ -72,5 +90,22 @@ class Gauges:
     def close(self) -> None:
         self._nvml.close()
 
+    def _note_utilization(self, index: int, utilization: float | None) -> None:
+        if utilization is not None:
+            self._utilizations[index].append(utilization)
+
     def _read_totals(self) -> dict[str, float | None]:
         return {"cpu": self._load.cpu_seconds(), "memory_stall": self._load.memory_stall_seconds()}
+
+
+def _is_used(gpu: Gpu, points: list[Point], device: Device) -> bool:
+    """Whether the run worked on a card. Holding memory is not enough: cuBLAS never lets go."""
+    if _is_among(gpu.uuid, device.allocating):
+        return True
+    # Replaying a graph allocates nothing. The first reading may still show an earlier cell.
+    levels = [point.levels.get(f"gpu{gpu.index}.utilization", 0.0) for point in points]
+    return _is_among(gpu.uuid, device.holding) and statistics.median(levels[1:] or [0.0]) > 0
+
+
+def _is_among(nvml_uuid: str, torch_uuids: list[str]) -> bool:
+    return any(same_card(nvml_uuid, uuid) for uuid in torch_uuids)

@@ -10,6 +10,7 @@ MAX_OPEN_PASSES = 16
 MAX_SPANS = 200
 MAX_LOADERS = 64
 SETTLED_BATCHES = 64
+FIRST_STEPS = 3  # of each loader, whose times are kept
 STEP_BINS = 16  # per doubling of the step time
 
 TRAINING, VALIDATION, NO_BACKWARD = "training", "validation", "no backward"
@@ -106,6 +107,10 @@ class Ledger:
     def add_step(self, current: Pass, seconds: float, now: float) -> None:
         current.end = now
         current.tally.step += seconds
+        if current.batches <= FIRST_STEPS:
+            first_steps = self.notes[current.loader].first_steps
+            if len(first_steps) < FIRST_STEPS:
+                first_steps.append(seconds)
         is_sampled = current.batches < 50 or not current.batches % 7
         if is_sampled and seconds > 0 and not current.short_batch:
             current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
@@ -136,6 +141,7 @@ class Ledger:
                     training=total([tally for trains, tally, _ in own if trains]),
                     validation=total([tally for trains, tally, _ in own if not trains]),
                     quick_step=_quantile(steps, 0.05),
+                    first_steps=list(note.first_steps),
                 )
             )
         spans = [*self._spans, *((p.start, p.end, p.role) for p in passes if p.batches)]

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nbgpu import _one_off
-from nbgpu._batches import bytes_in
+from nbgpu._batches import arrays_in, bytes_in
 from nbgpu._errors import NbgpuWarning
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe, fingerprint
@@ -79,7 +79,7 @@ class Recorder:
         self._thread: int | None = None
         self._current: Pass | None = None
         self._journal: list[_Fetch] = []
-        self._due = 0.0
+        self._due = self._setup = 0.0
         self._fetch_began: float | None = None
         self._step_began: float | None = None
         self._busy = self._tick_due = self._warned = self._may_train = False
@@ -101,6 +101,10 @@ class Recorder:
             torch_private.wrap_worker_tasks(patches, self._wrap_task)
             self._lines = LineProfile(lambda: self._current.loader if self._current else None)
             cleanup.callback(self._lines.close)
+            try:
+                self._device.refresh()
+            except Exception as error:
+                self.warn(error)
             self._process, self._thread = os.getpid(), threading.get_ident()
             self._one_off = self._one_off_began = _one_off.state.seconds
             self._began = self._clock()
@@ -128,8 +132,15 @@ class Recorder:
                 self._read_machine(now)
             except Exception as error:
                 self.warn(error)
-            one_off = _one_off.state.seconds - self._one_off_began
-            return replace(self.snapshot(), outcome=outcome, seconds=now, one_off_seconds=one_off)
+            self._journal.clear()  # of events too, if the above failed
+            queued_steps = self._meter.close()
+            return replace(
+                self.snapshot(),
+                outcome=outcome,
+                seconds=now,
+                one_off_seconds=_one_off.state.seconds - self._one_off_began,
+                queued_steps=queued_steps,
+            )
 
     def snapshot(self) -> Recording:
         """The run so far. Safe to call from any thread."""
@@ -142,17 +153,20 @@ class Recorder:
         for index, loader in enumerate(loaders):
             if loader.workers:
                 loader.random = self._lines.random_in_workers(index)
+        gpus = self._gauges.gpus(points, self._device)
         return Recording(
             self._gauges.machine,
             self.name,
             outcome="running",
             seconds=self._now(),
-            on_cuda=bool(self._device.uuids),
+            setup_seconds=self._setup,
+            run_queue_seconds=self._lines.run_queue_seconds,
+            on_cuda=bool(self._device.allocating) or any(gpu.used for gpu in gpus),
             torch_threads=torch.get_num_threads(),
             rank=self._rank,
             world_size=self._world_size,
             debug_modes=sorted(self._debug_modes),
-            gpus=self._gauges.gpus(points, self._device.uuids),
+            gpus=gpus,
             loaders=loaders,
             points=points,
             spans=spans,
@@ -192,6 +206,8 @@ class Recorder:
         if _one_off.state.active or self.hand_over():
             return None
         try:
+            if not self.saw_loader:
+                self._setup = self._now() - (_one_off.state.seconds - self._one_off_began)
             if loader not in self._indexes:
                 note = describe(loader)
                 note.binding = find_binding(loader)
@@ -211,7 +227,7 @@ class Recorder:
         try:
             if current is not self._current or self._clock() >= self._due:
                 self._before(current)
-            mark = self._mark() if self._device.uuids else None
+            mark = self._mark() if self._device.holding else None
             self._fetch_began = began = self._clock()
             try:
                 result = call(argument)
@@ -302,6 +318,7 @@ class Recorder:
         note = self._ledger.notes[current.loader]
         self._to_study[current.loader] -= 1
         note.sample_bytes = max(note.sample_bytes or 0, bytes_in(batch) / max(1, samples)) or None
+        note.on_device = any(getattr(array, "is_cuda", False) for array in arrays_in(batch))
         if current.batches:  # the first fetch of a pass also shuffles
             note.random = note.random or generator_states() != self._states
         if note.streamed and note.workers > 1 and current.batches < 2:
@@ -314,7 +331,9 @@ class Recorder:
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():
             self._debug_modes.add("anomaly detection")
-        if self._device.uuids and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+        if self._device.allocating:
+            self._lines.look_for_truth_tests()
+        if self._device.allocating and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             self._debug_modes.add("blocking launches")
 
     def _wrap_task(self, index: Any) -> Any:
@@ -333,6 +352,7 @@ class Recorder:
         while not self._stopping.wait(self._lines.poll_period):
             try:
                 self._lines.poll()
+                self._gauges.poll(self._device)
                 if time.monotonic() - ticked >= (TICK if ticked - began > 1 else TICK / 2):
                     ticked = time.monotonic()
                     self._read_machine(self._now())

@@ -21,7 +21,10 @@ class Machine:
 
 @dataclass
 class Gpu:
-    """One card over a run. `utilization` and `throttled` are shares of its time."""
+    """One card over a run. `utilization` and `throttled` are shares of its time.
+
+    A power cap is among the `throttle_reasons`, but does not count as being `throttled`.
+    """
 
     index: int
     name: str
@@ -121,10 +124,12 @@ class LoaderNote:
     folder: str | None = None  # where its files are, if that is on a network mount
     echoes: int = 1  # times that it serves each sample it loads
     sample_bytes: float | None = None
+    on_device: bool = False  # its batches arrive on a GPU, so the loop need not copy them
     stored_bytes: int | None = None  # what a fix would keep, if that is not the items
     random: bool | None = None  # whether making items drew from a global generator
     repeated: bool = False  # two workers gave the same batch
     quick_step: float | None = None  # the step time that a twentieth of training steps beat
+    first_steps: list[float] = field(default_factory=list)  # which may load or compile kernels
     training: Tally = field(default_factory=Tally)
     validation: Tally = field(default_factory=Tally)
 
@@ -161,6 +166,9 @@ class Recording:
     outcome: str = "finished"  # or "running", "trial", "interrupted", "failed", "died"
     seconds: float = 0.0
     one_off_seconds: float = 0.0  # nbgpu's own loading
+    setup_seconds: float = 0.0  # before the first pass, that loading aside
+    run_queue_seconds: float | None = None  # for which the training thread waited for a core
+    queued_steps: int = 0  # launched, but not yet begun by the GPU when the run ended
     on_cuda: bool = False
     torch_threads: int = 1
     rank: int | None = None
@@ -213,6 +221,10 @@ def total(tallies: list[Tally]) -> Tally:
     for tally in tallies:
         result.add(tally)
     return result
+
+
+def seconds_in(sites: list[Site], *stages: str) -> float:
+    return sum(site.seconds for site in sites if site.stage in stages)
 
 
 def mean_level(points: list[Point], name: str, start: float = 0.0) -> float | None:

@@ -3,7 +3,7 @@
 import torch
 
 from nbgpu._machine import host, platform
-from nbgpu._machine.gpus import Identity, Nvml
+from nbgpu._machine.gpus import Identity, Nvml, harmful
 from nbgpu._units import format_bytes
 
 SMALL_SHARED_MEMORY = 1e9
@@ -34,7 +34,8 @@ def _card(nvml: Nvml, card: Identity) -> str:
         parts.append("memory unknown")
     busy = reading.utilization
     parts.append("utilization unknown" if busy is None else f"{busy:.0%} busy")
-    return ", ".join(parts + [f"slowed by {reason}" for reason in reading.throttle_reasons or ()])
+    parts += [f"slowed by {reason}" for reason in harmful(reading.throttle_reasons or [])]
+    return ", ".join(parts)
 
 
 def _problems(cards: list[Identity], ram: host.Space, shm: host.Space | None) -> list[str]:

@@ -5,6 +5,7 @@ from difflib import SequenceMatcher
 
 from nbgpu._address import page
 from nbgpu._explain import Finding
+from nbgpu._machine.gpus import harmful
 from nbgpu._record.recording import Recording
 from nbgpu._units import format_bytes, format_count, format_seconds, plural
 
@@ -133,7 +134,8 @@ def _details(recording: Recording) -> list[str]:
     for gpu in recording.gpus:
         if gpu.used:
             parts.append(gpu.name)
-            parts += [f"slowed by {' and '.join(gpu.throttle_reasons)}"] * bool(gpu.throttled)
+            if gpu.throttled and (reasons := " and ".join(harmful(gpu.throttle_reasons))):
+                parts.append(f"slowed by {reasons} {gpu.throttled:.0%} of the time")
             parts += ["NVML gives no utilization"] * (gpu.utilization is None)
             parts += ["NVML gives no memory use"] * (gpu.memory_peak is None)
     return parts + ([machine.gpu_absence] if machine.gpu_absence else [])
@@ -149,4 +151,6 @@ def _epoch_seconds(recording: Recording) -> float | None:
     if later_batches < 1:
         return None
     per_batch = (tally.fetch - tally.startup) / later_batches + tally.step / tally.batches
+    # The host runs ahead of a GPU, so the time so far has paid for fewer steps than were launched.
+    per_batch *= tally.batches / max(1, tally.batches - recording.queued_steps)
     return tally.startup / tally.passes + per_batch * loader.pass_batches

@@ -9,7 +9,7 @@ from tests.explain.recordings import recording, site, t4
 DECODE = site("item", cpu=80, source="image = Image.open(path)", libraries=["PIL"])
 SYNC = site("sync", cpu=50, source="total += loss.item()")
 COPY = site("copy", cpu=60, source="x = x.to(device)")
-GIGABYTE = 10**9
+LARGE = {"sample_bytes": 3 * 10**6}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ GIGABYTE = 10**9
         ("item_io", "tokenizer", recording(site("item", 0, 80, call="Tokenizer.encode"), wait=80)),
         ("small_steps", "not starved", recording(site("model", 98), wait=2, gpus=[t4(0.15)])),
         ("host_sync", "queue", recording(SYNC, site("model", 50), gpus=[t4(0.55)])),
-        ("transfer", "copied", recording(COPY, site("model", 40), gpus=[t4(0.4)])),
+        ("transfer", "copied", recording(COPY, site("model", 40), gpus=[t4(0.4)], loader=LARGE)),
         ("compute_bound", "limit", recording(SYNC, site("model", 50), gpus=[t4(0.97)])),
         ("compute_bound", "limit", recording(COPY, site("model", 40), gpus=[t4(0.97)])),
         ("compute_bound", "limit", recording(SYNC, site("model", 50), gpus=[t4(None)])),

@@ -44,3 +44,20 @@ def timing_only():
             yield
     else:
         yield
+
+
+@pytest.fixture(scope="session")
+def work():
+    """Queues about so many seconds of GPU work, and returns at once."""
+    held = torch.ones(1, device="cuda")  # the monitor follows only cards that have had tensors
+    timings = []
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(10**8)  # so that the next three calls are queued in time
+        start.record()
+        torch.cuda._sleep(10**7)
+        end.record()
+        end.synchronize()
+        timings.append(start.elapsed_time(end) / 1000)
+    yield lambda seconds: torch.cuda._sleep(int(seconds * 10**7 / min(timings)))
+    del held

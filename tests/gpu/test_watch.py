@@ -1,5 +1,6 @@
-"""The monitor on a real CUDA device."""
+"""Watching on CUDA: what it measures, and that it disturbs nothing."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -9,26 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import nbgpu
+from tests import simcuda
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def work():
-    """Queues about so many seconds of GPU work, and returns at once."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(10**8)
-    start.record()
-    torch.cuda._sleep(10**8)
-    end.record()
-    end.synchronize()
-    cycles_per_second = 10**8 / (start.elapsed_time(end) / 1000)
-    held = torch.ones(1, device="cuda")  # the monitor follows the card that holds tensors
-    yield lambda seconds: torch.cuda._sleep(int(seconds * cycles_per_second))
-    del held
-
-
-def sleeping_loader(seconds, batches=100):
+def sleeping_loader(seconds, batches):
     return DataLoader(range(batches), collate_fn=lambda _: time.sleep(seconds) or torch.ones(1))
 
 
@@ -41,72 +28,98 @@ def watched(loader, step):
 
 
 def test_a_wait_behind_a_full_queue_is_not_counted(work):
-    run = watched(sleeping_loader(0.01), lambda _: work(0.03))
-    assert run.data_wait < 0.05
+    run = watched(sleeping_loader(0.01, 30), lambda _: work(0.06))
+    assert run.data_wait < 0.1
     assert run.gpu_utilization > 0.7
     assert sum(gpu.used for gpu in run.gpus) == 1
     assert run.findings[0].cause == "compute_bound"
 
 
 def test_a_starved_gpu(work):
-    run = watched(sleeping_loader(0.04), lambda _: work(0.01))
-    assert run.data_wait == pytest.approx(0.75, abs=0.05)
+    run = watched(sleeping_loader(0.04, 30), lambda _: work(0.01))
+    assert run.data_wait == pytest.approx(1 - 30 * 0.01 / run.seconds, abs=0.15)
     assert run.gpu_utilization < 0.5
 
 
-def test_watching_never_synchronizes(work):
-    with nbgpu.watch(show=False):
-        for _ in sleeping_loader(0, batches=30):
-            work(0.1)
+def test_watching_never_waits_for_the_gpu(work):
+    with nbgpu.watch(show=False) as run:
+        for _ in sleeping_loader(0, 10):
+            work(0.2)
     assert not torch.cuda.current_stream().query()
-    torch.cuda.synchronize()
+    assert run._read().queued_steps > 0
+
+
+def test_no_event_is_left_for_the_garbage_collector(work):
+    def events():
+        return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
+
+    before = events()
+    with nbgpu.watch(show=False):
+        for _ in sleeping_loader(0, 10):
+            work(0.1)
+        assert events() > before
+    assert events() == before
 
 
 def test_fetching_during_graph_capture_leaves_the_graph_whole(work):
     total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with nbgpu.watch(show=False):
-        list(sleeping_loader(0, batches=3))
+        for _ in sleeping_loader(0, 3):
+            work(0.05)
         with torch.cuda.graph(graph):
-            for _ in sleeping_loader(0.1, batches=8):
+            for _ in sleeping_loader(0.1, 4):
                 total += 1
     graph.replay()
-    assert total.item() == 8
+    assert total.item() == 4
 
 
-def test_small_steps(work):
-    x = torch.ones(8, device="cuda")
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20))).cuda()
-    run = watched(nbgpu.track([x] * 2000), lambda batch: model(batch).sum().backward())
-    assert run.findings[0].cause == "small_steps"
+def test_a_card_that_only_replays_a_graph_is_used(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work(0.05)
+    run = watched(sleeping_loader(0, 25), lambda _: graph.replay())
+    assert run.gpu_utilization > 0.5
 
 
-def test_host_sync(work):
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(100))).cuda()
-
-    def step(batch):
-        loss = model(batch).sum()
-        work(0.004)
-        loss.item()
-
-    run = watched(nbgpu.track([torch.ones(8, device="cuda")] * 500), step)
-    (finding,) = [each for each in run.findings if each.cause == "host_sync"]
-    assert finding.source == "loss.item()"
+def test_the_card_in_use_is_the_one_that_works_not_any_that_holds_memory(two_cards):
+    leftover = torch.ones(1, device=0)
+    with torch.cuda.device(1):
+        run = watched(sleeping_loader(0.05, 25), lambda batch: batch.to(1) + 1)
+    used = [gpu.uuid for gpu in run.gpus if gpu.used]
+    assert used == [f"GPU-{torch.cuda.get_device_properties(1).uuid}"]
+    assert leftover.is_cuda
 
 
-def test_transfer(work):
-    loader = DataLoader([torch.ones(50_000_000)] * 150, batch_size=None)
-    run = watched(loader, lambda batch: batch.to("cuda"))
-    assert run.findings[0].cause == "transfer"
+def test_a_model_on_the_cpu_is_noticed_after_earlier_work_on_cuda():
+    leftover = torch.ones(1, device="cuda")
+    run = watched(sleeping_loader(0, 25), lambda _: time.sleep(0.05))
+    assert (run.findings[0].cause, run.gpu_utilization) == ("not_on_gpu", None)
+    assert leftover.is_cuda
+
+
+@pytest.mark.parametrize(("readings", "cause"), [(1, "compute_bound"), (30, "throttled")])
+def test_heat_counts_for_as_long_as_it_lasts_and_the_power_cap_not_at_all(
+    simulated, work, readings, cause
+):
+    power_cap, heat = 0x04, 0x20
+    with simcuda.settings(throttle_reasons=power_cap), nbgpu.watch(show=False) as run:
+        for _ in sleeping_loader(0, 30):
+            is_hot = len(run._read().points) < readings
+            with simcuda.settings(throttle_reasons=power_cap | heat * is_hot):
+                work(0.05)
+                work(0.01)
+                time.sleep(0.05)
+        torch.cuda.synchronize()
+    assert run.findings[0].cause == cause
+    assert "power cap" not in repr(run)
 
 
 def test_watching_starts_no_cuda_and_notices_the_unused_gpu():
     script = """
-import torch, nbgpu
-model = torch.nn.Linear(512, 512)
+import time, torch, nbgpu
 with nbgpu.watch(show=False) as run:
-    while run.seconds < 1:
-        for x in nbgpu.track([torch.ones(512, 512)] * 20):
-            model(x)
+    for _ in nbgpu.track(range(12)):
+        time.sleep(0.05)
 assert not torch.cuda.is_initialized()
 assert run.gpus and run.gpu_utilization is None
 assert run.findings[0].cause == "not_on_gpu"

@@ -55,7 +55,8 @@ class QueuedDevice:
     allocated, queries = None, 0
 
     def __init__(self, clock):
-        self.clock, self.free_at, self.uuids = clock, 0.0, ["0000-aaaa"]
+        self.clock, self.free_at = clock, 0.0
+        self.holding = self.allocating = ["0000-aaaa"]
 
     def launch(self, seconds):
         self.free_at = max(self.free_at, self.clock.now) + seconds

@@ -46,6 +46,15 @@ class LineProfile:
     def poll_period(self) -> float:
         return self._sampler.poll_period if self._sampler else POLL_PERIOD
 
+    @property
+    def run_queue_seconds(self) -> float | None:
+        return self._sampler.run_queue_seconds if self._sampler else None
+
+    def look_for_truth_tests(self) -> None:
+        """Sample tests of a tensor's truth too, which take time only where they wait for a GPU."""
+        if self._sampler:
+            self._sampler.looks_for_truth_tests = True
+
     def poll(self) -> None:
         if self._sampler:
             self._sampler.poll()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import FrameType
 
 from nbgpu._record.lines.cpu_timer import CpuTimer
-from nbgpu._record.lines.stacks import Place, Stack, capture, locate
+from nbgpu._record.lines.stacks import Place, Stack, capture, is_truth_test, locate
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED
 
 # Not round numbers, so that they do not keep step with a loop.
@@ -30,14 +30,16 @@ class LineSampler:
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}
-        self.poll_period = POLL_PERIOD
+        self.looks_for_truth_tests = False
+        self._cpu_period, self._poll_period = CPU_PERIOD, POLL_PERIOD
+        self._truth_test: Stack | None = None
         self._thin_at: float | None = time.monotonic() + DENSE_SECONDS
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, Stack]] = {}
         self._loader = loader
         self._thread = threading.get_ident()
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._raw: deque[tuple[int | None, Stack, float, float]] = deque(maxlen=1000)
-        self._cpu = time.thread_time()
+        self._cpu = time.thread_time()  # at the timer's last tick
         self._timer = CpuTimer(self._on_cpu, CPU_PERIOD)
         self._files: dict[str, int] = {}
         for name in ("stat", "schedstat"):
@@ -46,8 +48,25 @@ class LineSampler:
                 self._files[name] = os.open(path, os.O_RDONLY)
         self._queued = 0.0
         self._blocked = self._total_blocked()
+        self._queued_before = self._queued
+
+    @property
+    def poll_period(self) -> float:
+        if not self.looks_for_truth_tests:
+            return self._poll_period
+        # Come by as the timer next ticks, to see what its handler cannot.
+        period = self._cpu_period
+        to_tick = period - (time.clock_gettime(self._clock) - self._cpu) % period
+        return to_tick if to_tick > period / 4 else to_tick + period
+
+    @property
+    def run_queue_seconds(self) -> float | None:
+        """For how long the thread has waited for a core, where the kernel counts that."""
+        return self._queued - self._queued_before if self._queued else None
 
     def poll(self) -> None:
+        if self.looks_for_truth_tests:
+            self._truth_test = self._stack_if_testing_truth() or self._truth_test
         # Reading a file makes the threads trade the GIL, so the clocks alone are asked first.
         if self._off_core() - self._queued - self._blocked > _LEAST_BLOCKED:
             blocked = self._total_blocked()
@@ -56,8 +75,9 @@ class LineSampler:
                 self._blocked = blocked
         self.digest()
         if self._thin_at and time.monotonic() > self._thin_at:
-            self._thin_at, self.poll_period = None, POLL_PERIOD * THINNING
-            self._timer.set_period(CPU_PERIOD * THINNING)
+            self._thin_at, self._poll_period = None, POLL_PERIOD * THINNING
+            self._cpu, self._cpu_period = time.clock_gettime(self._clock), CPU_PERIOD * THINNING
+            self._timer.set_period(self._cpu_period)
 
     def digest(self) -> None:
         """Turn raw stacks into places, which is too slow for a signal handler."""
@@ -84,10 +104,21 @@ class LineSampler:
         return self._places[key][0]
 
     def _on_cpu(self, frame: FrameType) -> None:
-        # Weighed by the clock: the handler runs once after a long C call, however many ticks.
-        cpu = time.thread_time()
-        self._raw.append((self._loader(), capture(frame), cpu - self._cpu, 0.0))
-        self._cpu = cpu
+        # The handler runs once after a long C call, which gets all the ticks that fell within it.
+        # The time since the last of them belongs to the next sample.
+        seconds = (time.thread_time() - self._cpu) // self._cpu_period * self._cpu_period
+        if seconds > 0:
+            self._cpu += seconds
+            stack, self._truth_test = self._truth_test or capture(frame), None
+            self._raw.append((self._loader(), stack, seconds, 0.0))
+
+    def _stack_if_testing_truth(self) -> Stack | None:
+        """The thread's stack, if it spins in a test such as `if loss.isnan():`.
+
+        Python handles signals only at calls and loop ends, so the handler would blame a later line.
+        """
+        frame = sys._current_frames().get(self._thread)
+        return capture(frame) if frame and is_truth_test(frame.f_code, frame.f_lasti) else None
 
     def _total_blocked(self) -> float:
         """Time neither on a core nor queueing for one, from an arbitrary origin."""

@@ -4,6 +4,7 @@ import ast
 import functools
 import linecache
 import opcode
+import re
 from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -17,6 +18,11 @@ from nbgpu._whose import is_users_text
 Stack = list[tuple[CodeType, int, str]]
 
 _RESUME = opcode.opmap["RESUME"]
+_TRUTH_TESTS = frozenset(
+    number
+    for name, number in opcode.opmap.items()
+    if re.fullmatch(r"TO_BOOL|UNARY_NOT|(POP_)?JUMP_(FORWARD_)?IF_(TRUE|FALSE)(_OR_POP)?", name)
+)
 # These only pass calls along, so they say nothing about what is slow.
 _PLUMBING = (
     "torch.nn.modules.module",
@@ -85,12 +91,19 @@ def locate(stack: Stack) -> Place:
     return Place(stage, in_worker, code.co_filename, line, call, libraries)
 
 
+def is_truth_test(code: CodeType, offset: int) -> bool:
+    """Whether an instruction takes the truth of a value, as in `if loss.isnan():`."""
+    return code.co_code[max(0, offset)] in _TRUTH_TESTS
+
+
 def position(code: CodeType, offset: int) -> tuple[int | None, ...]:
     return next(islice(code.co_positions(), max(0, offset) // 2, None))
 
 
 def _callee(code: CodeType, offset: int) -> str | None:
     """What an instruction calls, as written: C functions have no frame to name them."""
+    if is_truth_test(code, offset):
+        return "bool"
     return _cached_callee(code.co_filename, code, offset)  # equal code may come from two files
 
 

@@ -38,6 +38,8 @@ CHECKPOINT = "checkpoint"
 LOGGING = "logging"
 CLEANUP = "cleanup"
 HOST = "host"  # other work that is not the model's
+STARTUP = "startup"  # imports and compilation, which happen once
+OVERHEAD_STAGES = (HOST, CHECKPOINT, LOGGING, CLEANUP)
 
 # Never recorded.
 DEBUGGER = "debugger"
@@ -45,7 +47,6 @@ IGNORED = "ignored"
 FORK = "fork"  # a function whose stage depends on which call it is in
 WORKER_LOOP = "worker_loop"
 FETCH_EDGES = (WORKER_LOOP, "fetch")
-_STARTUP = "startup"  # imports and compilation, which happen once
 
 # A module or package, or one function in it -> its mark. The most specific entry wins.
 _MARKS = {
@@ -82,15 +83,20 @@ _MARKS = {
     ),
     **dict.fromkeys(("wandb", "mlflow", "tensorboard", "torch.utils.tensorboard"), LOGGING),
     **dict.fromkeys(("torch.nn", "torch.autograd", "torch.optim", "fastai.optimizer"), MODEL),
-    **dict.fromkeys(("importlib", "_frozen_importlib", "torch._dynamo.convert_frame"), _STARTUP),
+    **dict.fromkeys(("importlib", "_frozen_importlib", "torch.cuda:_lazy_init"), STARTUP),
+    **dict.fromkeys(("torch._dynamo.convert_frame", "torch._inductor.compile_fx"), STARTUP),
+    "torch._tensor_str": SYNC,
 }
 # The last name of a C call -> its stage.
 _CALLS = {
-    **dict.fromkeys(("item", "cpu", "tolist", "synchronize"), SYNC),
+    **dict.fromkeys(("item", "cpu", "tolist", "synchronize", "_cuda_synchronize"), SYNC),
     **dict.fromkeys(("to", "cuda", "pin_memory"), COPY),
     **dict.fromkeys(("collect", "_cuda_emptyCache"), CLEANUP),
     "print": LOGGING,
 }
+# These wait for the GPU too: they give a Python value, or a tensor whose size depends on values.
+_CONVERSIONS = ("bool", "float", "int")
+_TORCH_SYNCS = ("equal", "allclose", "nonzero", "argwhere", "masked_select", "_unique2", "bincount")
 # Time under these is the step's own unless a mark says otherwise.
 _FRAMEWORKS = frozenset(
     {"torch", "torchvision", "torchaudio", "timm", "kornia", "einops", "nbgpu"}
@@ -110,6 +116,8 @@ def mark_of(module: str, function: str) -> str | None:
 def library_of(module: str) -> str:
     """The package, and for those that do many things the subpackage."""
     parts = module.split(".")
+    if parts[:2] == ["torch", "amp"]:
+        return "torch.amp"
     return ".".join(parts[: {"torchvision": 2, "fastai": 3}.get(parts[0], 1)])
 
 
@@ -131,22 +139,31 @@ def in_loop(marks: set[str | None], caller: str | None, call: str | None, module
     """`caller` is the library that the user's line called; `call` is what `module` is calling."""
     if DEBUGGER in marks:
         return DEBUGGER
-    if marks & {IGNORED, _STARTUP}:
-        return IGNORED
-    for stage in (ANOMALY, COLLECTIVE, CHECKPOINT, LOGGING):
+    for stage in (IGNORED, STARTUP, ANOMALY, COLLECTIVE, CHECKPOINT):
         if stage in marks:
             return stage
+    name = (call or "").rpartition(".")[2]
+    if SYNC in marks or _CALLS.get(name) == SYNC or call in _CONVERSIONS:
+        return SYNC  # also under a logger that was handed a tensor
+    if LOGGING in marks:
+        return LOGGING
     if WORKER_START in marks:
         return CLEANUP  # outside a fetch, these are the workers of a pass that was dropped
-    owner, _, name = (call or "").rpartition(".")
+    if name == "to" and MODEL in marks:
+        return MODEL  # within a model, this changes the dtype
     if name in _CALLS:
         return _CALLS[name]
-    if MODEL in marks:
-        return MODEL
+    if MODEL in marks or _calls_torch(caller, call or "", module):
+        return SYNC if name in _TORCH_SYNCS else MODEL
+    return HOST
+
+
+def _calls_torch(caller: str | None, call: str, module: str) -> bool:
+    """Whether the user's line calls a framework, in Python or directly in C."""
     if caller is not None:
-        return MODEL if caller.partition(".")[0] in _FRAMEWORKS else HOST
-    # The user's own line is calling C: is that torch?
+        return caller.partition(".")[0] in _FRAMEWORKS
+    owner, dot, name = call.rpartition(".")
     root = getattr(sys.modules.get(module), "__dict__", {}).get(owner.partition(".")[0])
     if isinstance(root, ModuleType):
-        return MODEL if root.__name__.partition(".")[0] in _FRAMEWORKS else HOST
-    return MODEL if call and "." in call and hasattr(torch.Tensor, name) else HOST
+        return root.__name__.partition(".")[0] in _FRAMEWORKS
+    return bool(dot) and hasattr(torch.Tensor, name)

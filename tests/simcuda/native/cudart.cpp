@@ -462,7 +462,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
-  *count = graph_of(graph).work.size();
+  *count = graph_of(graph).nodes;
   return cudaSuccess;
 }
 

@@ -130,6 +130,7 @@ void Machine::occupy(Stream& stream, Engine engine, Seconds duration, int launch
   std::unique_lock lock(mutex_);
   if (stream.capture) {
     stream.capture->duration += duration;
+    stream.capture->nodes += launches;
     return;
   }
   Seconds called = now(), begin = std::max(called, stream.free_at);

@@ -56,6 +56,7 @@ Rehearsal*& rehearsal();
 struct Graph {
   std::vector<Work> work;
   Seconds duration = 0;
+  size_t nodes = 0;
 };
 
 struct Stream {
