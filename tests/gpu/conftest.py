@@ -49,7 +49,6 @@ def timing_only():
 @pytest.fixture(scope="session")
 def work():
     """Queues about so many seconds of GPU work, and returns at once."""
-    held = torch.ones(1, device="cuda")  # the monitor follows only cards that have had tensors
     timings = []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -59,5 +58,10 @@ def work():
         end.record()
         end.synchronize()
         timings.append(start.elapsed_time(end) / 1000)
-    yield lambda seconds: torch.cuda._sleep(int(seconds * 10**7 / min(timings)))
-    del held
+
+    def queue(seconds):
+        torch.empty(1, device="cuda")  # as any real step does
+        torch.cuda._sleep(int(seconds * 10**7 / min(timings)))
+
+    queue(0)
+    return queue

@@ -13,6 +13,7 @@ import nbgpu
 from tests import simcuda
 
 pytestmark = pytest.mark.gpu
+POWER_CAP, HEAT = 0x04, 0x20
 
 
 def sleeping_loader(seconds, batches):
@@ -97,19 +98,20 @@ def test_a_model_on_the_cpu_is_noticed_after_earlier_work_on_cuda():
     assert leftover.is_cuda
 
 
-@pytest.mark.parametrize(("readings", "cause"), [(1, "compute_bound"), (30, "throttled")])
+@pytest.mark.parametrize(("hot_steps", "cause"), [(4, "compute_bound"), (20, "throttled")])
 def test_heat_counts_for_as_long_as_it_lasts_and_the_power_cap_not_at_all(
-    simulated, work, readings, cause
+    simulated, work, hot_steps, cause
 ):
-    power_cap, heat = 0x04, 0x20
-    with simcuda.settings(throttle_reasons=power_cap), nbgpu.watch(show=False) as run:
-        for _ in sleeping_loader(0, 30):
-            is_hot = len(run._read().points) < readings
-            with simcuda.settings(throttle_reasons=power_cap | heat * is_hot):
-                work(0.05)
-                work(0.01)
-                time.sleep(0.05)
+    def train(steps):
+        for _ in sleeping_loader(0, steps):
+            work(0.1)
         torch.cuda.synchronize()
+
+    with simcuda.settings(throttle_reasons=POWER_CAP), nbgpu.watch(show=False) as run:
+        with simcuda.settings(throttle_reasons=POWER_CAP | HEAT):
+            train(hot_steps)
+        train(20 - hot_steps)
+    assert run.gpus[0].throttle_reasons == ["heat", "power cap"]
     assert run.findings[0].cause == cause
     assert "power cap" not in repr(run)
 
