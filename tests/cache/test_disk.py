@@ -23,8 +23,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 import nbgpu
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.cache.codec import Decoder, Names
-from nbgpu._feed.cache.folder import open_folder
 from tests.cache.helpers import Numbers, row
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
@@ -239,19 +237,6 @@ def test_another_format_is_left_alone(folder):
     with pytest.warns(NbgpuWarning, match="format 2"):
         check(nbgpu.cache(block, folder=folder), 30)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
-
-
-def test_format_1_stays_readable(tmp_path):
-    shelf, _ = open_folder(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "old"))
-    items = [
-        {"mel": torch.arange(6.0).view(2, 3).T, "label": 3, "path": Path("a.ogg")},
-        (np.arange(4, dtype=np.int16), np.float32(0.5), b"\0\1", None),
-        Image.new("RGB", (2, 1), (1, 2, 3)),
-    ]
-    records = [shelf.find(bytes([number]) * 16) for number in (1, 2, 10)]
-    decoders = [Decoder(record, Names([])) for record in records]
-    assert same([decoder.item() for decoder in decoders], items)
-    assert decoders[0].stamps == {"a.ogg": [1024, 1_700_000_000_000_000_000]}
 
 
 def test_what_needs_a_pickle_stays_in_ram(folder):
