@@ -8,7 +8,7 @@ import numpy as np
 import PIL
 import torch
 import torchvision
-from fastai.data.load import DataLoader as FastaiLoader
+from fastai.data.all import DataLoader as FastaiLoader
 from torchvision.transforms import PILToTensor
 
 from nbgpu.audio import Clips

@@ -19,6 +19,11 @@ pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
 each_kind = pytest.mark.parametrize("kind", caches.SOURCES)
 
 
+@pytest.fixture(params=[nbgpu.__version__, "99.0"], ids=["this-version", "a-later-version"])
+def any_version(request, monkeypatch):
+    monkeypatch.setattr(nbgpu, "__version__", request.param)
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """A copy of the release's cache, for a user who has upgraded nothing but nbgpu."""
@@ -33,7 +38,9 @@ def folder(tmp_path, monkeypatch):
     return shutil.copytree(FIXTURES / "cache", tmp_path / "cache")
 
 
-def assert_hits(kind, folder):
+@each_kind
+@pytest.mark.usefixtures("any_version")
+def test_every_item_comes_from_the_cache(kind, folder):
     caches.write_files()
     expected = caches.read_all(caches.SOURCES[kind]())
     caches.write_files(blank=True)
@@ -47,11 +54,6 @@ def assert_hits(kind, folder):
 
 
 @each_kind
-def test_every_item_comes_from_the_cache(kind, folder):
-    assert_hits(kind, folder)
-
-
-@each_kind
 def test_another_key_finds_nothing(kind, folder):
     caches.write_files(blank=True)
     cached = nbgpu.cache(caches.SOURCES[kind](), folder=folder, ram=0, key="other")
@@ -59,6 +61,7 @@ def test_another_key_finds_nothing(kind, folder):
     assert row(cached, "disk")[0] == (COUNT - 1 if kind == "clips" else 0)  # clips share a file
 
 
+@pytest.mark.usefixtures("any_version")
 def test_a_folder_is_loaded_from_its_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("NBGPU_CACHE", str(tmp_path))
     pets = loading.write_folder(tmp_path / "pets")
@@ -73,6 +76,7 @@ def test_a_folder_is_loaded_from_its_entry(tmp_path, monkeypatch):
     assert data.classes == ["cat", "dog"]
 
 
+@pytest.mark.usefixtures("any_version")
 def test_a_named_dataset_needs_no_new_download(tmp_path, monkeypatch):
     monkeypatch.setenv("NBGPU_CACHE", str(tmp_path))
     (tmp_path / "named").mkdir()

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-import nbgpu
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.cache.codec import Decoder, Encoder, Names
@@ -17,6 +16,7 @@ from nbgpu._feed.cache.identity import Identity
 from nbgpu._feed.cache.memo import Job, fetch
 from nbgpu._feed.cache.shared import ThreadLock
 from nbgpu._feed.cache.tiers import Tiers
+from nbgpu._feed.cache.traits import KEY_VERSION
 from nbgpu._sources import guard
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Source
@@ -124,7 +124,7 @@ class Items:
         self._opens_lazily = bool(probe.parts.bookkeeping)
         # What is saved of a split refers to its functions by number.
         functions = getattr(self.split, "function_names", None)
-        layout = self.split and (type(self.split).__name__, functions, nbgpu.__version__)
+        layout = self.split and (type(self.split).__name__, functions, KEY_VERSION)
         self.facts = self.identity.digest + repr(layout).encode()
 
     def _identify(self, last: Identity | None) -> Identity:

@@ -13,6 +13,9 @@ from nbgpu._feed.cache.files import stamp
 from nbgpu._feed.cache.uses import uses
 from nbgpu._sources.parts import is_users, package
 
+# Stands for nbgpu's version in keys, so that an upgrade keeps users' caches. A change orphans them.
+KEY_VERSION = "0.1.0"
+
 
 def is_users_function(function: Any) -> bool:
     return isinstance(function, types.FunctionType) and is_users(function.__code__)
@@ -81,6 +84,12 @@ def file_behind(value: Any) -> str | None:
 
 
 def release(module: str | None) -> str:
-    """Without the build, so that a cache made with no GPU serves a machine that has one."""
-    top = sys.modules.get((module or "").partition(".")[0])
+    """The version of a module's package.
+
+    It is without the build, so that a cache made with no GPU serves a machine that has one.
+    """
+    name = (module or "").partition(".")[0]
+    if name == "nbgpu":
+        return KEY_VERSION
+    top = sys.modules.get(name)
     return str(getattr(top, "__dict__", {}).get("__version__")).partition("+")[0]
