@@ -6,6 +6,7 @@ import torch
 
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._machine import host
+from nbgpu._machine.forks import guard_forks
 
 DeviceLike = torch.device | str | int | None
 
@@ -22,13 +23,16 @@ def resolve_device(device: DeviceLike) -> torch.device:
             return torch.device("cpu")
     try:
         # A real kernel launch: on a card that this build of torch lacks, is_available() is true.
-        return torch.ones(1, device=device).add_(1).device
+        resolved = torch.ones(1, device=device).add_(1).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise NbgpuError(
             f"The device {device!r} cannot be used: {reason}. "
             "Run %gpu to see this machine's GPUs, or pass device='cpu'."
         ) from error
+    if resolved.type == "cuda":
+        guard_forks()
+    return resolved
 
 
 def device_memory(device: torch.device) -> host.Space:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from nbgpu._machine.forks import guard_forks
+
 
 class Device(Protocol):
     """A queue of work that can be marked with events like `torch.cuda.Event`."""
@@ -47,6 +49,7 @@ class Cuda:
         with torch.cuda.device(self._index):
             if torch.cuda.is_current_stream_capturing():
                 return None
+            guard_forks()
             event = torch.cuda.Event(enable_timing=True)
             event.record()
         return event

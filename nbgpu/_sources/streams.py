@@ -23,32 +23,32 @@ class Streams:
 
     def __init__(self, parts: Iterable[Any] = ()) -> None:
         parts = list(parts)
-        self._private = [
+        own = [
             part
             for part in parts
             if isinstance(part, GENERATORS) and not isinstance(part, random.SystemRandom)
         ]
-        on_host = [random, np.random, torch.default_generator, *self._private]
-        self._on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._all = [*on_host, *self._on_gpus]
+        self._private = [generator for generator in own if not _is_on_gpu(generator)]
+        self._on_host = [random, np.random, torch.default_generator, *self._private]
+        self._on_gpus = []
+        if torch.cuda.is_initialized():
+            self._on_gpus = [*torch.cuda.default_generators, *filter(_is_on_gpu, own)]
         idle = pipelines.idle_generators(parts)
-        self._watched = [generator for generator in on_host if id(generator) not in idle]
+        self._watched = [generator for generator in self._on_host if id(generator) not in idle]
 
     def mark(self) -> list[Any]:
         """Compares equal to an earlier mark unless something was drawn in between."""
-        # Reading a GPU's generator calls CUDA, which fails in a forked worker.
-        on_gpus = self._on_gpus if torch.cuda.is_initialized() else ()
-        return [_comparable(_state(generator)) for generator in (*self._watched, *on_gpus)]
+        return [_comparable(_state(generator)) for generator in self._with_gpus(self._watched)]
 
     @property
     def has_private(self) -> bool:
         return len(self._watched) > SHARED
 
     def save(self) -> list[Any]:
-        return [_state(generator) for generator in self._all]
+        return [_state(generator) for generator in self._with_gpus(self._on_host)]
 
     def restore(self, states: list[Any]) -> None:
-        for generator, state in zip(self._all, states, strict=True):
+        for generator, state in zip(self._with_gpus(self._on_host), states, strict=True):
             _restore(generator, state)
 
     @contextmanager
@@ -60,12 +60,16 @@ class Streams:
             self.restore(states)
 
     def seed(self, seed: int) -> None:
-        _seed_each(self._all, seed)
+        _seed_each(self._with_gpus(self._on_host), seed)
 
     def seed_worker(self, offset: int = 0) -> None:
         """Or a worker would repeat its siblings' private draws, every epoch."""
         if info := get_worker_info():
             _seed_each(self._private, info.seed + offset)
+
+    def _with_gpus(self, on_host: list[Any]) -> list[Any]:
+        """Any use of a GPU's generator calls CUDA, which fails in a forked worker."""
+        return [*on_host, *self._on_gpus] if torch.cuda.is_initialized() else on_host
 
 
 @contextmanager
@@ -77,7 +81,22 @@ def quietly(parts: Parts, streams: Streams | None = None) -> Iterator[None]:
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """As a DataLoader does at the start of an epoch."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    generator = default_generator() if generator is None else generator
+    seed = torch.empty((), dtype=torch.int64, device=generator.device)
+    return int(seed.random_(generator=generator))
+
+
+def default_generator() -> torch.Generator:
+    """The one that a DataLoader draws from, which follows `torch.set_default_device`."""
+    device = torch.get_default_device()
+    if device.type == "cuda":
+        torch.cuda.init()
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+def _is_on_gpu(generator: object) -> bool:
+    return isinstance(generator, torch.Generator) and generator.device.type != "cpu"
 
 
 def _state(generator: Any) -> Any:

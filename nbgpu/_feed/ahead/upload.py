@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nbgpu._batches import is_dense, is_on_host, map_fields
+from nbgpu._machine.forks import guard_forks
 
 
 def send(batch: Any, device: torch.device | None) -> Any:
@@ -21,7 +22,8 @@ def send(batch: Any, device: torch.device | None) -> Any:
         return leaf.pin_memory().to(device, non_blocking=True)
 
     stream = _side_stream(device)
-    with torch.cuda.stream(stream):
+    # Pinning, and leaving a stream, make a context on the current card: it must be this one.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         batch = map_fields(copy, batch)
     # So any stream may read the copies, and a loader may write to its pinned buffers again.
     stream.synchronize()
@@ -35,6 +37,7 @@ def receive(batch: Any, device: torch.device | None) -> Any:
 
     def take(leaf: Any) -> Any:
         if is_dense(leaf) and leaf.is_cuda:
+            guard_forks()  # an unpickled loader, or fastai's `to`, has not resolved its device
             # Or its memory would go to the next copy once Python drops it, with kernels queued.
             leaf.record_stream(torch.cuda.current_stream(leaf.device))
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
