@@ -6,6 +6,7 @@ from torch.nn.functional import interpolate
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split, chunk_rows
 from nbgpu._errors import NbgpuError
+from nbgpu._feed.order import permutation
 from nbgpu._units import plural
 
 
@@ -73,7 +74,7 @@ def _hold_out(split: Split, held: int, seed: int) -> tuple[Split, Split]:
     cut = total - held
     generator = torch.Generator().manual_seed(int(seed))
     chosen = np.zeros(total, bool)
-    chosen[torch.randperm(total, generator=generator)[:held].numpy()] = True
+    chosen[permutation(total, generator)[:held].numpy()] = True
     leaving, coming = np.flatnonzero(chosen[:cut]), cut + np.flatnonzero(~chosen[cut:])
     arrays = [array for array in (split.x, split.labels) if array is not None]
     step = chunk_rows(split.x[0].nbytes)

@@ -16,7 +16,7 @@ from nbgpu._feed.ahead.upload import receive
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
 from nbgpu._feed.prefetch import Prefetched
-from nbgpu._sources.streams import draw_seed
+from nbgpu._sources.streams import default_generator, draw_seed
 
 
 class Feed(NamedTuple):
@@ -116,7 +116,7 @@ class _Untransformed:
         dl.randomize()
         dl.before_iter()
         order, plain = dl.get_idxs(), fed(dl, Feed())
-        plain.fake_l.generator = torch.default_generator.clone_state()
+        plain.fake_l.generator = default_generator().clone_state()
         draw_seed()
         vars(plain).update(dict.fromkeys(("randomize", "before_iter", "after_iter"), noop))
         vars(plain).update(get_idxs=lambda: order, after_batch=noop, _device=None)

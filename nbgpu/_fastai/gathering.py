@@ -97,6 +97,6 @@ def _images_scaled_by(step: Any, table: Any, no_rows: torch.Tensor) -> list[int]
 def _as_frame(batch: tuple[torch.Tensor, ...], table: Any) -> Any:
     """What `ReadTabBatch` reads of a slice of `table`. It stays in the pipeline, to decode."""
     names = ("cats", "conts", "targ") if table.with_cont else ("cats", "targ")
-    fields = {"targ": torch.empty(0), **dict(zip(names, batch, strict=False))}
+    fields = {"targ": torch.empty(0, device="cpu"), **dict(zip(names, batch, strict=False))}
     shared = {name: getattr(table, name) for name in ("with_cont", "y_names", "items")}
     return SimpleNamespace(**fields, **shared, device=None)

@@ -21,6 +21,7 @@ from fastcore.foundation import L
 from fasttransform import Transform
 from PIL import Image
 
+from nbgpu._batches import as_tensor
 from nbgpu._datasets import image_file
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai.resident import serve_tensors
@@ -79,8 +80,7 @@ class GetInput(Transform):  # type: ignore[misc]
         return pixels if self.dtype == torch.uint8 else pixels / 255
 
     def _from_numbers(self, numbers: Any) -> torch.Tensor:
-        x = numbers.detach().cpu() if torch.is_tensor(numbers) else torch.tensor(np.array(numbers))
-        x = x.as_subclass(torch.Tensor)
+        x = as_tensor(numbers).cpu()
         if self.dtype == torch.uint8:
             scale = 255 if x.is_floating_point() and x.max() <= 1 else 1
             x = (x * scale).round().clamp(0, 255).to(torch.uint8)

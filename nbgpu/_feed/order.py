@@ -27,7 +27,7 @@ def whole_epoch(batches: Any) -> torch.Tensor | None:
         return None
     sampler: Any = batches.sampler
     if type(sampler) is data.SequentialSampler:
-        order = torch.arange(len(sampler))
+        order = torch.arange(len(sampler), device="cpu")
     elif type(sampler) is data.RandomSampler and _is_a_shuffle(sampler):
         order = _shuffle(len(sampler), sampler.generator)
     elif type(sampler) in _PLAIN:
@@ -51,13 +51,18 @@ def as_indices(indices: Any) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.int64))
 
 
+def permutation(length: int, generator: torch.Generator) -> torch.Tensor:
+    """The numbers below `length` in a random order, on the host wherever the generator is."""
+    return torch.randperm(length, generator=generator, device=generator.device).cpu()
+
+
 def _is_a_shuffle(sampler: data.RandomSampler) -> bool:
     return not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
 def _shuffle(length: int, generator: torch.Generator | None) -> torch.Tensor:
     if generator is None:
-        return torch.randperm(length, generator=torch.Generator().manual_seed(draw_seed()))
-    order = torch.randperm(length, generator=generator)
-    torch.randperm(length, generator=generator)  # RandomSampler draws a second one, and drops it
+        return permutation(length, torch.Generator().manual_seed(draw_seed()))
+    order = permutation(length, generator)
+    permutation(length, generator)  # RandomSampler draws a second one, and drops it
     return order

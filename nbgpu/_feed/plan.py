@@ -126,7 +126,7 @@ class Plan:
                 sample, fields, layouts(items, stack), len(self._source), self.device
             )
             trial = writer.trial()
-            trial.batch(torch.zeros(1, dtype=torch.int64))
+            trial.batch(torch.zeros(1, dtype=torch.int64, device="cpu"))
             first = self.probe.sample[0]
             if self.freeze or self.probe.agrees(first, lambda _: trial.item(0)):
                 return writer

@@ -180,7 +180,9 @@ class _OnHost(Resident):
         vars(self).update(vars(dataset))
 
     def __getitem__(self, index: Any) -> Any:
-        return to_device(self._item(index), torch.device("cpu"))
+        item = self._item(index)
+        is_as_made = self._holding.store.device.type == "cpu"
+        return item if is_as_made else to_device(item, torch.device("cpu"))
 
 
 def from_tensors(x: torch.Tensor, labels: torch.Tensor | None = None, *, scaled: bool) -> Resident:
@@ -188,6 +190,6 @@ def from_tensors(x: torch.Tensor, labels: torch.Tensor | None = None, *, scaled:
     columns = [Column(x, Scaled(torch.float32, 255) if scaled else None)]
     if labels is not None:
         columns.append(Column(labels))
-    leaves = [torch.empty(0)] * len(columns)
+    leaves = [torch.empty(0, device="cpu")] * len(columns)
     table = Table(columns, Layout(tuple(leaves)), Layout(leaves), x.device)
     return Resident(Holding(table, x.device))

@@ -32,6 +32,8 @@ def why_no_workers(parts: Parts) -> str | None:
         return "the dataset holds an open file, whose position workers would share"
     if any(isinstance(part, torch.Tensor) and not part.is_cpu for part in parts):
         return "the dataset is on the GPU, which workers cannot use"
+    if torch.get_default_device().type != "cpu":
+        return "torch's default device is the GPU, which workers cannot use"
     return None
 
 

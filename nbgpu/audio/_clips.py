@@ -82,7 +82,7 @@ class Clips(Dataset[Any]):
         if weights is not None:
             entries = as_list("weights", weights, len(files))
             checked = [as_number("A weight", weight, "a number") for weight in entries]
-            self._columns.append(torch.tensor(checked, dtype=torch.float32))
+            self._columns.append(torch.tensor(checked, dtype=torch.float32, device="cpu"))
         seconds = as_number("seconds", seconds)
         numbers = {file: number for number, file in enumerate(dict.fromkeys(files))}
         self._recordings = Recordings(

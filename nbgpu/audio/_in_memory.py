@@ -23,7 +23,7 @@ class Contents:
         self._bounds = np.cumsum([0, *sizes])
         way_out = "Leave them on disk with keep='files', or pass fewer."
         ensure_fits(sum(sizes), torch.device("cpu"), "the files' content", way_out)
-        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8)
+        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
         for number, path in enumerate(Progress(paths, desc="Reading", unit=" files", delay=1)):
             with Path(path).open("rb") as file:
                 if file.readinto(self[number]) != sizes[number]:

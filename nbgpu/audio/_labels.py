@@ -22,14 +22,15 @@ def encode_labels(labels: Any, classes: Any, length: int) -> tuple[torch.Tensor,
     if names and not any(isinstance(name, str) for name in names):
         if is_single and classes is None:
             is_whole = all(isinstance(entry, int) for entry in entries)
-            return torch.tensor(entries, dtype=torch.int64 if is_whole else torch.float32), None
+            dtype = torch.int64 if is_whole else torch.float32
+            return torch.tensor(entries, dtype=dtype, device="cpu"), None
         if getattr(labels, "ndim", None) == 2 or _are_rows(entries, classes):
             return _table(labels, entries, classes)
     classes = _classes_of(names) if classes is None else classes
     numbers = _numbers(names, classes)
     if is_single:
-        return torch.tensor([numbers[entry] for entry in entries]), classes
-    hot = torch.zeros(length, len(classes))
+        return torch.tensor([numbers[entry] for entry in entries], device="cpu"), classes
+    hot = torch.zeros(length, len(classes), device="cpu")
     for row, members in zip(hot.numpy(), several, strict=True):
         row[[numbers[name] for name in members]] = list(members.values())
     return hot, classes
@@ -82,7 +83,7 @@ def _table(
             f"labels has {len(rows[0])} columns, and there are {len(classes)} classes. "
             "Pass one column for each class."
         )
-    return torch.tensor(rows, dtype=torch.float32), classes
+    return torch.tensor(rows, dtype=torch.float32, device="cpu"), classes
 
 
 def _classes_of(names: set[Any]) -> list[Any]:

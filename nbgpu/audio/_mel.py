@@ -70,7 +70,7 @@ class LogMel(torch.nn.Module):
             raise NbgpuError(f"f_min is {low:g} Hz. Pass less than f_max, {high:g} Hz.")
         edges = (_slaney_edges if librosa else _htk_edges)(low, high, n_mels + 2)
         # Not buffers: they follow the input's device, and `model.half()` must not round them.
-        self._window = OnDevice(torch.hann_window(width, dtype=torch.float32))
+        self._window = OnDevice(torch.hann_window(width, dtype=torch.float32, device="cpu"))
         self._filters = OnDevice(_filters(edges, self._n_fft, rate, equal_area=librosa))
         self._summary = f"{rate}, {preset=}, n_fft={self._n_fft}, hop_length={self._hop}, {n_mels=}"
 
@@ -101,7 +101,7 @@ class LogMel(torch.nn.Module):
         return decibels.reshape(*waves.shape[:-1], *decibels.shape[1:])
 
     def _checked(self, waves: Any) -> torch.Tensor:
-        waves = torch.tensor(waves.copy()) if isinstance(waves, np.ndarray) else waves
+        waves = torch.from_numpy(waves.copy()) if isinstance(waves, np.ndarray) else waves
         if not (isinstance(waves, torch.Tensor) and waves.is_floating_point() and waves.ndim):
             raise NbgpuError(
                 f"LogMel was given {getattr(waves, 'dtype', type(waves).__name__)}. Pass "

@@ -122,7 +122,8 @@ class ClipTable(Table):
         clips, device = tape.clips, tape.device
         self._tape, self._windows = tape, clips._windows
         columns = [Column(c[self._windows.row].to(device)) for c in clips._columns]
-        super().__init__(columns, *layouts([clips._item(0, torch.empty(0), 0)], stack), device)
+        example = clips._item(0, torch.empty(0, device="cpu"), 0)
+        super().__init__(columns, *layouts([example], stack), device)
         channels, length = tape.codes.shape
         origins = tape.origins[:, None] + np.arange(channels) * length
         self._first, self._slack, self._origins, self._scales = (

@@ -58,7 +58,8 @@ class Windows(NamedTuple):
 
     def draw(self, index: int) -> int:
         """The first frame of a clip."""
-        return int(self.first[index]) + int(self.shifts(torch.tensor(self.slack[index])))
+        slack = torch.tensor(self.slack[index], device="cpu")
+        return int(self.first[index]) + int(self.shifts(slack))
 
     def shifts(self, slack: torch.Tensor) -> torch.Tensor:
         """Fresh draws, always from torch's generator on the host.

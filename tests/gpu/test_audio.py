@@ -71,3 +71,15 @@ def test_spectrograms_equal_the_hosts_under_autocast(preset):
         served = mel(waves.cuda())
     assert served.is_cuda
     torch.testing.assert_close(served.cpu(), mel(waves), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("fix", [nbgpu.preload, nbgpu.cache])
+def test_the_default_device_may_be_the_gpu(paths, fix):
+    def spectrograms():
+        clips = Clips(paths, [["a"], ["b"], [], ["a", "b"], ["a"]], seconds=1, weights=range(5))
+        loader = DataLoader(fix(clips), 3, generator=torch.Generator(torch.get_default_device()))
+        return [LogMel(RATE, n_mels=32)(batch) for batch in two_epochs(loader)]
+
+    with torch.device("cuda"):
+        served = spectrograms()
+    torch.testing.assert_close(served, spectrograms(), check_device=False)

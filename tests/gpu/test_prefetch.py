@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -112,3 +114,35 @@ def test_tune_tries_pinning(capsys):
 def test_echoed_items_stay_on_their_device():
     loader = torch.utils.data.DataLoader(torch.rand(16, 2, device="cuda"), 4, collate_fn=torch.cat)
     assert all(batch.is_cuda for batch in nbgpu.echo(loader, passes=2))
+
+
+def test_echo_reshuffles_without_waiting_for_the_models_kernels():
+    echoed = nbgpu.echo(DataLoader(torch.arange(64), 4), passes=3, device="cuda")
+    list(echoed)  # fills the allocators' pools, and loads the kernels
+    batches = iter(echoed)
+    next(batches)
+    torch.cuda._sleep(40 * SLOW)
+    assert len(list(itertools.islice(batches, 12))) == 12
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+ON_THE_SECOND_CARD = """
+import nbgpu, torch
+
+loader = torch.utils.data.DataLoader(torch.arange(64), 4)
+for fixed in (
+    nbgpu.prefetch(loader, device="cuda:1"),
+    nbgpu.echo(loader, passes=2, device="cuda:1"),
+    nbgpu.preload(loader, device="cuda:1"),
+):
+    assert {batch.device.index for batch in fixed} == {1}
+    assert not torch._C._cuda_hasPrimaryContext(0), fixed
+"""
+
+
+def test_feeding_the_second_card_makes_no_context_on_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    ended = subprocess.run([sys.executable, "-c", ON_THE_SECOND_CARD], capture_output=True)
+    assert ended.returncode == 0, ended.stderr.decode()

@@ -4,6 +4,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -96,17 +97,23 @@ def _emptied(batches: list[Any]) -> Iterator[Any]:
 
 
 def _as_here(job: Callable[[], Any]) -> Callable[[], Any]:
-    """Carries over what torch keeps per thread: the grad mode, the CUDA device and its stream."""
-    grad = torch.is_grad_enabled()
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    """Carries over what torch keeps per thread: the grad mode, default device, card and stream."""
+    grad, default = torch.is_grad_enabled(), torch.get_default_device()
+    # Asking for the stream of a card that holds nothing would make a context there.
+    stream = torch.cuda.current_stream() if _is_using_current_card() else None
 
     def run() -> Any:
         torch.set_grad_enabled(grad)
         if stream is not None:
             torch.cuda.set_stream(stream)
-        return job()
+        with nullcontext() if default.type == "cpu" else default:  # it slows every call
+            return job()
 
     return run
+
+
+def _is_using_current_card() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0
 
 
 _NOT_SHARED_OUT = (

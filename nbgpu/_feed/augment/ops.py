@@ -16,7 +16,7 @@ def to_unit_range(images: torch.Tensor) -> torch.Tensor:
 
 
 def per_channel(values: float | Sequence[float]) -> OnDevice:
-    return OnDevice(torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1))
+    return OnDevice(torch.as_tensor(values, dtype=torch.float32, device="cpu").reshape(-1, 1, 1))
 
 
 def normalize(images: torch.Tensor, mean: OnDevice, std: OnDevice) -> torch.Tensor:

@@ -156,7 +156,7 @@ class Decoder:
                 return array if tag == "array" else array[()]
             case ["tensor", dtype, shape, order, start, size, device]:
                 raw = torch.from_numpy(self._read(self._start + start, size))
-                values = (raw if size else torch.empty(0)).view(getattr(torch, dtype))
+                values = (raw if size else torch.empty(0, device="cpu")).view(getattr(torch, dtype))
                 return values.view([shape[a] for a in order]).permute(inverse(order)).to(device)
             case ["objects", shape, *parts]:
                 return np.fromiter(map(self._value, parts), object, len(parts)).reshape(shape)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from nbgpu._batches import Structure, copied, flatten, unflatten
+from nbgpu._feed.order import permutation
 
 _LARGE_ROW = 50_000  # bytes
 
@@ -32,7 +33,7 @@ class _Batches:
         self._batches, self._generator = batches, generator
 
     def shuffled(self) -> Iterator[Any]:
-        for number in torch.randperm(len(self._batches), generator=self._generator).tolist():
+        for number in permutation(len(self._batches), self._generator).tolist():
             yield copied(self._batches[number])
 
 
@@ -52,10 +53,11 @@ class _Rows:
         self._columns = [_joined(parts) for parts in zip(*(c for c, _ in opened), strict=True)]
 
     def shuffled(self) -> Iterator[Any]:
-        order = torch.randperm(sum(self._sizes), generator=self._generator)
+        order = permutation(sum(self._sizes), self._generator)
         devices = {c.device for c in self._columns if isinstance(c, torch.Tensor)}
-        # One copy per pass: a copy per batch would wait for the GPU at every step.
-        orders = {place: order.to(place).split(self._sizes) for place in {order.device, *devices}}
+        orders = {
+            place: _uploaded(order, place).split(self._sizes) for place in {order.device, *devices}
+        }
         for number, on_host in enumerate(orders[order.device]):
             taken = (
                 column.index_select(0, orders[column.device][number])
@@ -68,6 +70,14 @@ class _Rows:
 
 class _Apart(list[torch.Tensor]):
     """Large rows, left where they are: joining them would hold up a step."""
+
+
+def _uploaded(order: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory would wait for all of the model's queued kernels."""
+    if device.type != "cuda":
+        return order.to(device)
+    with torch.cuda.device(device):
+        return order.pin_memory().to(device, non_blocking=True)
 
 
 def _around_columns(node: Structure, leaves: Iterator[Any]) -> Structure:

@@ -20,7 +20,7 @@ class Scaled:
 
     def __init__(self, dtype: torch.dtype, divisor: int) -> None:
         self._dtype, self._divisor = dtype, divisor
-        self._on_device = OnDevice(torch.tensor(divisor, dtype=dtype))
+        self._on_device = OnDevice(torch.tensor(divisor, dtype=dtype, device="cpu"))
 
     def encode(self, values: torch.Tensor) -> torch.Tensor | None:
         whole = values if self._divisor == 1 else (values * self._divisor).round_()
@@ -42,9 +42,10 @@ class Palette:
 
     def __init__(self, origins: torch.Tensor, steps: torch.Tensor, dtype: torch.dtype) -> None:
         self._origins, self._steps = origins, steps
-        channels = torch.arange(origins.numel(), dtype=torch.int32).view_as(origins)
+        channels = torch.arange(origins.numel(), dtype=torch.int32, device="cpu").view_as(origins)
         self._offsets = OnDevice(channels * 256)
-        self._values = OnDevice(torch.full((origins.numel() * 256,), torch.nan, dtype=dtype))
+        unknown = torch.full((origins.numel() * 256,), torch.nan, dtype=dtype, device="cpu")
+        self._values = OnDevice(unknown)
 
     @classmethod
     def fit(cls, sample: torch.Tensor, axis: int | None) -> "Palette | None":

@@ -135,7 +135,10 @@ class _Pickler(pickle.Pickler):
         codes = _IMAGE.encode(plain) if is_large else None
         raw = bytearray(raw_bytes(plain if codes is None else codes).data)
         dtype = plain.dtype if codes is None else None
-        return _tensor, (raw, dtype, tuple(plain.shape), order, type(value), vars(value))
+        recipe = raw, dtype, tuple(plain.shape), order, type(value), vars(value)
+        # Under `torch.set_default_device`, the steps that follow make their own tensors there.
+        goes_back = not value.is_cpu and value.device == torch.get_default_device()
+        return _tensor, (*recipe, value.device) if goes_back else recipe
 
 
 class _Unpickler(pickle.Unpickler):
@@ -152,12 +155,16 @@ def _tensor(
     order: list[int],
     kind: type[torch.Tensor],
     attributes: dict[str, Any],
+    device: torch.device | None = None,
 ) -> torch.Tensor:
     if dtype is None:
         values = _IMAGE.decode(torch.frombuffer(raw, dtype=torch.uint8))
+    elif raw:
+        values = torch.frombuffer(raw, dtype=dtype).clone()
     else:
-        values = torch.frombuffer(raw, dtype=dtype).clone() if raw else torch.empty(0, dtype=dtype)
+        values = torch.empty(0, dtype=dtype, device="cpu")
     values = values.view(shape).permute(inverse(order))
+    values = values if device is None else values.to(device)
     return (
         values if kind is torch.Tensor and not attributes else as_subclass(kind, attributes, values)
     )
