@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nbgpu._feed.ahead import ahead, begin
+from nbgpu._feed.ahead.opening import open_pass
 from nbgpu._feed.ahead.upload import send
 from nbgpu._feed.loader import BatchTransform, ensure_batch_transform
 from nbgpu._feed.wrapping import Wrapper, ensure_loader, is_fastai, is_resident
@@ -57,6 +58,9 @@ class Prefetched(Wrapper):
         return Prefetched(loader, self._device, self._transform)
 
     def _batches(self) -> Iterator[Any]:
+        return open_pass(self._loader, self._start)
+
+    def _start(self) -> Iterator[Any]:
         batches = begin(self._loader)
         if is_resident(self._loader):
             return map(self._finish, batches)

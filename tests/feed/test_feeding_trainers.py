@@ -48,6 +48,55 @@ def test_lightning_sets_the_epoch_and_sees_every_batch(passes):
     assert_stopped(before)
 
 
+def seen_by_lightning(loader):
+    import lightning
+
+    seen = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            seen.append(batch[0].tolist())
+            return self.net(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)
+
+    module = Module()
+    torch.manual_seed(0)
+    lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(module, loader)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict,
+        lambda: {"generator": torch.Generator().manual_seed(1)},
+        lambda: {"num_workers": 1, "persistent_workers": True},
+    ],
+    ids=["plain", "own-generator", "persistent"],
+)
+@pytest.mark.parametrize(
+    "fix",
+    [
+        lambda loader: nbgpu.prefetch(loader, device="cpu"),
+        lambda loader: nbgpu.echo(loader, passes=2),
+        lambda loader: nbgpu.prefetch(nbgpu.echo(loader, passes=2), device="cpu"),
+    ],
+    ids=["prefetch", "echo", "both"],
+)
+def test_lightning_gets_the_shuffles_of_a_plain_loop(fix, options):
+    """It calls `iter` once more on whatever is not a DataLoader, to see if that works."""
+    first, second = (fix(DataLoader(DATA, 4, shuffle=True, **options())) for _ in range(2))
+    torch.manual_seed(0)
+    in_a_loop = [x.tolist() for _ in range(2) for (x,) in first]
+    assert seen_by_lightning(second) == in_a_loop
+
+
 @pytest.mark.parametrize("fix", ["prefetch", "preload"])
 def test_lightnings_missing_sampler_is_named(monkeypatch, fix):
     pytest.importorskip("lightning")

@@ -217,6 +217,22 @@ def test_break_and_peeking_leave_nothing_behind(workers):
     assert len(list(loader)) == 23
 
 
+def test_two_loaders_side_by_side_draw_as_without():
+    first, second = (DataLoader(numbers(), 4, shuffle=True) for _ in range(2))
+    seed(0)
+    expected = list(zip(first, second, strict=True))
+    seed(0)
+    assert_same(list(zip(prefetch(first), second, strict=True)), expected)
+
+
+def test_dropping_an_unused_iterator_never_repeats_the_draws_made_since():
+    unused = iter(prefetch(DataLoader(numbers(), 4, shuffle=True)))
+    torch.rand(1)
+    state = torch.get_rng_state()
+    del unused
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_kept_iterator_has_no_thread_and_can_go_on():
     before, batches = running(), iter(prefetch(range(9)))
     assert next(batches) == 0

@@ -18,7 +18,7 @@ class Draws:
     def __init__(self, loader: Any) -> None:
         # Workers have generators of their own, and leave only the sampling to this process.
         self._root = None if getattr(loader, "num_workers", 0) else loader
-        parts = list(_sampling(loader) if self._root is None else Parts(loader))
+        parts = list(sampling_parts(loader) if self._root is None else Parts(loader))
         # Accelerate's loaders tell the loop which batch is the last, as they fetch it.
         self._reports = package(loader) == "accelerate"
         self._streams = Streams(parts)
@@ -46,7 +46,7 @@ class Draws:
         return any(package(part) == "sqlite3" for part in Parts(self._root))
 
 
-def _sampling(loader: Any) -> Iterator[Any]:
+def sampling_parts(loader: Any) -> Iterator[Any]:
     """The samplers' generators and code, without the dataset that they refer to."""
     for sampler in (getattr(loader, name, None) for name in ("sampler", "batch_sampler")):
         yield getattr(type(sampler), "__iter__", None)

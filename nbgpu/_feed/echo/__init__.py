@@ -8,6 +8,7 @@ import torch
 from torch.utils import data
 
 from nbgpu._errors import NbgpuError, is_count
+from nbgpu._feed.ahead.opening import open_pass
 from nbgpu._feed.cache.dataset import CachedDataset
 from nbgpu._feed.echo.items import ItemWork
 from nbgpu._feed.echo.repeating import Supply, repeated
@@ -68,13 +69,18 @@ class Echoed(Wrapper):
     def __repr__(self) -> str:
         return f"<echoing {self._repeats} times from {self._loader!r}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What probing found holds code that cannot be pickled, so it is found again."""
+        return Echoed, (self._loader, self._repeats, self._device)
+
     def _around(self, loader: Any) -> "Echoed":
         return Echoed(loader, self._repeats, self._device)
 
     def _batches(self) -> Iterator[Any]:
         if self._work and self._work.is_outdated():
             self._supply = self._plan()
-        return repeated(self._supply, self._repeats, self._device)
+        start = partial(repeated, self._supply, self._repeats, self._device)
+        return open_pass(self._supply.loader, start)
 
     def _plan(self) -> Supply:
         loader = self._loader
