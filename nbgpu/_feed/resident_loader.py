@@ -9,9 +9,11 @@ from torch.utils.data import DataLoader
 
 from nbgpu._batches import to_device
 from nbgpu._feed.ahead import warn_if_not_shared_out
-from nbgpu._feed.loader import Loader
+from nbgpu._feed.holding import Holding
+from nbgpu._feed.loader import BatchTransform, Loader
 from nbgpu._feed.order import as_indices, in_batches, whole_epoch
 from nbgpu._feed.storage.table import Table
+from nbgpu._feed.storage.unfinished import Unfinished
 from nbgpu._feed.workers import can_fork, changed
 from nbgpu._sources.streams import Streams, draw_seed
 from nbgpu._sources.torch_source import TorchSource
@@ -54,6 +56,16 @@ class ResidentLoader(Loader):
         if name.startswith("_"):
             raise AttributeError(f"A preloaded loader has no attribute {name!r}")
         return getattr(self._plain, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Items with random steps left hold code that cannot be pickled, so they are read again."""
+        dataset, holding = self.dataset, self.dataset._holding
+        if isinstance(holding.store, Unfinished):
+            return _again, (type(dataset), self._plain, holding.device, dataset._batch_transform)
+        return object.__new__, (type(self),), {**vars(self), "_by_item": None}
+
+    def __copy__(self) -> "ResidentLoader":
+        return ResidentLoader(self.dataset, self._source)
 
     def __repr__(self) -> str:
         return f"<loader of {len(self):,} batches from {self.dataset!r}>"
@@ -112,6 +124,16 @@ class ResidentLoader(Loader):
             )
             self._by_item = holding.version, loader
         return self._by_item[1]
+
+
+def _again(
+    kind: type["Resident"],
+    loader: DataLoader[Any],
+    device: torch.device,
+    transform: BatchTransform | None,
+) -> ResidentLoader:
+    source = TorchSource(loader)
+    return ResidentLoader(kind(Holding.of(source, device, freeze=False), transform), source)
 
 
 def _start(streams: Streams | None, users: Callable[[int], None] | None, worker: int) -> None:

@@ -36,7 +36,7 @@ class Order(NamedTuple):
 
 class DeviceTier:
     def __init__(self, items: Items, device: torch.device, budget: Budget) -> None:
-        self.items, self.device, self._budget = items, device, budget
+        self.items, self.device, self.budget = items, device, budget
         self._rows: _Rows | None = None
         self._facts: tuple[bytes, int] | None = None
         self.is_usable()
@@ -92,7 +92,7 @@ class DeviceTier:
                 batch = stack([item])
             leaves = flatten(batch, like=flatten(item)[1] or False)[0]
             if all(isinstance(leaf, torch.Tensor | tuple | list) for leaf in leaves):
-                room, asked = room_on(self.device), self._budget
+                room, asked = room_on(self.device), self.budget
                 budget = room if asked is None else min(asked, room)
                 return _Rows(item, batch, len(items.source), budget, self.device)
         items.tiers.warn(
@@ -232,6 +232,14 @@ class DeviceLoader(Wrapper):
     def __repr__(self) -> str:
         return repr(self._tier)
 
+    def __copy__(self) -> "DeviceLoader":
+        return self._around(self._loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled, it goes without its rows, as a cached dataset goes without its items."""
+        tier = self._tier
+        return _restored, (self._loader, tier.items.source.stack, tier.device, tier.budget)
+
     def _around(self, loader: Any) -> "DeviceLoader":
         return DeviceLoader(loader, self._tier)
 
@@ -239,3 +247,11 @@ class DeviceLoader(Wrapper):
         if self._tier.is_usable():
             return self._tier.joined(self._orders)
         return map(self._finish, self._loader)
+
+
+def _restored(
+    loader: Any, stack: Callable[[list[Any]], Any] | None, device: torch.device, budget: Budget
+) -> DeviceLoader:
+    items = loader.dataset._items
+    items.source.stack = stack  # the dataset alone does not know how its loader collates
+    return DeviceLoader(loader, DeviceTier(items, device, budget))
