@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from nbgpu._datasets.contents import Contents, Request, Split
+from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import some
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident import Resident, from_tensors
+from nbgpu._machine.peaks import empty_data
 from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._units import format_bytes, plural
 
@@ -67,9 +68,16 @@ class Loaded:
 
 
 def _resident(split: Split, request: Request) -> Resident:
-    x = torch.from_numpy(split.x).to(request.device)
-    labels = None if split.labels is None else torch.from_numpy(split.labels).to(request.device)
+    x = _placed(split.x, request.device)
+    labels = None if split.labels is None else _placed(split.labels, request.device)
     return from_tensors(x, labels, scaled=x.dtype == torch.uint8)
+
+
+def _placed(array: Array, device: torch.device) -> torch.Tensor:
+    values = torch.from_numpy(array)
+    if device.type == "cpu":
+        return values
+    return empty_data(values.shape, values.dtype, device).copy_(values)
 
 
 def _summary(contents: Contents, request: Request) -> str:

@@ -8,13 +8,14 @@ from nbgpu._explain import classics, thresholds
 from nbgpu._explain.costs import Costs, Feed, seconds_in
 from nbgpu._explain.finding import Edit
 from nbgpu._explain.fix_code import Choice, builds, write_code
-from nbgpu._feed.budget import room_for_data
-from nbgpu._feed.choose import Fix, Situation, choose_fix
+from nbgpu._explain.keeping import Pool, Pools, is_random, size_of
+from nbgpu._feed.choose import LABELS_MOVE_TOO, Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Recording, Site
+from nbgpu._record.recording import Site
 from nbgpu._units import format_bytes
 
-_AUGMENTERS = {"albumentations", "audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
+_WORTHWHILE_GAIN = 1.1
+_CHEAPER = "Make the work itself cheaper, or do it offline."
 # Calls whose result is stored, or which `preload` makes for a whole batch at once.
 _ABSORBED = re.compile(
     r"\b([Rr]esize|convert|(Random|Center)Crop|Random\w+Flip|RandomErasing|ToTensor|Normalize)\b"
@@ -37,65 +38,107 @@ class Prescription:
 
 def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescription:
     """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
-    room = _Room(costs.recording)
     feeds = sorted(feeds, key=lambda feed: -feed.seconds)
-    chosen: list[Choice] = []
-    for feed in feeds:
-        if choice := _choose(feed, room):
-            chosen.append(choice)
-            if choice.fix == "preload" and not choice.on_dataset:
-                room.device -= _size(feed) or 0
-    if not chosen:
-        return Prescription(_what_is_left(feeds[0], room))
-    named = [choice for choice in chosen if choice.binding]
-    result = Prescription(_advice(costs, named or chosen, _Room(costs.recording)))
-    if not named:
-        result.advice = (
-            f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {result.advice}"
+    pools, too_weak = Pools(costs.recording), frozenset[str]()
+    while chosen := _choose_all(feeds, copies, too_weak):
+        if _best_gain(costs, chosen, copies, pools) >= _WORTHWHILE_GAIN:
+            return _written_out(costs, chosen, copies, pools)
+        too_weak |= {chosen[0].fix}
+    left = _what_is_left(feeds[0])
+    if too_weak:
+        left = (
+            f"No fix here would make the run even {_WORTHWHILE_GAIN}× as fast. {left or _CHEAPER}"
         )
-        return result
+    return Prescription(left or f"No safe fix applies. {_CHEAPER}")
+
+
+def _choose_all(feeds: list[Feed], copies: float, ruled_out: frozenset[str]) -> list[Choice]:
+    """Each feed's fix, within the room that the costlier feeds have left."""
+    pools, chosen = Pools(feeds[0].recording), []
+    for feed in feeds:
+        situation = replace(_situation(feed, pools, copies), ruled_out=ruled_out)
+        if choice := _choose(feed, situation):
+            chosen.append(choice)
+            for pool in _pools_of(choice, pools) if choice.fix == "preload" else ():
+                pool.room -= size_of(feed) or 0
+    return chosen
+
+
+def _written_out(costs: Costs, chosen: list[Choice], copies: float, pools: Pools) -> Prescription:
+    named = [choice for choice in chosen if choice.binding]
+    advice = _advice(named or chosen, pools)
+    if not named:
+        return Prescription(
+            f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {advice}"
+        )
     code = write_code(named)
-    result = Prescription(" ".join([result.advice, *code.notes]), code.text, edits=code.edits)
-    # What another's loader still spends on each kept item is not known.
-    savings = [None if c.on_dataset else _saving(c.feed, c.fix, room) for c in named]
+    result = Prescription(" ".join([advice, *code.notes]), code.text, edits=code.edits)
+    savings = [_saving(choice, pools) for choice in named]
     if savings[0] is not None:
         saved = sum(each or 0 for each in savings) + (copies if named[0].fix == "preload" else 0)
-        gpu_busy = costs.seconds * (costs.recording.gpu_utilization or 0)
-        result.speedup = costs.seconds / max(costs.seconds - saved, gpu_busy, costs.seconds / 1000)
+        remaining = costs.seconds - min(saved, _gpu_idle(costs))
+        result.speedup = costs.seconds / max(remaining, costs.seconds / 1000)
     return result
 
 
-def _choose(feed: Feed, room: "_Room") -> Choice | None:
+def _best_gain(costs: Costs, chosen: list[Choice], copies: float, pools: Pools) -> float:
+    """The loop's predicted gain, or where there is no prediction the most that it could be."""
+    saved = copies if chosen[0].fix != "cache" else 0.0
+    for choice in chosen:
+        saving = _saving(choice, pools)
+        saved += _most_saved(choice) if saving is None else saving
+    return 1 / max(1e-3, 1 - costs.weight(min(saved, _gpu_idle(costs))))
+
+
+def _most_saved(choice: Choice) -> float:
+    feed = choice.feed
+    if choice.fix == "prefetch":  # it hides a fetch behind a step, and makes neither shorter
+        return min(feed.seconds, feed.tally.step + feed.causes["transfer"])
+    return feed.seconds
+
+
+def _gpu_idle(costs: Costs) -> float:
+    return costs.seconds * (1 - (costs.recording.gpu_utilization or 0))
+
+
+def _pools_of(choice: Choice, pools: Pools) -> list[Pool]:
+    return [pools.ram] if choice.on_dataset else pools.for_preloading(choice.feed)
+
+
+def _choose(feed: Feed, situation: Situation) -> Choice | None:
     """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
-    note, situation = feed.main, _situation(feed, room)
+    note = feed.main
     one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
     is_single_use = builds(feed) > 1 and feed.tally.batches <= one_pass_each
     if note.dataset_binding and (note.own_iter or is_single_use or not note.binding):
-        on_host = replace(situation, device_room=room.ram, workers_wrong=False, on_cuda=False)
+        on_host = replace(
+            situation, preload_room=situation.ram_room, workers_wrong=False, overlap_helps=False
+        )
         if fix := choose_fix(on_host) if situation.items_matter else None:
             return Choice(feed, fix, note.dataset_binding, on_dataset=True)
     if note.own_iter:
         # Only `prefetch` leaves a loader as it is, and it needs a place to go.
         ruled_out = {"preload", "cache", "tune", *([] if note.binding else ["prefetch"])}
-        situation = replace(situation, ruled_out=frozenset(ruled_out))
+        situation = replace(situation, ruled_out=situation.ruled_out | ruled_out)
     fix = choose_fix(situation)
     return Choice(feed, fix, note.binding) if fix else None
 
 
-def _what_is_left(feed: Feed, room: "_Room") -> str:
+def _what_is_left(feed: Feed) -> str | None:
+    """What the user can do where no fix is offered, if anything in particular."""
     note = feed.main
     if any(map(classics.decodes_whole_file, feed.fetch_sites)):
         return (
             "Read only the clip, or let nbgpu.audio.Clips(paths, labels, seconds=...) be the "
             "dataset, which can then be cached or preloaded. Training stays the same."
         )
-    if note.own_iter and _situation(feed, room).workers_wrong:
+    if note.own_iter and _workers_wrong(feed):
         return (
             "Where the loader is built, give it a worker for each spare core, and keep them: "
             "num_workers and persistent_workers, which a Hugging Face Trainer's arguments begin "
             "with dataloader_."
         )
-    if {"preload", "cache"}.intersection(note.fixes) and _is_random(feed):
+    if {"preload", "cache"}.intersection(note.fixes) and is_random(feed):
         return (
             "The fixed work is kept already, and what is left is random. Use fewer or cheaper "
             "augmentations, or apply them to whole batches on the GPU."
@@ -103,83 +146,86 @@ def _what_is_left(feed: Feed, room: "_Room") -> str:
     if "preload" in note.fixes:
         left = "unpacking and collating its items" if note.by_item else "a gather for each batch"
         return f"The data is preloaded already. What is left is {left}."
-    return "No safe fix applies: make the work itself cheaper, or do it offline."
+    if note.streamed and not note.workers:
+        return (
+            "Give the loader workers, and have __iter__ take only its worker's part, by "
+            "torch.utils.data.get_worker_info()."
+        )
+    if note.workers and _items_matter(feed) and not _workers_wrong(feed):
+        on_disk = "" if size_of(feed) is None else "keep them on disk with nbgpu.cache(folder=), "
+        return (
+            f"The workers cannot make items any faster. Make the items cheaper, {on_disk}or serve "
+            "each several times with nbgpu.echo, which changes training."
+        )
+    return None
 
 
-class _Room:
-    """The bytes that a fix may take."""
-
-    def __init__(self, recording: Recording) -> None:
-        machine = recording.machine
-        self.ram: float = room_for_data(machine.ram_free, machine.ram_total)
-        self.device: float = self.ram
-        self.total, self.name = machine.ram_total, "RAM"
-        gpu = next((gpu for gpu in recording.gpus if gpu.used), None)
-        if gpu and gpu.memory_total:
-            self.total, self.name = gpu.memory_total, "GPU memory"
-            self.device = room_for_data(self.total - (gpu.memory_peak or 0), self.total)
-
-
-def _situation(feed: Feed, room: _Room) -> Situation:
-    note, recording, causes = feed.main, feed.recording, feed.causes
-    items_matter = causes["item_compute"] + causes["item_io"] > feed.seconds / 3
-    spare_cores = recording.machine.cores - (1 if recording.on_cuda else recording.torch_threads)
-    workers_wrong = (
-        causes["worker_startup"] + causes["oversubscribed"] + causes["item_io"] > feed.seconds / 3
-        or (items_matter and note.workers < spare_cores)
-        or (note.workers > 0 and causes["batch_assembly"] > feed.seconds / 2)
-    )
+def _situation(feed: Feed, pools: Pools, copies: float) -> Situation:
+    note = feed.main
     work = sum(site.seconds for site in feed.fetch_sites if site.stage != stages.WORKER_WAIT)
     # With a collate_fn, only the making of items goes: the workers and their handover stay.
     worth_keeping = _stays(feed) <= thresholds.MOSTLY * work and (
-        items_matter or not note.own_collate
+        _items_matter(feed) or not note.own_collate
     )
+    size = size_of(feed) if worth_keeping else None
     return Situation(
-        nbytes=_size(feed) if worth_keeping else None,
-        device_room=room.device,
-        ram_room=room.ram,
-        items_matter=items_matter,
-        workers_wrong=workers_wrong and note.kind != "iterable" and not note.streamed,
-        on_cuda=recording.on_cuda,
+        preloaded_bytes=size,
+        preload_room=min(pool.room for pool in pools.for_preloading(feed)),
+        cached_bytes=size,
+        ram_room=pools.ram.room,
+        items_matter=_items_matter(feed),
+        workers_wrong=_workers_wrong(feed),
+        overlap_helps=_overlap_helps(feed, copies),
         applied=frozenset(note.fixes),
         by_item=note.by_item,
     )
 
 
-def _size(feed: Feed) -> float | None:
-    """The data as it is served. Images are stored in a quarter of that, so it errs high."""
-    if any(note.streamed or note.kind == "iterable" for note in feed.notes):
-        return None
-    if any(map(classics.decodes_whole_file, feed.fetch_sites)) and _is_random(feed):
-        return None  # what would be kept is the whole recordings, whose size was not seen
-    sizes = [n.stored_bytes or (n.sample_bytes or 0) * (n.length or 0) for n in feed.notes]
-    # Folds come one after another; fastai's two loaders are there at once.
-    return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
+def _items_matter(feed: Feed) -> bool:
+    return feed.causes["item_compute"] + feed.causes["item_io"] > feed.seconds / 3
+
+
+def _workers_wrong(feed: Feed) -> bool:
+    note, recording, causes = feed.main, feed.recording, feed.causes
+    if note.kind == "iterable" or note.streamed:
+        return False
+    spare_cores = recording.machine.cores - (1 if recording.on_cuda else recording.torch_threads)
+    return (
+        causes["worker_startup"] + causes["oversubscribed"] + causes["item_io"] > feed.seconds / 3
+        or (_items_matter(feed) and note.workers < spare_cores)
+        or (note.workers > 0 and causes["batch_assembly"] > feed.seconds / 2)
+    )
+
+
+def _overlap_helps(feed: Feed, copies: float) -> bool:
+    """Workers run beside the steps already, which leaves receiving and copying their batches."""
+    if not feed.recording.on_cuda or feed.main.in_lockstep:
+        return False
+    handover = min(feed.causes["batch_assembly"], seconds_in(feed.fetch_sites, stages.HANDOVER))
+    moving = handover + feed.causes["transfer"] + copies
+    return not feed.main.workers or moving > (feed.seconds + copies) / 3
 
 
 def _stays(feed: Feed) -> float:
     """Work that keeping the items does not save: on whole batches, or after a random draw."""
     collating = [stages.COLLATE] if feed.main.own_collate else []
-    drawn = [site for site in feed.fetch_sites if site.after_draw and _is_random(feed)]
+    drawn = [site for site in feed.fetch_sites if site.after_draw and is_random(feed)]
     on_batches = seconds_in(feed.fetch_sites, stages.BATCH_TRANSFORM, *collating)
     return on_batches + seconds_in(drawn, stages.ITEM)
 
 
-def _is_random(feed: Feed) -> bool:
-    augments = any(_AUGMENTERS.intersection(site.libraries) for site in feed.fetch_sites)
-    return augments or any(note.random for note in feed.notes)
-
-
-def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
+def _saving(choice: Choice, pools: Pools) -> float | None:
     """The seconds that a fix would have saved, where that can be known."""
-    if fix not in ("preload", "cache"):
+    feed, fix = choice.feed, choice.fix
+    # What another's loader still spends on each kept item is not known.
+    if choice.on_dataset or fix not in ("preload", "cache"):
         return None
     sites = feed.fetch_sites
     # What stays will no longer share its cores with workers, and gains as the steps do.
     kept = _stays(feed) * (1 - feed.contention / max(feed.tally.step, 1e-9))
     if feed.main.own_collate:
         return None  # items are then unpacked one by one, at a cost that depends on their kind
-    if _is_random(feed):
+    if is_random(feed):
         # Reading files goes. Whether other work lies before the first draw, and goes too, is
         # not seen from outside, so there is an estimate only where known steps are nearly all.
         unknown = [site for site in sites if not (_reads_file(site) or site.after_draw)]
@@ -192,7 +238,7 @@ def _saving(feed: Feed, fix: Fix, room: _Room) -> float | None:
             return None
         kept += other
     if fix == "cache":
-        held = min(1.0, room.ram / (_size(feed) or 1))
+        held = min(1.0, pools.ram.room / (size_of(feed) or 1))
         return max(0.0, held * (feed.causes["item_compute"] + feed.causes["item_io"] - kept))
     kept += feed.tally.batches * thresholds.RESIDENT_BATCH
     if not feed.recording.on_cuda:
@@ -204,29 +250,42 @@ def _reads_file(site: Site) -> bool:
     return site.excerpt is not None or site.blocked > site.cpu
 
 
-def _advice(costs: Costs, chosen: list[Choice], room: _Room) -> str:
-    feed, fix = chosen[0].feed, chosen[0].fix
-    if chosen[0].on_dataset:
-        room.total, room.name = costs.recording.machine.ram_total, "RAM"
-    words = _WHAT_IT_DOES[fix].format(memory=room.name, cores=costs.recording.machine.cores)
+def _advice(chosen: list[Choice], pools: Pools) -> str:
+    first = chosen[0]
+    feed, fix, places = first.feed, first.fix, _pools_of(first, pools)
+    tightest = min(places, key=lambda pool: pool.room)
+    memory = " or ".join(pool.name for pool in (places if fix == "preload" else [tightest]))
+    words = _WHAT_IT_DOES[fix].format(memory=memory, cores=feed.recording.machine.cores)
     if fix == "preload":
-        size = sum(_size(each.feed) or 0 for each in chosen if each.fix == "preload")
+        beside = [c for c in chosen if c.fix == "preload" and _pools_of(c, pools) == places]
+        size = sum(size_of(choice.feed) or 0 for choice in beside)
         # A collate_fn may leave out much of what the items hold.
-        is_bound = not (_is_random(feed) or feed.main.own_collate)
+        is_bound = not (is_random(feed) or feed.main.own_collate)
         words += f": {'at most' if is_bound else 'about'} {format_bytes(size)}"
-        words += f" of {format_bytes(room.total)}. It pays back in epoch {_payback(feed)}"
+        words += f" of {format_bytes(tightest.total)}" if tightest.total else ""
+        words += f". It pays back in epoch {_payback(feed)}"
     elif fix == "cache":
-        size = _size(feed) or 0
-        words += f": up to {format_bytes(min(size, room.ram))} of the {format_bytes(size)}"
+        size = size_of(feed) or 0
+        words += f": up to {format_bytes(min(size, pools.ram.room))} of the {format_bytes(size)}"
         words += ". It pays back in epoch 2"
     else:
         words += ". It needs memory for a few batches"
-    if fix in ("preload", "cache") and _is_random(feed) and _saving(feed, fix, room) is None:
+    unpredicted = _saving(replace(first, on_dataset=False), pools) is None
+    if fix in ("preload", "cache") and is_random(feed) and unpredicted:
         words += ", if much of the work comes before the first random step"
     if fix == "tune":
         return f"{words}. The samples stay the same; random augmentation gets other draws."
-    fresh = ", and augmentation stays fresh" if _is_random(feed) and fix != "prefetch" else ""
-    return f"{words}. Training stays the same{fresh}."
+    fresh = ", and augmentation stays fresh" if is_random(feed) and fix != "prefetch" else ""
+    moved = f" {LABELS_MOVE_TOO}" if any(map(_moves_batches, chosen)) else ""
+    return f"{words}. Training stays the same{fresh}.{moved}"
+
+
+def _moves_batches(choice: Choice) -> bool:
+    """Whether batches that reached the loop on the host will now reach it on the GPU."""
+    note = choice.feed.main
+    are_there = note.kind == "fastai" or note.in_lockstep or "prefetch" in note.fixes
+    uploads = choice.fix in ("preload", "prefetch") and not choice.on_dataset
+    return choice.feed.recording.on_cuda and uploads and not are_there
 
 
 def _payback(feed: Feed) -> int:

@@ -43,6 +43,7 @@ class Plan:
         "Make the items smaller before any random step, preload a Subset, or keep what fits with "
         "nbgpu.cache."
     )
+    cached_bytes: int  # what `cache` would take, which keeps items in their own dtype
     by_item = False  # whether an epoch still has work to do for each item
     spares_work = True  # whether making an item takes clearly longer than fetching a kept one
 
@@ -103,6 +104,7 @@ class Plan:
         )
         raw = bytes_in(sample) / count
         self._item_bytes = max(1, raw, self._writer.nbytes / max(1, len(self._source)))
+        self.cached_bytes = round(self._item_bytes * len(self._source))
         self.by_item = isinstance(self._writer, PackedWriter)
         fetching = _FETCH_SECONDS + self._item_bytes * _FETCH_SECONDS_PER_BYTE
         self.spares_work = statistics.median(seconds or [0.0]) > fetching

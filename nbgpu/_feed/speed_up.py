@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.cache import cache
-from nbgpu._feed.choose import Fix, choose_fix
+from nbgpu._feed.choose import LABELS_MOVE_TOO, Fix, choose_fix
 from nbgpu._feed.prefetch import prefetch
 from nbgpu._feed.preload import preload
 from nbgpu._feed.survey import Survey
@@ -56,6 +56,9 @@ def speed_up(source: Any) -> Any:
             situation = replace(situation, applied=situation.applied | {fix})
             code.append(f"    {name} = nbgpu.{fix}({name})")
         result = fixed
+    added = situation.applied - survey.situation.applied
+    if survey.moves_batches and added & {"preload", "prefetch"}:
+        notes.append(LABELS_MOVE_TOO)
     ending = ["The same, written out:", *code] if code else [f"Nothing helps: {name} is unchanged."]
     print("\n".join([*notes, *ending]))
     return result
@@ -72,15 +75,14 @@ def _apply(fix: Fix, source: Any, survey: Survey) -> tuple[Any, str]:
     if fix == "prefetch":
         return prefetch(source), "Prefetching: each batch is copied to the GPU during a step."
     situation = survey.situation
-    size = f"about {format_bytes(situation.nbytes or 0)}"
     fresh = " Augmentation stays fresh." if survey.is_random else ""
     if fix == "cache":
-        room = format_bytes(situation.ram_room)
-        why = f"items are slow to make, and take {size} in RAM, which has room for {room}"
+        size, room = format_bytes(situation.cached_bytes or 0), format_bytes(situation.ram_room)
+        why = f"items are slow to make, and take about {size} in RAM, which has room for {room}"
         return cache(source), f"Caching: {why}. Epochs after the first gain.{fresh}"
-    why = f"it takes {size} in {survey.place}, which has room for "
-    why += format_bytes(situation.device_room)
-    if not situation.nbytes:
+    size, room = format_bytes(situation.preloaded_bytes or 0), format_bytes(situation.preload_room)
+    why = f"it takes about {size} in {survey.place}, which has room for {room}"
+    if not situation.preloaded_bytes:
         why = f"it is in {survey.place} already, and is now served a batch at a time"
     return preload(source), f"Preloaded the data: {why}.{fresh}"
 

@@ -1,13 +1,13 @@
 """What a few items and this machine say about a source, for choosing its fix."""
 
-import os
 from collections import Counter
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from nbgpu._feed.budget import room_on
+from nbgpu._feed.ahead.draws import is_in_lockstep
+from nbgpu._feed.budget import CPU, budget_on, place_name
 from nbgpu._feed.choose import Situation
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.plan import Plan
@@ -15,11 +15,8 @@ from nbgpu._feed.resident import Resident
 from nbgpu._feed.wrapping import Wrapper, is_fastai
 from nbgpu._machine.devices import resolve_device
 from nbgpu._sources.lookup import fastai_adapter
-from nbgpu._sources.parts import package
 from nbgpu._sources.torch_source import TorchSource, unwrap
 from nbgpu._units import format_bytes
-
-_CPU = torch.device("cpu")
 
 
 class Survey:
@@ -39,18 +36,21 @@ class Survey:
         for plan in plans:
             place, nbytes = plan.needs
             needs[place] += 0 if _is_resident(plan.probe.source.dataset) else nbytes
-        place = max(needs, key=lambda place: needs[place] / max(1, _room(place)), default=device)
-        self.place = "RAM" if place == _CPU else str(place)
+        budgets = {place: budget_on(place) for place in {*needs, device, CPU}}
+        place = max(needs, key=lambda p: needs[p] / max(1, budgets[p].room), default=device)
+        self.place = place_name(place)
+        # fastai's batches go there with or without a fix.
+        self.moves_batches = device.type == "cuda" and not is_fastai(source)
         helps = bool(plans) and (items_matter or (is_loader and not by_item))
-        # Accelerate counts on seeing its loader's last batch when the loop does.
-        is_free = is_loader and package(source) != "accelerate"
+        is_free = is_loader and not is_in_lockstep(source)
         self.situation = Situation(
-            nbytes=needs[place] if helps else None,
-            device_room=_room(place),
-            ram_room=_room(_CPU),
+            preloaded_bytes=needs[place] if helps else None,
+            preload_room=budgets[place].room,
+            cached_bytes=sum(plan.cached_bytes for plan in plans) if helps else None,
+            ram_room=budgets[CPU].room,
             items_matter=items_matter,
             workers_wrong=is_free and not any(map(_is_stream, parts)),  # trials will tell
-            on_cuda=is_free and device.type == "cuda",
+            overlap_helps=is_free and device.type == "cuda",
             applied=applied,
             # A dataset may yet go to a loader's workers, which cannot use the GPU.
             ruled_out=frozenset(() if is_loader else ["preload"]),
@@ -58,10 +58,10 @@ class Survey:
         )
         if plans and not helps:
             self.notes.append("Making an item takes no longer than fetching a kept one would.")
-        elif needs[place] > self.situation.device_room:
+        elif needs[place] > budgets[place].room:
             self.notes.append(
                 f"Too large to preload: about {format_bytes(needs[place])}, and {self.place} has "
-                f"room for {format_bytes(self.situation.device_room)}."
+                + budgets[place].account()
             )
         if any(plan.probe.source.own_adapter() for plan in plans):
             self.notes.append("Recordings are kept in 16 bits, unless the clips have exact=True.")
@@ -95,9 +95,3 @@ def _is_stream(part: Any) -> bool:
 
 def _is_resident(dataset: Any) -> bool:
     return isinstance(unwrap(dataset)[0], Resident)
-
-
-def _room(place: torch.device) -> int:
-    """The ranks on a machine each keep a copy, and see the same free RAM before any has."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if place == _CPU else 1
-    return room_on(place) // ranks

@@ -17,9 +17,9 @@ from nbgpu._datasets import load
 from nbgpu._datasets.loaded import Loaded
 from nbgpu._datasets.offers import Offer, offer, offers
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.budget import room_for_data
+from nbgpu._feed.budget import budget_on
 from nbgpu._machine import platform
-from nbgpu._machine.devices import device_memory, resolve_device
+from nbgpu._machine.devices import resolve_device
 from nbgpu._units import format_bytes
 
 _SAMPLES = 8
@@ -33,11 +33,10 @@ def pick(shell: Any, argument: str) -> None:
         _load(shell, offer(argument[1:-1] if quoted else argument), variable)
         return
     device = resolve_device(None)
-    memory = device_memory(device)
+    budget = budget_on(device)
     place = "RAM is free (no usable GPU)" if device.type == "cpu" else "GPU memory is free"
-    heading = f"{format_bytes(memory.free)} of {place}."
-    room = room_for_data(memory.free, memory.total)
-    choices = {_describe(each, memory.free, room): each for each in offers()}
+    heading = f"{format_bytes(budget.free)} of {place}."
+    choices = {_describe(each, budget.free, budget.room): each for each in offers()}
     listing = "\n".join(
         [heading, *(f"{text}\n    {_code(each, variable)}" for text, each in choices.items())]
     )

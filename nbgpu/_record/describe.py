@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, default_convert
 
 from nbgpu._batches import arrays_in
+from nbgpu._feed.ahead.draws import is_in_lockstep
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._record.hooks import Tracked
@@ -57,7 +58,7 @@ def describe(loader: Any) -> LoaderNote:
     else:
         dataset, note = loader.dataset, LoaderNote("iterable")
     note.dataset = type(dataset).__name__
-    note.fixes = _fixes(loader)
+    note.fixes, note.in_lockstep = _fixes(loader), is_in_lockstep(loader)
     note.echoes = loader._passes if hasattr(type(loader), "_passes") else 1
     note.streamed = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
     note.length = _length(dataset)

@@ -25,6 +25,7 @@ from nbgpu._record.gauges import Gauges
 from nbgpu._record.hooks import LoaderHooks
 from nbgpu._record.ledger import Ledger, Pass
 from nbgpu._record.lines.profile import LineProfile
+from nbgpu._record.memory import gpu_memory
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.randomness import generator_states
@@ -129,7 +130,8 @@ class Recorder:
             except Exception as error:
                 self.warn(error)
             one_off = _one_off.state.seconds - self._one_off_began
-            return replace(self.snapshot(), outcome=outcome, seconds=now, one_off_seconds=one_off)
+            final = replace(self.snapshot(), outcome=outcome, seconds=now, one_off_seconds=one_off)
+            return replace(final, gpu_memory=gpu_memory()) if final.on_cuda else final
 
     def snapshot(self) -> Recording:
         """The run so far. Safe to call from any thread."""

@@ -38,6 +38,15 @@ class Gpu:
 
 
 @dataclass
+class GpuMemory:
+    """The card that a fix would put data on, as it was when the run ended."""
+
+    free: int
+    total: int
+    model_needs: int  # at its peak, beyond what it held then
+
+
+@dataclass
 class Point:
     """The run up to `time`: counts are running totals, levels are means since the last point."""
 
@@ -115,6 +124,7 @@ class LoaderNote:
     pinned: bool = False
     own_collate: bool = False  # it has a collate_fn, which runs for every batch whatever the fix
     own_iter: bool = False  # a subclass, such as Accelerate's, that a fix cannot build again
+    in_lockstep: bool = False  # it tells the loop of each fetch, so cannot be fetched ahead
     by_item: bool = False  # it is preloaded, and still finishes or collates items one by one
     streamed: bool = False  # items cannot be asked for by index
     fixes: list[str] = field(default_factory=list)  # nbgpu's that it already has
@@ -167,6 +177,7 @@ class Recording:
     world_size: int = 1
     debug_modes: list[str] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
+    gpu_memory: GpuMemory | None = None
     loaders: list[LoaderNote] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

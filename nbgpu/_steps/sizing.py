@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbgpu._errors import NbgpuError, is_count
-from nbgpu._machine import host
+from nbgpu._machine import host, peaks
 from nbgpu._machine.devices import device_memory
 from nbgpu._one_off import one_off
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
@@ -24,7 +24,7 @@ SPARE_SAMPLES = 1.25  # a size is safe if one this much larger fits,
 GPU_SHARE = 0.85  # and it leaves the rest of the card's memory to fragmentation and validation
 RAM_SHARE = 0.25  # of what is free: running out of RAM kills the kernel, and cannot be tried
 SECONDS = {"cpu": 15.0, "cuda": 60.0}
-LARGEST = 2**16
+LARGEST = 2**16 - 1  # some CUDA kernels take no more
 
 
 def find_batch_size(
@@ -69,6 +69,7 @@ def find_batch_size(
         if not model.training:
             model.train()
         bench = Bench(Step(model, ways), make, next(model.parameters()).device)
+        stack.enter_context(peaks.left_out(bench.device))
         trials, safe, note = _climb(bench, _ladder(loader, own, target))
     rates = {t.batch_size: t.samples_per_second or 0.0 for t in safe}
     level = [size for size, rate in rates.items() if rate >= LEVEL * max(rates.values())]

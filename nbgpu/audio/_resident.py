@@ -10,6 +10,7 @@ from nbgpu._feed.reading import read_all
 from nbgpu._feed.storage import Store
 from nbgpu._feed.storage.fields import layouts
 from nbgpu._feed.storage.table import Column, Rows, Table
+from nbgpu._machine.peaks import empty_data
 from nbgpu._sources.probe import Probe
 from nbgpu._sources.source import Source
 from nbgpu.audio._codes import encode
@@ -35,6 +36,7 @@ class ClipPlan(Plan):
         self._pieces, self._owners = clips._windows.pieces(clips._recordings.lengths)
         self._bounds = np.cumsum([0, *(piece.stop - piece.first for piece in self._pieces)])
         self._shape = clips._recordings.channels, int(self._bounds[-1])
+        self.cached_bytes = clips._stored_bytes
         # Clips that are finished one by one stay in RAM, where workers can reach them.
         self._gathers = source.stack is not None and clips.transform is None
         self._place = device if self._gathers else torch.device("cpu")
@@ -49,7 +51,7 @@ class ClipPlan(Plan):
         return self._place, self._shape[0] * self._shape[1] * self._clips._dtype.itemsize + labels
 
     def fill(self) -> Store:
-        codes = torch.empty(self._shape, dtype=self._clips._dtype, device=self._place)
+        codes = empty_data(self._shape, self._clips._dtype, self._place)
         try:
             with self.probe.quietly():
                 scales = self._decode_into(codes)

@@ -81,6 +81,11 @@ def test_auto_budgets_share_one_pool(small_machine):
     assert row(fill(30), "RAM")[1] == 9
 
 
+def test_ranks_each_get_a_part_of_the_pool(small_machine, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert row(fill(9), "RAM")[1] == 6
+
+
 def test_filling_stops_before_the_machine_is_full(small_machine):
     small_machine.others = 12_000_000
     with pytest.warns(NbgpuWarning, match="stopped filling RAM") as caught:

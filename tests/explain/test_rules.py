@@ -137,57 +137,11 @@ def test_a_short_run_is_not_judged(seconds, steps):
     assert "Too short to judge" in repr(Run._of(run))
 
 
-def test_a_collate_fns_slow_handover_is_tuned_since_preloading_would_keep_it():
-    sites = site("handover", cpu=60), site("item", cpu=20, in_worker=True)
-    loader = {"workers": 1, "own_collate": True}
-    assert "nbgpu.tune(" in explain(recording(*sites, wait=80, loader=loader))[0].fix
-
-
-def test_no_payback_is_promised_for_augmentation_that_cannot_be_seen_into():
-    augmenting = site("item", cpu=80, source="x = aug(image=x)", libraries=["albumentations"])
-    top = explain(recording(augmenting, wait=80))[0]
-    assert top.speedup is None
-    assert "if much of the work comes before the first random step" in top.advice
-
-
 def test_a_trial_is_judged_when_its_loader_is_too_slow_for_ten_steps():
     tally = Tally(1, 4, 32, wait=4.9, fetch=4.9, step=0.1)
     run = recording(site("item", cpu=4.9), loader={"training": tally}, outcome="trial")
     run.seconds = 5
     assert explain(run)[0].cause == "item_compute"
-
-
-@pytest.mark.parametrize(
-    ("loader", "fix"),
-    [
-        ({}, "preload"),
-        ({"sample_bytes": 300_000}, "cache"),  # 19 GB: more than the card has
-        ({"sample_bytes": 10**7}, "tune"),
-        ({"sample_bytes": 10**7, "workers": 3}, "prefetch"),
-        ({"streamed": True}, "prefetch"),
-        ({"streamed": True, "fixes": ["prefetch"]}, None),
-    ],
-)
-def test_the_fix_fits_the_data_and_the_machine(loader, fix):
-    decode = site("item", cpu=80, libraries=["PIL"], in_worker="workers" in loader)
-    top = explain(recording(decode, wait=80, gpus=[t4(0.2)], loader=loader))[0]
-    assert top.fix == (fix and f"train_dl = nbgpu.{fix}(train_dl)")
-    assert (top.speedup is not None) == (fix in ("preload", "cache"))
-
-
-def test_the_prediction_leaves_the_models_time_and_wins_back_stolen_cores():
-    assert explain(recording(DECODE, wait=80))[0].speedup == pytest.approx(5, rel=0.01)
-    in_workers = site("item", cpu=180, in_worker=True, libraries=["PIL"])
-    crowded = {"workers": 4, "quick_step": 0.01 / 1.15}  # a fifth of the mean step
-    top = explain(recording(in_workers, wait=50, loader=crowded))[0]
-    assert top.share == pytest.approx(0.9, abs=0.01)
-    assert top.speedup == pytest.approx(11, rel=0.02)  # steps of 10 ms, less 1 for cold caches
-
-
-def test_no_gain_is_predicted_where_augmentation_is_much_of_the_work():
-    augment = site("item", cpu=80, libraries=["albumentations"])
-    top = explain(recording(augment, wait=80))[0]
-    assert (top.fix, top.speedup) == ("train_dl = nbgpu.preload(train_dl)", None)
 
 
 def test_a_handover_that_waits_for_a_busy_worker_is_not_blamed():
@@ -221,17 +175,3 @@ def test_ranks_that_only_wait_for_the_network_still_get_a_verdict():
 def test_a_busier_gpu_is_not_better():
     runs = (Run._of(recording(gpus=[t4(busy)])) for busy in (0.15, 0.9))
     assert "no faster than run 1: the GPU is busier" in repr(compare(*runs))
-
-
-@pytest.mark.parametrize(
-    ("loader", "words"),
-    [
-        ({"fixes": ["preload"], "by_item": True}, "nbgpu.tune(train_dl)"),
-        ({"fixes": ["preload"], "random": True}, "what is left is random"),
-        ({"own_iter": True, "binding": None}, "num_workers"),
-        ({"own_iter": True}, "nbgpu.prefetch(train_dl)"),
-    ],
-)
-def test_a_loader_is_offered_only_what_it_can_take(loader, words):
-    top = explain(recording(DECODE, wait=80, gpus=[t4(0.15)], loader=loader))[0]
-    assert words in f"{top.fix} {top.advice}"

@@ -9,6 +9,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import nbgpu
+from nbgpu._record.describe import describe
 from tests.feed.leaks import assert_stopped, running
 
 DATA = TensorDataset(torch.arange(24.0)[:, None])
@@ -112,6 +113,7 @@ def test_accelerate_still_knows_the_last_batch():
     loader = nbgpu.prefetch(nbgpu.tune(prepared), device="cpu")
     ends = [(time.sleep(0.01), prepared.end_of_dataloader)[1] for _ in loader]
     assert ends == [False] * 5 + [True]
+    assert describe(prepared).in_lockstep  # so the verdict offers it no prefetch
 
 
 def test_a_trainers_padded_token_lists_do_not_get_a_column_each():

@@ -17,7 +17,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import nbgpu
-from nbgpu._feed import budget
+from nbgpu._feed.budget import Budget
 from nbgpu._feed.resident import from_tensors
 from nbgpu._machine import host
 from tests.feed.helpers import Items, assert_same, epochs, write_pictures
@@ -120,8 +120,18 @@ def test_data_that_will_not_fit_is_refused_from_a_sample():
 
 
 def test_room_is_left_for_the_model():
-    assert budget.room_for_data(free=1000, total=1000) == 700
-    assert budget.room_for_data(free=200, total=1000) == 100
+    assert Budget(free=1000, total=1000).room == 700
+    assert Budget(free=200, total=1000).room == 100
+    assert Budget(free=900, total=1000, model_needs=700).room == 130
+    assert Budget(free=900, total=1000, model_needs=950).room == 0
+
+
+def test_ranks_each_get_a_part_of_the_ram(monkeypatch):
+    monkeypatch.setattr(host, "ram", lambda: host.Space(0, 10_000))
+    assert len(nbgpu.preload(np.zeros(4000, np.uint8), device="cpu")) == 4000
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(nbgpu.NbgpuError, match=r"room for 3\.5 kB.*divided among 2 ranks"):
+        nbgpu.preload(np.zeros(4000, np.uint8), device="cpu")
 
 
 def test_a_failing_item_is_named_with_its_file(tmp_path):

@@ -11,8 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import nbgpu
 from nbgpu._feed import speed_up, survey
+from nbgpu._feed.budget import Budget
 from nbgpu._feed.choose import Situation, choose_fix
 from tests.feed.helpers import Items, assert_same, epochs, seed, write_pictures
+
+NOT_KEPT = {"preloaded_bytes": None, "cached_bytes": None}
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +42,11 @@ def states():
     ("facts", "fix"),
     [
         ({}, "preload"),
-        ({"nbytes": 200}, "cache"),
-        ({"nbytes": 200, "items_matter": False}, "tune"),
-        ({"nbytes": 900}, "tune"),
-        ({"nbytes": None, "workers_wrong": False}, "prefetch"),
-        ({"nbytes": None, "workers_wrong": False, "on_cuda": False}, None),
+        ({"preloaded_bytes": 200}, "cache"),
+        ({"preloaded_bytes": 200, "items_matter": False}, "tune"),
+        ({"preloaded_bytes": 200, "cached_bytes": 800}, "tune"),
+        ({**NOT_KEPT, "workers_wrong": False}, "prefetch"),
+        ({**NOT_KEPT, "workers_wrong": False, "overlap_helps": False}, None),
         ({"ruled_out": {"preload"}}, "cache"),
         ({"ruled_out": {"preload", "tune"}, "applied": {"cache"}}, "prefetch"),
         ({"applied": {"preload"}}, None),
@@ -51,7 +54,9 @@ def states():
     ],
 )
 def test_the_choice(facts, fix):
-    usual = vars(Situation(50, 100, 100, items_matter=True, workers_wrong=True, on_cuda=True))
+    usual = vars(
+        Situation(50, 100, 50, 100, items_matter=True, workers_wrong=True, overlap_helps=True)
+    )
     assert choose_fix(Situation(**usual | facts)) == fix
 
 
@@ -66,13 +71,21 @@ def test_data_that_fits_is_preloaded_by_the_code_that_is_printed(capsys):
 
 
 def test_data_that_half_fits_is_cached(capsys, monkeypatch):
-    monkeypatch.setattr(survey, "_room", lambda _: 10_000)
+    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(20_000, 100_000))
     loader = DataLoader(Items(slow), 6, shuffle=True)
     fast = nbgpu.speed_up(loader)
     out = capsys.readouterr().out
     assert "Too large to preload: about 20 kB, and RAM has room for 10 kB" in out
     assert "loader = nbgpu.cache(loader)" in out
     assert_same(epochs(fast, 1), epochs(loader, 1))
+
+
+def test_a_cache_is_sized_by_the_floats_that_it_keeps(capsys, monkeypatch):
+    """`preload` would keep these in 20 kB."""
+    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(30_000, 100_000))
+    images = Items(lambda index: time.sleep(0.002) or torch.full((1000,), float(index)))
+    nbgpu.speed_up(DataLoader(images, 6))
+    assert not [line for line in code_in(capsys) if "cache" in line]
 
 
 def test_ranks_share_the_machines_ram(capsys, monkeypatch):
@@ -162,7 +175,7 @@ def test_a_dataset_is_cached(capsys):
 
 def test_a_fold_of_preloaded_data_needs_no_room(monkeypatch):
     whole = nbgpu.preload(Items(slow))
-    monkeypatch.setattr(survey, "_room", lambda _: 0)
+    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(0, 100_000))
     fold = nbgpu.speed_up(DataLoader(Subset(whole, range(10)), 4))
     assert fold.dataset._holding is whole._holding
 

@@ -141,8 +141,7 @@ for fixed in (
 """
 
 
+@pytest.mark.usefixtures("two_cards")
 def test_feeding_the_second_card_makes_no_context_on_the_first():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
     ended = subprocess.run([sys.executable, "-c", ON_THE_SECOND_CARD], capture_output=True)
     assert ended.returncode == 0, ended.stderr.decode()

@@ -74,3 +74,9 @@ def test_too_much_is_refused_with_nothing_allocated():
 def test_a_dataloader_with_workers_is_told_of_loader():
     with pytest.raises(nbgpu.NbgpuError, match=r"\.loader\("):
         next(iter(DataLoader(nbgpu.preload(torch.rand(8, 2)), 2, num_workers=1)))
+
+
+def test_speed_up_says_that_the_labels_move_too(capsys):
+    _, y = next(iter(nbgpu.speed_up(DataLoader(TensorDataset(torch.ones(8, 2), torch.ones(8)), 4))))
+    assert y.is_cuda
+    assert "labels too: write y.cpu().numpy()" in capsys.readouterr().out

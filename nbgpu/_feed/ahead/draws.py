@@ -19,8 +19,7 @@ class Draws:
         # Workers have generators of their own, and leave only the sampling to this process.
         self._root = None if getattr(loader, "num_workers", 0) else loader
         parts = list(sampling_parts(loader) if self._root is None else Parts(loader))
-        # Accelerate's loaders tell the loop which batch is the last, as they fetch it.
-        self._reports = package(loader) == "accelerate"
+        self._in_lockstep = is_in_lockstep(loader)
         self._streams = Streams(parts)
         self.loading: set[int] = set()
         self.training: set[int] = set()
@@ -39,11 +38,16 @@ class Draws:
 
     def can_move(self) -> bool:
         """Whether another thread can use the loader. Ask once it has opened what it needs."""
-        return not (self._reports or self._is_tied)
+        return not (self._in_lockstep or self._is_tied)
 
     @functools.cached_property
     def _is_tied(self) -> bool:
         return any(package(part) == "sqlite3" for part in Parts(self._root))
+
+
+def is_in_lockstep(loader: Any) -> bool:
+    """Accelerate's loaders tell the loop which batch is the last, as they fetch it."""
+    return package(loader) == "accelerate"
 
 
 def sampling_parts(loader: Any) -> Iterator[Any]:

@@ -3,8 +3,9 @@
 import gc
 import os
 import weakref
+from dataclasses import replace
 
-from nbgpu._feed.budget import room_for_data
+from nbgpu._feed.budget import CPU, budget_on
 from nbgpu._feed.cache.shelf import Shelf
 from nbgpu._machine import host
 
@@ -24,8 +25,8 @@ class RamPool:
     def join(self, shelf: Shelf) -> None:
         if self._held() > self.limit / 4:
             gc.collect()  # the last fold's cache may be garbage already
-        memory = host.ram()
-        self.limit = room_for_data(min(memory.free + self._held(), memory.total), memory.total)
+        budget = budget_on(CPU)
+        self.limit = replace(budget, free=min(budget.free + self._held(), budget.total)).room
         self._shelves.add(shelf)
 
     def admits(self, nbytes: int) -> bool:

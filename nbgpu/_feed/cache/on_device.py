@@ -12,12 +12,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbgpu._batches import as_tensor, flatten, to_device
-from nbgpu._feed.budget import room_on
+from nbgpu._feed.budget import budget_on
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.options import Budget
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
 from nbgpu._feed.workers import as_it_is
 from nbgpu._feed.wrapping import Wrapper
+from nbgpu._machine.peaks import empty_data
 from nbgpu._sources.probe import Probe
 from nbgpu._units import format_bytes
 
@@ -92,7 +93,7 @@ class DeviceTier:
                 batch = stack([item])
             leaves = flatten(batch, like=flatten(item)[1] or False)[0]
             if all(isinstance(leaf, torch.Tensor | tuple | list) for leaf in leaves):
-                room, asked = room_on(self.device), self.budget
+                room, asked = budget_on(self.device).room, self.budget
                 budget = room if asked is None else min(asked, room)
                 return _Rows(item, batch, len(items.source), budget, self.device)
         items.tiers.warn(
@@ -112,7 +113,7 @@ class _Rows:
         self.width = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
         capacity = min(length, budget // max(1, self.width))
         self._columns = [
-            Column(leaf.new_empty((capacity, *leaf.shape[1:]), device=device))
+            Column(empty_data((capacity, *leaf.shape[1:]), leaf.dtype, device))
             if isinstance(leaf, torch.Tensor)
             else Texts(capacity)
             for leaf in leaves

@@ -12,15 +12,14 @@ import torch
 from nbgpu._batches import arrays_in, bytes_in, copied, flatten
 from nbgpu._feed.ahead import ahead, begin, one_ahead
 from nbgpu._feed.ahead.upload import receive, send
+from nbgpu._feed.budget import buffer_room
 from nbgpu._feed.echo.chunks import Chunk, shuffler
 from nbgpu._feed.workers import draw_order
-from nbgpu._machine.devices import device_memory
 from nbgpu._sources.streams import draw_seed
 
 # A larger chunk spreads a sample's repeats further, but nothing trains until the first is in.
 _CHUNKS_PER_EPOCH = 16
 _FEWEST_BATCHES, _STREAM_BATCHES, _MOST_BATCHES = 2, 4, 64
-_MEMORY_SHARE = 0.05  # per chunk; two exist at a time
 _SLOW_TO_GATHER = 1_000_000  # bytes in a batch; a smaller one is ready before a thread is
 
 
@@ -61,8 +60,7 @@ def _interleaved(
 ) -> Generator[Any, None, None]:
     batches = list(itertools.islice(fresh, 1))
     nbytes, place = _size_and_place(batches)
-    # By total memory and not by free memory, so that a seeded run repeats.
-    size = min(size, max(1, int(device_memory(place).total * _MEMORY_SHARE / max(1, nbytes))))
+    size = min(size, max(1, buffer_room(place) // max(1, nbytes)))
     batches += itertools.islice(fresh, size - 1)
     while batches:
         chunk, batches = shuffle(batches), []

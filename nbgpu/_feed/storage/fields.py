@@ -11,6 +11,7 @@ from nbgpu._batches import as_tensor, flatten, same, unflatten
 from nbgpu._feed.budget import ensure_fits
 from nbgpu._feed.storage.compact import find_codec
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
+from nbgpu._machine.peaks import empty_data
 from nbgpu._sources.deferring import Deferred
 
 _BLOCK_BYTES = 4_000_000
@@ -110,7 +111,7 @@ class TableWriter:
                 return Texts(length)
             dtype = torch.uint8 if codec else sample.dtype
             shape = (length, *sample.shape[1:])
-            return Column(torch.empty(shape, dtype=dtype, device=self.device), codec)
+            return Column(empty_data(shape, dtype, self.device), codec)
 
         return list(map(column, self._sample, self._codecs))
 
@@ -157,7 +158,7 @@ def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
     codes = column.data
     way_out = "Only its first items fit in a byte a value. Return a smaller dtype, or fewer items."
     ensure_fits(codes.numel() * dtype.itemsize, codes.device, "this dataset", way_out)
-    wide = torch.empty_like(codes, dtype=dtype)
+    wide = empty_data(codes.shape, dtype, codes.device)
     step = max(1, _BLOCK_BYTES // codes[0].numel())
     for rows in torch.arange(filled, device=codes.device).split(step):
         wide[rows] = column.take(rows)

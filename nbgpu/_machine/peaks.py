@@ -1,0 +1,76 @@
+"""The model's peak use of a GPU's memory: torch's own peak, less the data that we keep there."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def model_needs(device: torch.device) -> int:
+    """The bytes that the model has been seen to take, beyond what it holds now."""
+    card = _card(device)
+    card.update()
+    return max(0, card.model_peak - (torch.cuda.memory_allocated(device) - card.data))
+
+
+def empty_data(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An empty tensor that counts as data, and not as the model's, for as long as it lives."""
+    if device.type != "cuda":
+        return torch.empty(shape, dtype=dtype, device=device)
+    card = _card(device)
+    card.update()
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    card.data += tensor.nbytes
+    weakref.finalize(tensor.untyped_storage(), card.forget, tensor.nbytes).atexit = False
+    return tensor
+
+
+@contextmanager
+def left_out(device: torch.device) -> Iterator[None]:
+    """For trials, which take far more than training will. It resets torch's peak."""
+    if device.type != "cuda":
+        yield
+        return
+    card = _card(device)
+    card.update()
+    known = card.model_peak
+    try:
+        yield
+    finally:
+        torch.cuda.reset_peak_memory_stats(device)
+        card.update()
+        card.model_peak = known
+
+
+class _Card:
+    """Updated whenever `data` is about to change, so a new peak was reached beside that much."""
+
+    def __init__(self, index: int) -> None:
+        self.data = self.model_peak = 0
+        self._index = index
+        self._peak_bytes = self._peak_tensors = 0
+
+    def update(self) -> None:
+        stats = torch.cuda.memory_stats(self._index)
+        nbytes, tensors = stats["allocated_bytes.all.peak"], stats.get("allocation.all.peak", 0)
+        # The bytes alone would hide a reset where our data has made up for the model's part.
+        was_reset = nbytes < self._peak_bytes or tensors < self._peak_tensors
+        if was_reset:
+            self.model_peak = 0
+        if was_reset or nbytes > self._peak_bytes:
+            self.model_peak = max(self.model_peak, nbytes - self.data)
+        self._peak_bytes, self._peak_tensors = nbytes, tensors
+
+    def forget(self, nbytes: int) -> None:
+        if torch.cuda.is_initialized():  # not so in a forked worker
+            self.update()
+        self.data -= nbytes
+
+
+def _card(device: torch.device) -> _Card:
+    return _card_at(torch.cuda.current_device() if device.index is None else device.index)
+
+
+_card_at = functools.cache(_Card)
