@@ -6,6 +6,7 @@ import torch
 
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._machine import host
+from nbgpu._machine.forks import guard_forks
 
 DeviceLike = torch.device | str | int | None
 
@@ -22,13 +23,16 @@ def resolve_device(device: DeviceLike) -> torch.device:
             return torch.device("cpu")
     try:
         # A real kernel launch: on a card that this build of torch lacks, is_available() is true.
-        return torch.ones(1, device=device).add_(1).device
+        resolved = torch.ones(1, device=device).add_(1).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise NbgpuError(
             f"The device {device!r} cannot be used: {reason}. "
             "Run %gpu to see this machine's GPUs, or pass device='cpu'."
         ) from error
+    if resolved.type == "cuda":
+        guard_forks()
+    return resolved
 
 
 def device_memory(device: torch.device) -> host.Space:
@@ -36,5 +40,11 @@ def device_memory(device: torch.device) -> host.Space:
     if device.type != "cuda":
         return host.ram()
     free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return host.Space(total - free - cached, total)
+    limit = int(total * _allowed_share(device))
+    within_reach = min(limit, free + torch.cuda.memory_reserved(device))
+    return host.Space(limit - within_reach + torch.cuda.memory_allocated(device), limit)
+
+
+def _allowed_share(device: torch.device) -> float:
+    """What `torch.cuda.set_per_process_memory_fraction` has left this process."""
+    return float(torch.cuda.get_per_process_memory_fraction(device.index))

@@ -25,6 +25,7 @@ from nbgpu._record.gauges import Gauges
 from nbgpu._record.hooks import LoaderHooks
 from nbgpu._record.ledger import Ledger, Pass
 from nbgpu._record.lines.profile import LineProfile
+from nbgpu._record.memory import gpu_memory
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.randomness import generator_states
@@ -133,13 +134,14 @@ class Recorder:
             except Exception as error:
                 self.warn(error)
             self._journal.clear()  # of events too, if the above failed
-            queued_steps = self._meter.close()
+            queued_steps, recording = self._meter.close(), self.snapshot()
             return replace(
-                self.snapshot(),
+                recording,
                 outcome=outcome,
                 seconds=now,
                 one_off_seconds=_one_off.state.seconds - self._one_off_began,
                 queued_steps=queued_steps,
+                gpu_memory=gpu_memory() if recording.on_cuda else None,
             )
 
     def snapshot(self) -> Recording:

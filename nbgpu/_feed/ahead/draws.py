@@ -18,9 +18,8 @@ class Draws:
     def __init__(self, loader: Any) -> None:
         # Workers have generators of their own, and leave only the sampling to this process.
         self._root = None if getattr(loader, "num_workers", 0) else loader
-        parts = list(_sampling(loader) if self._root is None else Parts(loader))
-        # Accelerate's loaders tell the loop which batch is the last, as they fetch it.
-        self._reports = package(loader) == "accelerate"
+        parts = list(sampling_parts(loader) if self._root is None else Parts(loader))
+        self._in_lockstep = is_in_lockstep(loader)
         self._streams = Streams(parts)
         self.loading: set[int] = set()
         self.training: set[int] = set()
@@ -39,14 +38,19 @@ class Draws:
 
     def can_move(self) -> bool:
         """Whether another thread can use the loader. Ask once it has opened what it needs."""
-        return not (self._reports or self._is_tied)
+        return not (self._in_lockstep or self._is_tied)
 
     @functools.cached_property
     def _is_tied(self) -> bool:
         return any(package(part) == "sqlite3" for part in Parts(self._root))
 
 
-def _sampling(loader: Any) -> Iterator[Any]:
+def is_in_lockstep(loader: Any) -> bool:
+    """Accelerate's loaders tell the loop which batch is the last, as they fetch it."""
+    return package(loader) == "accelerate"
+
+
+def sampling_parts(loader: Any) -> Iterator[Any]:
     """The samplers' generators and code, without the dataset that they refer to."""
     for sampler in (getattr(loader, name, None) for name in ("sampler", "batch_sampler")):
         yield getattr(type(sampler), "__iter__", None)

@@ -12,12 +12,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbgpu._batches import as_tensor, flatten, to_device
-from nbgpu._feed.budget import room_on
+from nbgpu._feed.budget import budget_on
 from nbgpu._feed.cache.items import Items
 from nbgpu._feed.cache.options import Budget
 from nbgpu._feed.storage.table import Column, Layout, Table, Texts
 from nbgpu._feed.workers import as_it_is
 from nbgpu._feed.wrapping import Wrapper
+from nbgpu._machine.peaks import empty_data
 from nbgpu._sources.probe import Probe
 from nbgpu._units import format_bytes
 
@@ -36,7 +37,7 @@ class Order(NamedTuple):
 
 class DeviceTier:
     def __init__(self, items: Items, device: torch.device, budget: Budget) -> None:
-        self.items, self.device, self._budget = items, device, budget
+        self.items, self.device, self.budget = items, device, budget
         self._rows: _Rows | None = None
         self._facts: tuple[bytes, int] | None = None
         self.is_usable()
@@ -92,7 +93,7 @@ class DeviceTier:
                 batch = stack([item])
             leaves = flatten(batch, like=flatten(item)[1] or False)[0]
             if all(isinstance(leaf, torch.Tensor | tuple | list) for leaf in leaves):
-                room, asked = room_on(self.device), self._budget
+                room, asked = budget_on(self.device).room, self.budget
                 budget = room if asked is None else min(asked, room)
                 return _Rows(item, batch, len(items.source), budget, self.device)
         items.tiers.warn(
@@ -112,7 +113,7 @@ class _Rows:
         self.width = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
         capacity = min(length, budget // max(1, self.width))
         self._columns = [
-            Column(leaf.new_empty((capacity, *leaf.shape[1:]), device=device))
+            Column(empty_data((capacity, *leaf.shape[1:]), leaf.dtype, device))
             if isinstance(leaf, torch.Tensor)
             else Texts(capacity)
             for leaf in leaves
@@ -232,6 +233,14 @@ class DeviceLoader(Wrapper):
     def __repr__(self) -> str:
         return repr(self._tier)
 
+    def __copy__(self) -> "DeviceLoader":
+        return self._around(self._loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled, it goes without its rows, as a cached dataset goes without its items."""
+        tier = self._tier
+        return _restored, (self._loader, tier.items.source.stack, tier.device, tier.budget)
+
     def _around(self, loader: Any) -> "DeviceLoader":
         return DeviceLoader(loader, self._tier)
 
@@ -239,3 +248,11 @@ class DeviceLoader(Wrapper):
         if self._tier.is_usable():
             return self._tier.joined(self._orders)
         return map(self._finish, self._loader)
+
+
+def _restored(
+    loader: Any, stack: Callable[[list[Any]], Any] | None, device: torch.device, budget: Budget
+) -> DeviceLoader:
+    items = loader.dataset._items
+    items.source.stack = stack  # the dataset alone does not know how its loader collates
+    return DeviceLoader(loader, DeviceTier(items, device, budget))
