@@ -10,6 +10,7 @@ from tests import simcuda
 def idle_cards():
     """Tests count the cards' memory and time, so nothing of an earlier test's may be left."""
     gc.collect()
+    gc.freeze()  # or each collection would go through all of torch again
     if torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
             if torch.cuda.memory_reserved(index):

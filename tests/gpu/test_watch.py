@@ -1,6 +1,5 @@
 """Watching on CUDA: what it measures, and that it disturbs nothing."""
 
-import gc
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 import nbgpu
 from tests import simcuda
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:nbgpu's monitor")]
 POWER_CAP, HEAT = 0x04, 0x20
 
 
@@ -50,16 +49,23 @@ def test_watching_never_waits_for_the_gpu(work):
     assert run._read().queued_steps > 0
 
 
-def test_no_event_is_left_for_the_garbage_collector(work):
-    def events():
-        return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
+def test_no_event_is_left_for_the_garbage_collector(work, monkeypatch):
+    events, make_event = [], torch.Event
 
-    before = events()
+    def kept_event(*arguments, **options):
+        events.append(make_event(*arguments, **options))
+        return events[-1]
+
+    def held_elsewhere():
+        # The list holds one reference, and the call another.
+        return sum(sys.getrefcount(events[index]) > 2 for index in range(len(events)))
+
+    monkeypatch.setattr(torch, "Event", kept_event)
     with nbgpu.watch(show=False):
         for _ in sleeping_loader(0, 10):
-            work(0.1)
-        assert events() > before
-    assert events() == before
+            work(0.2)
+        assert held_elsewhere() > 0
+    assert held_elsewhere() == 0
 
 
 def test_fetching_during_graph_capture_leaves_the_graph_whole(work):
