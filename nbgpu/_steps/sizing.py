@@ -130,6 +130,7 @@ def _climb(bench: Bench, sizes: list[int]) -> tuple[list[Trial], list[Trial], st
     safe = [trial for trial in trials if trial.samples_per_second]
     if len(safe) < len(trials):
         note = "larger sizes run out of memory"
+        note += ", or the GPU has no kernel for them" if bench.lacked_kernel else ""
         failed = trials[-1].batch_size
         larger = math.ceil(safe[-1].batch_size * SPARE_SAMPLES) if safe else 1
         if larger < failed:

@@ -19,6 +19,12 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|ALLOC_FAILED|CUDNN_STATUS_NOT_SUPPORTED",
     re.IGNORECASE,
 )
+# These also come of a fault in the model, so they are a limit only once a smaller size has run.
+_NO_KERNEL = re.compile(
+    r"unable to find an engine|unable to find a valid cuDNN algorithm|invalid configuration"
+    r"|32.?Bit.?Index|CUBLAS_STATUS_NOT_SUPPORTED",
+    re.IGNORECASE,
+)
 
 
 class Trial(NamedTuple):
@@ -42,13 +48,19 @@ class Bench:
     ) -> None:
         self._step, self._make, self.device = step, make, device
         self.host_peaks: list[int] = []
+        self.lacked_kernel = self._has_run = False
 
     def run(self, size: int) -> Trial:
         try:
-            return self._measure(size)
+            trial = self._measure(size)
         except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
+            if self._has_run and _NO_KERNEL.search(str(error)):
+                self.lacked_kernel = True
+            elif not is_out_of_memory(error):
                 raise
+        else:
+            self._has_run = True
+            return trial
         gc.collect()  # out here, where no traceback holds the step's tensors
         return Trial(size, None, None)
 

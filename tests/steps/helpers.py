@@ -14,12 +14,12 @@ def net(dropout=0.5, width=8):
     return nn.Sequential(*layers)
 
 
-def limited(model, most):
-    """Runs out of memory on more than `most` samples."""
+def limited(model, most, error=None):
+    """Runs out of memory, or raises `error`, on more than `most` samples."""
 
     def check(_, inputs):
         if len(inputs[0]) > most:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise error or torch.OutOfMemoryError("CUDA out of memory.")
 
     model.register_forward_pre_hook(check)
     return model

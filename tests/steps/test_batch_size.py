@@ -92,6 +92,26 @@ def test_it_leaves_a_margin_below_what_runs_out_of_memory(most, chosen):
     assert "out of memory" in repr(found)
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "GET was unable to find an engine to execute this computation",
+        "Unable to find a valid cuDNN algorithm to run convolution",
+        "CUDA error: invalid configuration argument",
+        "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true",
+    ],
+)
+def test_a_missing_kernel_is_the_limit_only_once_a_size_has_run(message):
+    found = find(limited(net(), 50, RuntimeError(message)))
+    assert (found.batch_size, "no kernel" in repr(found)) == (32, True)
+    with pytest.raises(RuntimeError, match=message[:20]):
+        find(limited(net(), 0, RuntimeError(message)))
+
+
+def test_no_size_is_past_what_cuda_kernels_take():
+    assert sizing._ladder(DataLoader(range(10**6), 64), 64, None)[-1] == 65_535
+
+
 def test_it_refuses_when_nothing_fits():
     with pytest.raises(nbgpu.NbgpuError, match="Even one sample"):
         find(limited(net(), 0))
