@@ -31,8 +31,8 @@ def downloading(name: str) -> Iterator[None]:
     except (OSError, RuntimeError, HTTPException, EOFError, TarError) as error:
         reason = " ".join(str(error).split()).rstrip(".")
         raise NbgpuError(
-            f"{name} could not be downloaded ({reason}). Check the connection and try again. "
-            + _WITHOUT_NETWORK
+            f"{name} could not be downloaded ({reason}). Its server may be down: try again later, "
+            "or pass the path of a copy. Or this machine may have no internet. " + _WITHOUT_NETWORK
         ) from error
     finally:
         socket.setdefaulttimeout(patience)

@@ -4,9 +4,12 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+
+DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # on Linux, and on WSL
 
 # The clock-event bits that slow real work. Idling and clocks set by an operator do not.
 THROTTLE_REASONS = {
@@ -53,8 +56,7 @@ class Nvml:
 
             pynvml.nvmlInit()
         except Exception as error:
-            no_driver = re.search("LibraryNotFound|DriverNotLoaded", type(error).__name__)
-            self.absence = "no NVIDIA driver" if no_driver else f"NVML failed: {error}"
+            self.absence = _why_absent(error)
             return
         self._nvml = pynvml
         for index in range(self._ask("nvmlDeviceGetCount") or 0):
@@ -109,6 +111,15 @@ class Nvml:
 def same_card(nvml_uuid: str, torch_uuid: str) -> bool:
     """torch prints a UUID without NVML's `GPU-` prefix."""
     return bool(nvml_uuid) and nvml_uuid.removeprefix("GPU-") == torch_uuid.removeprefix("GPU-")
+
+
+def _why_absent(error: Exception) -> str:
+    if isinstance(error, ImportError):  # Kaggle's CPU image has neither pynvml nor a driver
+        if any(path.exists() for path in DRIVER_FILES):
+            return "the GPU cannot be read without NVML's bindings: pip install nvidia-ml-py"
+    elif not re.search("LibraryNotFound|DriverNotLoaded", type(error).__name__):
+        return f"NVML failed: {error}"
+    return "no NVIDIA driver"
 
 
 def _visible(index: int, uuid: str) -> bool:

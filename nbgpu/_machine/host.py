@@ -8,6 +8,7 @@ import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+MOUNTS = Path("/proc/self/mountinfo")
 SHARED_MEMORY = Path("/dev/shm")
 MEMORY_PRESSURE = Path("/proc/pressure/memory")
 
@@ -117,8 +118,25 @@ def _cgroups(controller: str) -> list[Path]:
         if not controllers or controller in controllers.split(","):
             root = CGROUP / controller if controllers else CGROUP
             own = Path(path.lstrip("/"))
-            folders += [root / part for part in (own, *own.parents)]
+            if ".." in own.parts:
+                folders += _mounted_apart(Path(path), controller if controllers else None)
+            else:
+                folders += [root / part for part in (own, *own.parents)]
     return folders
+
+
+def _mounted_apart(group: Path, controller: str | None) -> list[Path]:
+    """The folders of a group that lies outside the container's own, as Colab's kernels' does."""
+    for line in _text(MOUNTS).splitlines():
+        mount, _, file_system = line.partition(" - ")
+        kind, *_, options = file_system.split()
+        root, place = map(Path, mount.split()[3:5])
+        is_its_kind = controller in options.split(",") if controller else kind == "cgroup2"
+        if is_its_kind and group.is_relative_to(root):
+            own = group.relative_to(root)
+            if ".." not in own.parts:
+                return [place / part for part in (own, *own.parents)]
+    return []
 
 
 def _first_file(controller: str, name: str) -> Path | None:
@@ -126,7 +144,11 @@ def _first_file(controller: str, name: str) -> Path | None:
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="replace")
     except OSError:
-        return []
+        return ""

@@ -97,6 +97,11 @@ def test_a_failed_download_says_what_to_do_and_can_be_tried_again(site, monkeypa
     assert len(load("mnist").valid) == 2
 
 
+def test_a_dead_mirror_is_not_blamed_on_the_connection(site):
+    message = refusal("kmnist")  # the site has no such files
+    assert all(words in message for words in ("server may be down", "path of a copy"))
+
+
 def test_a_silent_server_is_given_up_on(site, monkeypatch):
     monkeypatch.setattr(downloads, "STALL_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:

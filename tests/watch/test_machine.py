@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,13 +52,17 @@ def test_a_refused_metric_is_unknown_and_the_rest_is_shown(monkeypatch):
     assert memory.series[0].label == "GPU 2 GB"
 
 
-def test_without_nvml_it_says_so(monkeypatch):
+@pytest.mark.parametrize(
+    ("driver", "words"), [("missing", "no NVIDIA driver"), (".", "pip install nvidia-ml-py")]
+)
+def test_without_nvml_it_says_so(monkeypatch, tmp_path, driver, words):
+    monkeypatch.setattr(gpus, "DRIVER_FILES", [tmp_path / driver])
     monkeypatch.setitem(sys.modules, "pynvml", None)
     with nbgpu.watch(show=False) as run:
         list(loader_of())
     assert (run.gpus, run.gpu_utilization) == ([], None)
     assert "no GPU" in repr(run)
-    assert "NVML failed" in machine_text()
+    assert words in machine_text()
 
 
 def test_the_machine_report_names_what_is_wrong(monkeypatch):
@@ -114,3 +119,23 @@ def test_the_containers_limits_bind(tmp_path, monkeypatch, own, files):
     monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     assert host.usable_cores() == 1
     assert host.ram() == host.Space(used=400_000_000, total=1_000_000_000)
+
+
+@pytest.mark.parametrize("is_mounted", [True, False])
+def test_on_colab_the_kernels_group_is_outside_the_containers(tmp_path, monkeypatch, is_mounted):
+    mounts = [f"1 0 0:26 / {tmp_path}/box ro,nosuid - cgroup2 cgroup rw"]
+    if is_mounted:
+        mounts.append(f"2 0 0:26 /../.. {tmp_path}/colab rw shared:4 - cgroup2 cgroup rw")
+    files = {
+        "own": "0::/../../jupyter-children",
+        "mounts": "\n".join(mounts),
+        "box/cpu.stat": "usage_usec 1",
+        "colab/jupyter-children/cpu.stat": "usage_usec 2",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for name, path in {"CGROUP": "box", "OWN_CGROUPS": "own", "MOUNTS": "mounts"}.items():
+        monkeypatch.setattr(host, name, tmp_path / path)
+    monkeypatch.setattr(host.psutil, "cpu_times", lambda: SimpleNamespace(user=5, system=2))
+    assert host.Load().cpu_seconds() == (2e-6 if is_mounted else 7)
