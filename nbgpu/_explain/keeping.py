@@ -40,7 +40,8 @@ class Pools:
         if recording.on_cuda:
             gpu = gpu_budget(recording)
             # Where the size is unknown, the fix itself will check it.
-            self.device = Pool("GPU memory", gpu.room if gpu else math.inf, gpu and gpu.total)
+            room, total = (gpu.room, gpu.total) if gpu else (math.inf, None)
+            self.device = Pool("GPU memory", room, total)
 
     def for_preloading(self, feed: Feed) -> list[Pool]:
         """Where `preload` would keep the data: both places if the recording cannot tell."""

@@ -21,6 +21,8 @@ def empty_data(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
         return torch.empty(shape, dtype=dtype, device=device)
     card = _card(device)
     card.update()
+    # Cut from a block that torch has cached for activations, it would leave them none that fits.
+    torch.cuda.empty_cache()
     tensor = torch.empty(shape, dtype=dtype, device=device)
     card.data += tensor.nbytes
     weakref.finalize(tensor.untyped_storage(), card.forget, tensor.nbytes).atexit = False

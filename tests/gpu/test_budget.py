@@ -19,12 +19,16 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture(autouse=True)
 def small_card():
-    """200 MB beyond what earlier tests have left, and no model seen yet."""
-    torch.cuda.reset_peak_memory_stats()
+    """200 MB in one piece beyond what earlier tests have left, and no model seen yet."""
+    torch.cuda.init()
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    gaps = [block["size"] for block in blocks if block["state"] == "inactive"]
+    plugs = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
+    torch.cuda.reset_peak_memory_stats(CUDA)
     limit = torch.cuda.memory_reserved() + 200 * MB
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     budget_on(CUDA)  # it notices that the peak has been reset
-    yield
+    yield plugs
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
