@@ -120,16 +120,6 @@ def test_a_subclass_keeps_its_own_items(wavs):
     assert_close(list(nbgpu.cache(clips)), list(clips))
 
 
-def test_clips_with_a_transform_keep_their_workers_whatever_the_device(wavs):
-    from fastai.data.core import TfmdDL
-
-    clips = Clips(wavs, range(8), seconds=1, transform=torch.neg)
-    loader = nbgpu.preload(torch.utils.data.DataLoader(clips, 4, num_workers=2), device="meta")
-    assert (loader.num_workers, [x.is_meta for x, _ in loader]) == (2, [True, True])
-    dl = nbgpu.preload(TfmdDL(clips, bs=4, num_workers=2), device="meta")
-    assert (dl.fake_l.num_workers, [x.is_meta for x, _ in dl]) == (2, [True, True])
-
-
 def test_fastai_trains_on_fresh_clips(wavs):
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner

@@ -248,11 +248,6 @@ def test_ranks_cover_the_data_and_follow_set_epoch():
     assert first[0] + first[1] == second[0] + second[1] == dict.fromkeys(range(40), 2)
 
 
-def test_the_buffer_is_on_the_device_if_asked():
-    for plain in (DataLoader(numbers(), 4), DataLoader(torch.ones(9, 2), 4, collate_fn=list)):
-        assert all(batch[0].is_meta for batch in nbgpu.echo(plain, passes=2, device="meta"))
-
-
 def test_errors_and_breaks_leave_nothing_running():
     broken = threading.Event()
     dataset = Items(lambda i: 1 / 0 if broken.is_set() and i == 30 else i, 40)

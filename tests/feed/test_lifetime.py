@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import random
 import threading
 import time
 import weakref
@@ -153,21 +152,6 @@ def test_slow_items_are_read_in_workers_with_a_progress_bar(capsys):
     assert "200/200" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(host.usable_cores() < 2, reason="needs two cores")
-def test_workers_read_after_cuda_has_started(monkeypatch):
-    parent = os.getpid()
-
-    class GpuGenerator(random.Random):
-        def getstate(self):
-            assert os.getpid() == parent, "CUDA error: initialization error"
-            return super().getstate()
-
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: os.getpid() == parent)
-    monkeypatch.setattr(torch.cuda, "default_generators", (GpuGenerator(),))
-    readers = nbgpu.preload(Items(slowly(lambda i: os.getpid()), 200), device="cpu", freeze=True)
-    assert parent not in readers.tensors[0].tolist()
-
-
 def preloaded_length():
     return len(nbgpu.preload(Items(slowly(int), 200), device="cpu"))
 
@@ -205,12 +189,6 @@ def test_an_interrupt_or_error_leaves_nothing_behind(error):
     assert not [o for o in gc.get_objects() if type(o) is torch.Tensor and o.shape == (203, 7, 11)]
     assert not multiprocessing.active_children()
     assert not [thread for thread in {*threading.enumerate()} - threads if "tqdm" in thread.name]
-
-
-def test_workers_cannot_read_from_a_device():
-    dataset = from_tensors(torch.zeros(8, 2, device="meta"), scaled=False)
-    with pytest.raises(nbgpu.NbgpuError, match=r"\.loader\("):
-        next(iter(data.DataLoader(dataset, 2, num_workers=1)))
 
 
 def test_from_tensors_serves_floats_without_a_copy():

@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import itertools
 import pickle
@@ -9,13 +8,11 @@ import threading
 import time
 import traceback
 import weakref
-from collections import namedtuple
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -33,13 +30,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning"),
     pytest.mark.usefixtures("nothing_is_left_running"),
 ]
-Pair = namedtuple("Pair", "x name")
-
-
-@dataclasses.dataclass
-class Record:
-    x: torch.Tensor
-    meta: dict
 
 
 def prefetch(loader, **options):
@@ -86,27 +76,6 @@ def test_empty_loaders_streams_and_plain_iterables():
     assert [batch.tolist() for batch in stream] == [[0, 1, 2], [3, 4, 5], [6]]
     with pytest.raises(TypeError):
         len(stream)
-
-
-def test_every_structure_reaches_the_device():
-    class Graph:
-        place = None
-
-        def to(self, device):
-            self.place = device.type
-            return self
-
-    x = torch.ones(2, 3)
-    batch = {"pair": Pair(x, "a"), "all": [Record(x, {"y": (x, 3, None)}), Graph()], "n": x.numpy()}
-    batch["packed"] = pack_sequence([x[0], x[1, :2]])
-    for moved in prefetch([batch] * 4, device="meta"):
-        record, graph = moved["all"]
-        assert (type(moved["pair"]), type(record), moved["pair"].name) == (Pair, Record, "a")
-        tensors = [moved["pair"].x, record.x, record.meta["y"][0], moved["packed"].data]
-        assert {tensor.device.type for tensor in tensors} == {graph.place} == {"meta"}
-        assert record.meta["y"][1:] == (3, None)
-        assert moved["packed"].batch_sizes.is_cpu
-        assert isinstance(moved["n"], np.ndarray)
 
 
 @pytest.mark.parametrize("draws", [False, True])

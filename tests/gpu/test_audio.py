@@ -83,3 +83,11 @@ def test_the_default_device_may_be_the_gpu(paths, fix):
     with torch.device("cuda"):
         served = spectrograms()
     torch.testing.assert_close(served, spectrograms(), check_device=False)
+
+
+def test_clips_with_a_transform_keep_their_workers(paths):
+    clips = Clips(paths, range(5), seconds=1, transform=torch.neg)
+    loader = nbgpu.preload(DataLoader(clips, 4, num_workers=2))
+    assert (loader.num_workers, [x.is_cuda for x, _ in loader]) == (2, [True, True])
+    dl = nbgpu.preload(pytest.importorskip("fastai.data.core").TfmdDL(clips, 4, num_workers=2))
+    assert (dl.fake_l.num_workers, [x.is_cuda for x, _ in dl]) == (2, [True, True])

@@ -1,13 +1,17 @@
+import dataclasses
 import itertools
 import subprocess
 import sys
+from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import nbgpu
+from nbgpu._feed.prefetch import Prefetched
 
 pytestmark = pytest.mark.gpu
 BATCHES = 24
@@ -40,6 +44,10 @@ def test_memory_is_not_reused_while_a_slow_kernel_waits_to_read_it():
 def test_nor_when_the_loop_has_a_stream_of_its_own():
     with torch.cuda.stream(torch.cuda.Stream()):
         assert read_late(nbgpu.prefetch(numbered())) == EXPECTED
+
+
+def test_nor_when_the_device_has_no_index_as_fastais_to_leaves_it():
+    assert read_late(Prefetched(numbered(), torch.device("cuda"))) == EXPECTED
 
 
 def test_nor_when_a_batch_transform_drops_its_input():
@@ -82,6 +90,36 @@ def test_unusual_tensors_arrive():
         assert (packed.data.is_cuda, packed.batch_sizes.is_cpu) == (True, True)
 
 
+Pair = namedtuple("Pair", "x name")
+
+
+@dataclasses.dataclass
+class Record:
+    x: torch.Tensor
+    meta: dict
+
+
+def test_every_structure_reaches_the_device():
+    class Graph:
+        place = None
+
+        def to(self, device):
+            self.place = device.type
+            return self
+
+    x = torch.ones(2, 3)
+    batch = {"pair": Pair(x, "a"), "all": [Record(x, {"y": (x, 3, None)}), Graph()], "n": x.numpy()}
+    batch["packed"] = pack_sequence([x[0], x[1, :2]])
+    for moved in nbgpu.prefetch([batch] * 4):
+        record, graph = moved["all"]
+        assert (type(moved["pair"]), type(record), moved["pair"].name) == (Pair, Record, "a")
+        tensors = [moved["pair"].x, record.x, record.meta["y"][0], moved["packed"].data]
+        assert {tensor.device.type for tensor in tensors} == {graph.place} == {"cuda"}
+        assert record.meta["y"][1:] == (3, None)
+        assert moved["packed"].batch_sizes.is_cpu
+        assert isinstance(moved["n"], np.ndarray)
+
+
 def test_breaks_and_epochs_strand_no_memory():
     loader = nbgpu.prefetch(numbered())
     before = torch.cuda.memory_allocated()
@@ -94,8 +132,10 @@ def test_breaks_and_epochs_strand_no_memory():
     assert torch.cuda.memory_reserved() == reserved
 
 
-def test_echo_keeps_its_buffer_on_the_gpu():
-    plain = DataLoader(TensorDataset(torch.arange(50)), 4, shuffle=True, num_workers=1)
+@pytest.mark.parametrize("collate", [None, lambda items: default_collate(items)])
+def test_echo_serves_from_the_gpu(collate):
+    dataset = TensorDataset(torch.arange(50))
+    plain = DataLoader(dataset, 4, shuffle=True, num_workers=1, collate_fn=collate)
     served = []
     for (x,) in nbgpu.echo(plain, passes=3, device="cuda"):
         torch.cuda._sleep(SLOW // 10)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbgpu
@@ -80,3 +81,9 @@ def test_speed_up_says_that_the_labels_move_too(capsys):
     _, y = next(iter(nbgpu.speed_up(DataLoader(TensorDataset(torch.ones(8, 2), torch.ones(8)), 4))))
     assert y.is_cuda
     assert "labels too: write y.cpu().numpy()" in capsys.readouterr().out
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host():
+    loader = DataLoader(Items(lambda index: torch.ones(20 - index)), 4, collate_fn=pack_sequence)
+    batch = next(iter(nbgpu.preload(loader)))
+    assert (batch.data.is_cuda, batch.batch_sizes.is_cpu) == (True, True)
