@@ -30,8 +30,10 @@ def plain(request, tmp_path_factory):
     job, paths = request.param(), write_pictures(tmp_path_factory.mktemp("pictures"), 64)
     job.train(job.data(paths[:16]))  # so that imports and first calls are no part of the run
     notebook = {"nbgpu": nbgpu, "job": job, "data": job.data(paths)}
+    cell = tmp_path_factory.mktemp("notebook") / "cell.py"
+    cell.write_text("model = job.train(data)")
     with nbgpu.watch("before", show=False) as run:
-        exec("model = job.train(data)", notebook)
+        exec(compile(cell.read_text(), cell, "exec"), notebook)
     weights = notebook["model"].cpu().state_dict()
     return SimpleNamespace(job=job, paths=paths, run=run, weights=weights)
 
