@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from nbgpu._record.recorder import Recorder
 from tests import simcuda
 
 
@@ -17,6 +18,15 @@ def idle_cards():
                 torch.cuda.synchronize(index)
                 torch.cuda.reset_peak_memory_stats(index)
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def monitor_never_breaks(monkeypatch):
+    """A watch only warns of its own errors, which would let a test pass."""
+    errors = []
+    monkeypatch.setattr(Recorder, "warn", lambda recorder, error: errors.append(error))
+    yield
+    assert errors == []
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import nbgpu
 from tests.feed.helpers import write_pictures
 from tests.gpu.flows import FIXES, Fastai, Lightning, Torch
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:nbgpu's monitor")]
+pytestmark = pytest.mark.gpu
 
 PAIRS = [
     ("preload", "prefetch"),

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import nbgpu
 from tests import simcuda
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:nbgpu's monitor")]
+pytestmark = pytest.mark.gpu
 POWER_CAP, HEAT = 0x04, 0x20
 
 

@@ -50,9 +50,12 @@ class Clock:
 
 
 class QueuedDevice:
-    """Runs its work in order, behind the host's back, as a CUDA stream does."""
+    """Runs its work in order, behind the host's back, as a CUDA stream does.
 
-    allocated, queries = None, 0
+    Unlike the simulated card it follows an injected clock, so that times are exact.
+    """
+
+    allocated = None
 
     def __init__(self, clock):
         self.clock, self.free_at = clock, 0.0
@@ -75,7 +78,6 @@ class QueuedDevice:
             return (later.done - done) * 1000
 
         def query():
-            self.queries += 1
             return self.clock.now >= done
 
         return SimpleNamespace(done=done, query=query, elapsed_time=elapsed_time)
@@ -93,7 +95,10 @@ def recorded(**options):
 
 
 class FakeNvml:
-    """Stands in for the pynvml module. A card is a dict, and lacks the metrics that it refuses."""
+    """Stands in for pynvml, for cards unlike the simulated ones.
+
+    A card is a dict, and lacks the metrics that it refuses.
+    """
 
     class NVMLError(Exception):
         pass

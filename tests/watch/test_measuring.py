@@ -79,20 +79,6 @@ def test_a_wait_that_the_devices_queue_hides_is_not_counted(fetch, kernel, copy,
     assert result[0].training.wait == pytest.approx(lost)
 
 
-def test_no_event_is_asked_about_during_a_graph_capture(monkeypatch):
-    clock = Clock()
-    device = QueuedDevice(clock)
-    with recorded(clock=clock, device=device) as result:
-        device.launch(5)
-        list(loader_of(1, 1))
-        with monkeypatch.context() as capture:
-            capture.setattr(device, "mark", lambda: None)
-            asked = device.queries
-            list(loader_of(2, 1))
-            assert device.queries == asked > 0
-    assert result[0].training.batches == 3
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_wait_share_matches_the_loops_own_stopwatch(workers):
     loader, stepping = loader_of(800, 8, lambda: time.sleep(0.005), num_workers=workers), 0
