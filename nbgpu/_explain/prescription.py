@@ -282,10 +282,8 @@ def _advice(chosen: list[Choice], pools: Pools) -> str:
 
 def _moves_batches(choice: Choice) -> bool:
     """Whether batches that reached the loop on the host will now reach it on the GPU."""
-    note = choice.feed.main
-    are_there = note.kind == "fastai" or note.in_lockstep or "prefetch" in note.fixes
     uploads = choice.fix in ("preload", "prefetch") and not choice.on_dataset
-    return choice.feed.recording.on_cuda and uploads and not are_there
+    return choice.feed.recording.on_cuda and uploads and not choice.feed.main.on_device
 
 
 def _payback(feed: Feed) -> int:

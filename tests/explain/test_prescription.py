@@ -183,8 +183,9 @@ def test_ranks_share_the_ram():
         ({"loader": {"streamed": True}}, True),
         ({"gigabytes": 19}, False),
         ({"gpus": []}, False),
+        ({"loader": {"on_device": True}}, False),
     ],
-    ids=["preload", "prefetch", "cache", "cpu"],
+    ids=["preload", "prefetch", "cache", "cpu", "there-already"],
 )
 def test_the_user_is_told_when_labels_move_to_the_gpu(run, is_told):
     assert ("y.cpu().numpy()" in starved(**run).advice) == is_told
