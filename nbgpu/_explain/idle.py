@@ -42,6 +42,7 @@ def divide_idle_time(recording: Recording, sites: list[Site], utilization: float
     copying = _copying(recording, seconds_in(sites, stages.COPY), busy)
     # A blocking copy first waits for the queue, like any other synchronization.
     syncing = max(0.0, seconds_in(sites, stages.COPY) - copying) + seconds_in(sites, stages.SYNC)
+    round_trips = max(0.0, syncing - busy - copying)  # with nothing left to wait for
     stretch = _stretch(recording)
     crowded = _time_without_a_core(sites, stretch)
     by_workers = min(crowded, sum(site.cpu for site in recording.sites if site.in_worker))
@@ -53,8 +54,8 @@ def divide_idle_time(recording: Recording, sites: list[Site], utilization: float
         anomaly_detection=claim(seconds_in(sites, stages.ANOMALY)),
         overhead=claim(overhead),
         transfer=claim(copying),
-        # A sync costs the GPU no more than the host then needs to refill its queue.
-        host_sync=claim(min(syncing, seconds_in(sites, stages.MODEL))),
+        # A sync costs its own round trip, and what the host then needs to refill the queue.
+        host_sync=claim(min(syncing, round_trips + seconds_in(sites, stages.MODEL))),
         between_passes=claim(outside_passes - (overhead + syncing) * (1 + stretch)),
         small_steps=idle,
     )

@@ -96,6 +96,11 @@ def test_the_advice_fits_the_sync(waiting, advice):
     assert advice in finding.advice
 
 
+def test_many_syncs_cost_their_round_trips():
+    run = recording(site("sync", 90), site("model", 10), gpus=[t4(0.2)])
+    assert shares(run) == {"host_sync": 0.8}
+
+
 def test_several_cards_in_one_process_are_not_called_small_kernels():
     (finding,) = explain(recording(site("model", 100), gpus=[t4(0.66), t4(0.55, index=1)]))
     assert "2 GPUs wait for each other" in finding.message
@@ -103,7 +108,7 @@ def test_several_cards_in_one_process_are_not_called_small_kernels():
 
 
 def test_launching_is_only_blamed_if_it_was_seen():
-    (finding,) = explain(recording(site("sync", 95), site("model", 5), gpus=[t4(0.5)]))
+    (finding,) = explain(recording(gpus=[t4(0.5)]))
     assert (finding.cause, "launching" in finding.evidence) == ("small_steps", False)
 
 

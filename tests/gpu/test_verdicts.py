@@ -79,7 +79,7 @@ def test_any_way_of_waiting_for_the_gpu_is_a_sync_on_its_own_line(work, launch_f
 
     findings = findings_of(step, seconds=2)
     assert findings["host_sync"].line == wait.__code__.co_firstlineno + 1
-    assert "transfer" not in findings
+    assert set(findings) <= {"host_sync", "small_steps"}
 
 
 def test_the_gradient_scalers_sync_is_named(work, launch_for):

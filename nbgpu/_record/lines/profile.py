@@ -53,7 +53,7 @@ class LineProfile:
     def look_for_truth_tests(self) -> None:
         """Sample tests of a tensor's truth too, which take time only where they wait for a GPU."""
         if self._sampler:
-            self._sampler.looks_for_truth_tests = True
+            self._sampler.look_for_truth_tests()
 
     def poll(self) -> None:
         if self._sampler:

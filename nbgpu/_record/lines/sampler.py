@@ -10,8 +10,9 @@ from contextlib import suppress
 from types import FrameType
 
 from nbgpu._record.lines.cpu_timer import CpuTimer
-from nbgpu._record.lines.stacks import Place, Stack, capture, is_truth_test, locate
+from nbgpu._record.lines.stacks import Place, Stack, capture, locate
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED
+from nbgpu._record.lines.truth_tests import TruthTests
 
 # Not round numbers, so that they do not keep step with a loop.
 CPU_PERIOD = 0.011
@@ -30,9 +31,8 @@ class LineSampler:
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}
-        self.looks_for_truth_tests = False
         self._cpu_period, self._poll_period = CPU_PERIOD, POLL_PERIOD
-        self._truth_test: Stack | None = None
+        self._truth_tests: TruthTests | None = None
         self._thin_at: float | None = time.monotonic() + DENSE_SECONDS
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, Stack]] = {}
         self._loader = loader
@@ -52,7 +52,7 @@ class LineSampler:
 
     @property
     def poll_period(self) -> float:
-        if not self.looks_for_truth_tests:
+        if not self._truth_tests:
             return self._poll_period
         # Come by as the timer next ticks, to see what its handler cannot.
         period = self._cpu_period
@@ -64,9 +64,12 @@ class LineSampler:
         """For how long the thread has waited for a core, where the kernel counts that."""
         return self._queued - self._queued_before if self._queued else None
 
+    def look_for_truth_tests(self) -> None:
+        self._truth_tests = self._truth_tests or TruthTests(self._thread)
+
     def poll(self) -> None:
-        if self.looks_for_truth_tests:
-            self._truth_test = self._stack_if_testing_truth() or self._truth_test
+        if self._truth_tests:
+            self._truth_tests.look()
         # Reading a file makes the threads trade the GIL, so the clocks alone are asked first.
         if self._off_core() - self._queued - self._blocked > _LEAST_BLOCKED:
             blocked = self._total_blocked()
@@ -109,16 +112,10 @@ class LineSampler:
         seconds = (time.thread_time() - self._cpu) // self._cpu_period * self._cpu_period
         if seconds > 0:
             self._cpu += seconds
-            stack, self._truth_test = self._truth_test or capture(frame), None
+            stack = capture(frame)
+            if self._truth_tests:
+                stack = self._truth_tests.correct(stack)
             self._raw.append((self._loader(), stack, seconds, 0.0))
-
-    def _stack_if_testing_truth(self) -> Stack | None:
-        """The thread's stack, if it spins in a test such as `if loss.isnan():`.
-
-        Python handles signals only at calls and loop ends, so the handler would blame a later line.
-        """
-        frame = sys._current_frames().get(self._thread)
-        return capture(frame) if frame and is_truth_test(frame.f_code, frame.f_lasti) else None
 
     def _total_blocked(self) -> float:
         """Time neither on a core nor queueing for one, from an arbitrary origin."""
