@@ -5,11 +5,12 @@ no loss. Each suspect claims what the host spent on it, and gets no more than th
 the suspects before it have left.
 """
 
+import statistics
 from dataclasses import dataclass
 
 from nbgpu._explain import thresholds
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in
+from nbgpu._record.recording import LoaderNote, Recording, Site, mean_level, seconds_in
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Losses:
 
 def divide_idle_time(recording: Recording, sites: list[Site], utilization: float) -> Losses:
     """What a GPU's idle time went to, given the loop's `sites`."""
-    busy = (recording.seconds + thresholds.NVML_LAG) * utilization
+    busy = (recording.seconds + thresholds.NVML_LAG) * utilization - _busy_at_first(recording)
     waits = recording.training.wait + recording.validation.wait
     idle = max(0.0, steady_seconds(recording) - busy - waits)
 
@@ -38,12 +39,15 @@ def divide_idle_time(recording: Recording, sites: list[Site], utilization: float
         idle -= granted
         return granted
 
-    overhead = seconds_in(sites, *stages.OVERHEAD_STAGES)
-    copying = _copying(recording, seconds_in(sites, stages.COPY), busy)
-    # A blocking copy first waits for the queue, like any other synchronization.
-    syncing = max(0.0, seconds_in(sites, stages.COPY) - copying) + seconds_in(sites, stages.SYNC)
-    round_trips = max(0.0, syncing - busy - copying)  # with nothing left to wait for
+    def elapsed_in(*wanted: str) -> float:
+        """With the time in the run queue, which no sample holds."""
+        return sum(s.cpu * (1 + stretch) + s.blocked for s in sites if s.stage in wanted)
+
     stretch = _stretch(recording)
+    copying = _copying(recording, elapsed_in(stages.COPY), busy)
+    # A blocking copy first waits for the queue, like any other synchronization.
+    syncing = max(0.0, elapsed_in(stages.COPY) - copying) + elapsed_in(stages.SYNC)
+    round_trips = max(0.0, syncing - busy - copying)  # with nothing left to wait for
     crowded = _time_without_a_core(sites, stretch)
     by_workers = min(crowded, sum(site.cpu for site in recording.sites if site.in_worker))
     in_passes = sum(t.fetch + t.step for t in (recording.training, recording.validation))
@@ -52,11 +56,11 @@ def divide_idle_time(recording: Recording, sites: list[Site], utilization: float
         workers=claim(by_workers),
         other_programs=claim(crowded - by_workers),
         anomaly_detection=claim(seconds_in(sites, stages.ANOMALY)),
-        overhead=claim(overhead),
+        overhead=claim(seconds_in(sites, *stages.OVERHEAD_STAGES)),
         transfer=claim(copying),
         # A sync costs its own round trip, and what the host then needs to refill the queue.
         host_sync=claim(min(syncing, round_trips + seconds_in(sites, stages.MODEL))),
-        between_passes=claim(outside_passes - (overhead + syncing) * (1 + stretch)),
+        between_passes=claim(outside_passes - elapsed_in(*stages.OVERHEAD_STAGES) - syncing),
         small_steps=idle,
     )
 
@@ -76,6 +80,19 @@ def warmup_seconds(recording: Recording) -> float:
 
 def _loop_seconds(recording: Recording) -> float:
     return recording.seconds - recording.setup_seconds - recording.one_off_seconds
+
+
+def _busy_at_first(recording: Recording) -> float:
+    """The GPU's own work during set-up and the first steps' warm-up, such as trying kernels."""
+    began = recording.setup_seconds + recording.one_off_seconds
+    if recording.spans:  # some of that loading may have come later
+        began = min(began, recording.spans[0].start)
+    if not (warm := began + sum(map(_first_steps_excess, recording.loaders))):
+        return 0.0
+    points = [point for point in recording.points if point.time <= warm + thresholds.NVML_LAG]
+    used = [f"gpu{gpu.index}.utilization" for gpu in recording.gpus if gpu.used]
+    levels = [mean_level(points, name) or 0.0 for name in used]
+    return statistics.fmean(levels) * points[-1].time if points else 0.0
 
 
 def _first_steps_excess(note: LoaderNote) -> float:
@@ -105,7 +122,8 @@ def _copying(recording: Recording, in_copy_calls: float, busy: float) -> float:
 
 def _stretch(recording: Recording) -> float:
     """The seconds that the training thread waited for a core, for each second that it had one."""
-    on_a_core = sum(site.cpu for site in recording.sites if not site.in_worker)
+    own = (site for site in recording.sites if site.loader is not None and not site.in_worker)
+    on_a_core = sum(site.cpu for site in own)
     return (recording.run_queue_seconds or 0.0) / on_a_core if on_a_core else 0.0
 
 

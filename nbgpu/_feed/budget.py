@@ -31,7 +31,9 @@ class Budget:
 
     @property
     def for_model(self) -> int:
-        return min(self.free, max(self._usual_share, round(self.model_needs * _FRAGMENTATION)))
+        # The margin takes at most half of what is left, so that small data still fits.
+        needs = min(round(self.model_needs * _FRAGMENTATION), (self.model_needs + self.free) // 2)
+        return min(self.free, max(self._usual_share, needs))
 
     @property
     def room(self) -> int:

@@ -52,7 +52,7 @@ class _Card:
     def __init__(self, index: int) -> None:
         self.data = self.model_peak = 0
         self._index = index
-        self._peak_bytes = self._peak_tensors = 0
+        self._peak_bytes = self._peak_tensors = self._failures = 0
 
     def update(self) -> None:
         stats = torch.cuda.memory_stats(self._index)
@@ -61,9 +61,11 @@ class _Card:
         was_reset = nbytes < self._peak_bytes or tensors < self._peak_tensors
         if was_reset:
             self.model_peak = 0
-        if was_reset or nbytes > self._peak_bytes:
+        # What ran out of memory will not be run again as it was.
+        has_failed = stats["num_ooms"] > self._failures
+        if (was_reset or nbytes > self._peak_bytes) and not has_failed:
             self.model_peak = max(self.model_peak, nbytes - self.data)
-        self._peak_bytes, self._peak_tensors = nbytes, tensors
+        self._peak_bytes, self._peak_tensors, self._failures = nbytes, tensors, stats["num_ooms"]
 
     def forget(self, nbytes: int) -> None:
         if torch.cuda.is_initialized():  # not so in a forked worker

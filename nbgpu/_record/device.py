@@ -6,13 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from nbgpu._machine.forks import guard_forks
-
-_CUDA = torch.device("cuda")
-
 
 class Device(Protocol):
-    """A queue of work that can be marked with events like `torch.Event`."""
+    """A queue of work that can be marked with events like `torch.cuda.Event`."""
 
     holding: list[str]  # UUIDs of the cards on which this process has had tensors
     allocating: list[str]  # of those on which it has made any since the watch began
@@ -41,7 +37,6 @@ class Cuda:
             self._earlier = {index: usage.allocations for index, usage in cards.items()}
         if not cards:
             return
-        guard_forks()
         active = [i for i, usage in cards.items() if usage.allocations != self._earlier.get(i)]
         # An event on an unused card would create a context there, and take its memory.
         candidates, current = active or list(cards), torch.cuda.current_device()
@@ -57,8 +52,9 @@ class Cuda:
         with torch.cuda.device(self._index):
             if torch.cuda.is_current_stream_capturing():
                 return None
-            event = torch.Event(_CUDA, enable_timing=True)  # far cheaper than torch.cuda.Event
-            event.record()
+            # Not torch.Event: freeing one makes a context on the current card.
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self._index))  # quicker given the index
         return event
 
 
@@ -104,7 +100,7 @@ class WaitMeter:
     def close(self) -> int:
         """Drop the events that are left, and give the number of fetches that they stood for.
 
-        If they waited for the garbage collector, a forked worker's might be the one to free them.
+        If they waited for the garbage collector, a forked worker's might free them, and abort.
         """
         left = len(self._pending)
         self._pending.clear()

@@ -15,6 +15,7 @@ from nbgpu._record.recording import Gpu, Machine, Point, mean_level
 
 # NVML's utilization may cover as little as the last sixth of a second.
 _UTILIZATION_PERIOD = 0.1
+_LEAST_USE = 0.1  # a desktop alone keeps a card a few per cent busy
 
 
 class Gauges:
@@ -100,11 +101,12 @@ class Gauges:
 
 def _is_used(gpu: Gpu, points: list[Point], device: Device) -> bool:
     """Whether the run worked on a card. Holding memory is not enough: cuBLAS never lets go."""
-    if _is_among(gpu.uuid, device.allocating):
-        return True
+    if device.allocating:
+        return _is_among(gpu.uuid, device.allocating)
     # Replaying a graph allocates nothing. The first reading may still show an earlier cell.
-    levels = [point.levels.get(f"gpu{gpu.index}.utilization", 0.0) for point in points]
-    return _is_among(gpu.uuid, device.holding) and statistics.median(levels[1:] or [0.0]) > 0
+    levels = [point.levels.get(f"gpu{gpu.index}.utilization", 0.0) for point in points[1:]]
+    is_busy = bool(levels) and statistics.median(levels) >= _LEAST_USE
+    return is_busy and _is_among(gpu.uuid, device.holding)
 
 
 def _is_among(nvml_uuid: str, torch_uuids: list[str]) -> bool:

@@ -238,6 +238,7 @@ class Recorder:
                 self._after(current, began, mark, result if batch else _NO_BATCH)
         finally:
             self._busy = False
+            mark = None  # a traceback would keep the event, perhaps until a worker frees it
 
     def _before(self, current: Pass) -> None:
         now = self._clock()

@@ -177,7 +177,7 @@ class Recording:
     seconds: float = 0.0
     one_off_seconds: float = 0.0  # nbgpu's own loading
     setup_seconds: float = 0.0  # before the first pass, that loading aside
-    run_queue_seconds: float | None = None  # for which the training thread waited for a core
+    run_queue_seconds: float | None = None  # for which the loop waited for a core
     queued_steps: int = 0  # launched, but not yet begun by the GPU when the run ended
     on_cuda: bool = False
     torch_threads: int = 1

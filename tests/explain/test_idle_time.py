@@ -60,6 +60,17 @@ def test_what_happens_once_is_not_an_under_filled_gpu(run):
     assert (finding.cause, "happens once" in finding.evidence) == ("compute_bound", True)
 
 
+def test_the_gpus_work_during_set_up_does_not_hide_an_idle_loop():
+    run = recording(
+        LAUNCHING,
+        gpus=[t4(0.55)],
+        levels=lambda time: {"gpu0.utilization": 1.0 if time <= 50 else 0.1},
+        loader=HALF_IN_PASSES,
+        setup_seconds=50,
+    )
+    assert shares(run) == {"small_steps": 0.45}
+
+
 def test_an_idle_gpu_is_not_healthy_because_each_cause_is_small():
     sites = site("item", 12), site("logging", 14), site("sync", 14), site("model", 60)
     assert shares(recording(*sites, wait=12, gpus=[t4(0.36)])) == {"small_steps": 0.24}

@@ -283,3 +283,10 @@ def test_bad_options_are_refused():
         prefetch([], batch_transform=[torch.neg])
     with pytest.raises(nbgpu.NbgpuError, match="device"):
         prefetch([], device="abacus")
+
+
+def test_dropping_an_unused_pass_leaves_a_later_one_its_persistent_workers():
+    loader = prefetch(DataLoader(range(40), 4, num_workers=1, persistent_workers=True))
+    unused, batches = iter(loader), iter(loader)
+    del unused
+    assert len(list(batches)) == len(list(loader)) == 10

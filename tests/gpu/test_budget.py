@@ -143,3 +143,16 @@ def test_the_verdict_has_the_budget_that_the_fix_will_have():
             weights += x.cuda()
     assert gpu_budget(run._read()) == budget_on(CUDA)
     assert budget_on(CUDA).model_needs == pytest.approx(150 * MB, abs=3 * MB)
+
+
+def test_small_data_fits_beside_a_model_that_nearly_fills_the_card():
+    step(188)
+    assert nbgpu.preload(loader_of(2)).dataset.tensors[0].is_cuda
+
+
+def test_running_out_of_memory_is_not_taken_for_the_models_need():
+    activations = []
+    with pytest.raises(torch.OutOfMemoryError):
+        activations.extend(torch.empty(3 * MB, device="cuda") for _ in range(100))
+    activations.clear()
+    assert nbgpu.preload(loader_of(80)).dataset.tensors[0].is_cuda

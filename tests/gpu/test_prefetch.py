@@ -176,12 +176,13 @@ for fixed in (
     nbgpu.echo(loader, passes=2, device="cuda:1"),
     nbgpu.preload(loader, device="cuda:1"),
 ):
-    assert {batch.device.index for batch in fixed} == {1}
+    with nbgpu.watch(show=False):
+        assert {batch.device.index for batch in fixed} == {1}
     assert not torch._C._cuda_hasPrimaryContext(0), fixed
 """
 
 
 @pytest.mark.usefixtures("two_cards")
-def test_feeding_the_second_card_makes_no_context_on_the_first():
+def test_feeding_and_watching_the_second_card_make_no_context_on_the_first():
     ended = subprocess.run([sys.executable, "-c", ON_THE_SECOND_CARD], capture_output=True)
     assert ended.returncode == 0, ended.stderr.decode()

@@ -123,6 +123,15 @@ def test_a_checkpoint_after_each_epoch(work):
     assert finding.source == "torch.save(history, io.BytesIO())"
 
 
+def test_kernels_that_are_tried_in_the_first_step_do_not_hide_an_idle_gpu(work):
+    with nbgpu.watch(show=False) as run:
+        for step in nbgpu.track(range(20)):
+            work(0.01 if step else 2)
+            torch.cuda.synchronize()
+            time.sleep(0.06)
+    assert (run.findings[0].cause, run.findings[0].source) == ("loop_overhead", "time.sleep(0.06)")
+
+
 def test_a_slow_first_step_is_not_an_under_filled_gpu(work):
     with nbgpu.watch(show=False) as run:
         for step in nbgpu.track(range(20)):

@@ -1,5 +1,6 @@
 """Watching on CUDA: what it measures, and that it disturbs nothing."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -49,23 +50,18 @@ def test_watching_never_waits_for_the_gpu(work):
     assert run._read().queued_steps > 0
 
 
-def test_no_event_is_left_for_the_garbage_collector(work, monkeypatch):
-    events, make_event = [], torch.Event
+def test_no_event_is_left_for_the_garbage_collector(work):
+    def events():
+        return sum(type(each) is torch.cuda.Event for each in gc.get_objects())
 
-    def kept_event(*arguments, **options):
-        events.append(make_event(*arguments, **options))
-        return events[-1]
-
-    def held_elsewhere():
-        # The list holds one reference, and the call another.
-        return sum(sys.getrefcount(events[index]) > 2 for index in range(len(events)))
-
-    monkeypatch.setattr(torch, "Event", kept_event)
+    failing = DataLoader([0], collate_fn=lambda batch: 1 / batch[0])
     with nbgpu.watch(show=False):
         for _ in sleeping_loader(0, 10):
             work(0.2)
-        assert held_elsewhere() > 0
-    assert held_elsewhere() == 0
+        with pytest.raises(ZeroDivisionError) as kept_traceback:
+            list(failing)
+        assert events() > 0
+    assert (events(), bool(kept_traceback.tb)) == (0, True)
 
 
 def test_fetching_during_graph_capture_leaves_the_graph_whole(work):
@@ -95,6 +91,13 @@ def test_the_card_in_use_is_the_one_that_works_not_any_that_holds_memory(two_car
     used = [gpu.uuid for gpu in run.gpus if gpu.used]
     assert used == [f"GPU-{torch.cuda.get_device_properties(1).uuid}"]
     assert leftover.is_cuda
+
+
+def test_someone_elses_load_does_not_make_a_card_used(two_cards, work):
+    with torch.cuda.device(1):
+        work(2)
+    run = watched(sleeping_loader(0.05, 25), lambda batch: batch.to(0) + 1)
+    assert sum(gpu.used for gpu in run.gpus) == 1
 
 
 def test_a_model_on_the_cpu_is_noticed_after_earlier_work_on_cuda():

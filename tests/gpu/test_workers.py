@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbgpu
+from nbgpu._machine.forks import guard_forks
 from tests.feed.helpers import Items, write_pictures
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +47,17 @@ def test_a_worker_survives_batches_in_its_parents_garbage(fix):
     cycle.append(cycle)
     del cycle
     assert list(DataLoader([7], None, collate_fn=collecting, num_workers=1)) == [7]
+
+
+def test_whatever_first_uses_the_gpu_guards_later_forks(monkeypatch):
+    """The guard lasts, so the other tests would pass on an earlier one's."""
+    saved, guards = pickle.dumps(nbgpu.prefetch([torch.ones(1)])), []
+    monkeypatch.setattr(os, "register_at_fork", lambda **handlers: guards.append(handlers))
+    for use in (lambda: nbgpu.preload(torch.ones(4)), lambda: list(pickle.loads(saved))):
+        guard_forks.cache_clear()
+        use()
+    guard_forks.cache_clear()
+    assert len(guards) == 2
 
 
 @pytest.mark.usefixtures("garbage_stays")

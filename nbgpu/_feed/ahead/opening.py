@@ -6,7 +6,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbgpu._feed.ahead.draws import sampling_parts
-from nbgpu._feed.workers import stop
 from nbgpu._sources.streams import Streams
 
 
@@ -33,14 +32,9 @@ def _retractable(loader: Any, start: Callable[[], Iterator[Any]]) -> Generator[A
         del batches  # first, so that a fix beneath this one takes back its own part
         if streams.mark() == opened:
             streams.restore(before)
-            if not had_workers:
-                _stop_persistent_workers(loader)
+            if isinstance(loader, DataLoader) and not had_workers:
+                # Persistent workers draw their seed only when they start, so new ones must.
+                # The old ones stop by themselves, unless a later pass is using them.
+                loader._iterator = None
         raise
     yield from batches
-
-
-def _stop_persistent_workers(loader: Any) -> None:
-    """Their seed has been taken back, and is drawn only when they start."""
-    if isinstance(loader, DataLoader):
-        stop(loader._iterator, persistent=True)
-        loader._iterator = None

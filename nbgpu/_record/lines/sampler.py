@@ -48,7 +48,8 @@ class LineSampler:
                 self._files[name] = os.open(path, os.O_RDONLY)
         self._queued = 0.0
         self._blocked = self._total_blocked()
-        self._queued_before = self._queued
+        self._is_training = False  # as of the latest sample
+        self._queued_in_training = 0.0
 
     @property
     def poll_period(self) -> float:
@@ -61,8 +62,8 @@ class LineSampler:
 
     @property
     def run_queue_seconds(self) -> float | None:
-        """For how long the thread has waited for a core, where the kernel counts that."""
-        return self._queued - self._queued_before if self._queued else None
+        """For how long training has waited for a core, where the kernel counts that."""
+        return self._queued_in_training if self._queued else None
 
     def look_for_truth_tests(self) -> None:
         self._truth_tests = self._truth_tests or TruthTests(self._thread)
@@ -72,7 +73,9 @@ class LineSampler:
             self._truth_tests.look()
         # Reading a file makes the threads trade the GIL, so the clocks alone are asked first.
         if self._off_core() - self._queued - self._blocked > _LEAST_BLOCKED:
-            blocked = self._total_blocked()
+            queued, blocked = self._queued, self._total_blocked()
+            if self._is_training:
+                self._queued_in_training += self._queued - queued
             if blocked - self._blocked > _LEAST_BLOCKED and (stack := self._stack_if_blocked()):
                 self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
                 self._blocked = blocked
@@ -87,6 +90,7 @@ class LineSampler:
         while self._raw:
             loader, stack, cpu, blocked = self._raw.popleft()
             place = self._locate(stack)
+            self._is_training = loader is not None and place.stage != IGNORED
             if place.stage == DEBUGGER:
                 self._timer.stop()  # or the user would step into the handler
             elif place.stage != IGNORED:

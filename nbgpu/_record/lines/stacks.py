@@ -87,8 +87,13 @@ def locate(stack: Stack) -> Place:
     if user is None:
         return Place(stage, in_worker, None, None, call, libraries)
     code, offset, _ = stack[user]
-    line = position(code, offset)[0] or code.co_firstlineno
-    return Place(stage, in_worker, code.co_filename, line, call, libraries)
+    return Place(stage, in_worker, code.co_filename, _line_at(code, offset), call, libraries)
+
+
+def _line_at(code: CodeType, offset: int) -> int:
+    """An instruction's line. A loop's jump may have none, and gets that of the one before it."""
+    lines = [line for start, _, line in code.co_lines() if line and start <= offset]
+    return lines[-1] if lines else code.co_firstlineno
 
 
 def is_truth_test(code: CodeType, offset: int) -> bool:
