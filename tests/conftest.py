@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -24,6 +25,17 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects and little garbage, so collecting would only lose time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together."""
     items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
@@ -32,6 +44,21 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Hides what is imported by now from `gc.collect()`, which would take a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def few_rereads():
+    """For tests of small datasets with no hidden draws, whose items need one second look each."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nbgpu._sources.guard.REREADS", 24)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

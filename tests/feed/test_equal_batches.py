@@ -3,6 +3,7 @@
 from collections import OrderedDict, namedtuple
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ from torch.utils import data
 
 import nbgpu
 from tests.feed.helpers import Items, assert_same, epochs, pixels
+
+pytestmark = pytest.mark.usefixtures("few_rereads")
 
 Pair = namedtuple("Pair", "left right")
 LENGTH = 23

@@ -5,6 +5,8 @@ import pytest
 from tests.release import stored
 from tests.release.batches import CASES, batch_hash
 
+pytestmark = pytest.mark.usefixtures("few_rereads")
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_batches(case):
