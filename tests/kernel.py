@@ -4,7 +4,21 @@ import os
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import AsyncKernelManager, KernelManager
+
+from tests import warm
+
+
+class WarmKernelManager(KernelManager):
+    """Starts a kernel that has imported torch already."""
+
+    def format_kernel_cmd(self, extra_arguments=None):
+        _, *arguments = super().format_kernel_cmd(extra_arguments)
+        return [warm.python(), *arguments]
+
+
+class AsyncWarmKernelManager(AsyncKernelManager, WarmKernelManager):
+    """The same, for nbclient."""
 
 
 @dataclass
@@ -57,11 +71,15 @@ class Kernel:
 
 
 @contextmanager
-def running_kernel(folder, **variables):
+def running_kernel(folder, manager_class=KernelManager, **variables):
     environment = {**os.environ, "IPYTHONDIR": str(folder / "ipython"), **variables}
     environment.pop("JPY_SESSION_NAME", None)
-    manager, client = start_new_kernel(cwd=str(folder), env=environment, startup_timeout=120)
+    manager = manager_class()
+    manager.start_kernel(cwd=str(folder), env=environment)
+    client = manager.client()
     try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
         yield Kernel(manager, client)
     finally:
         client.stop_channels()
@@ -70,7 +88,7 @@ def running_kernel(folder, **variables):
 
 @contextmanager
 def kernel_with_nbgpu(folder, *cells):
-    with running_kernel(folder) as kernel:
+    with running_kernel(folder, WarmKernelManager) as kernel:
         for cell in ("%load_ext nbgpu", *cells):
             kernel.run(cell)
         yield kernel

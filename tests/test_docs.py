@@ -2,13 +2,13 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import nbgpu
 from nbgpu._explain import data_rules
+from tests import warm
 from tests.kernel import running_kernel
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +23,7 @@ def blocks_of(page):
 def test_a_pages_code_runs_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks_of(page)))
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([warm.python(), script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import nbgpu
-from tests.kernel import running_kernel
+from tests import warm
+from tests.kernel import WarmKernelManager, running_kernel
 
 TRAIN = """\
 import json, os, signal, sys, time
@@ -88,14 +89,15 @@ def two_ranks():
     return torchrun("--nproc-per-node=2", f"--master-port={free_port()}")
 
 
-def start(folder, *arguments):
+def start(folder, *arguments, is_warm=True):
+    executable = warm.python() if is_warm else sys.executable
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    environment = os.environ | LOOPBACK
-    return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes)
+    environment = os.environ | LOOPBACK | {"PYTHON_EXEC": executable}  # torchrun's ranks
+    return subprocess.Popen([executable, *arguments], cwd=folder, env=environment, **pipes)
 
 
-def python(folder, *arguments):
-    with start(folder, *arguments) as process:
+def python(folder, *arguments, is_warm=True):
+    with start(folder, *arguments, is_warm=is_warm) as process:
         try:
             out, err = process.communicate(timeout=300)
         finally:
@@ -127,7 +129,7 @@ def test_a_script_keeps_its_arguments_and_exit_code(folder):
 
 def test_a_failing_script_shows_its_own_traceback(folder):
     (folder / "bad.py").write_text("raise ValueError('mine')\n")
-    code, _, err = python(folder, "-m", "nbgpu", "run", "bad.py")
+    code, _, err = python(folder, "-m", "nbgpu", "run", "bad.py", is_warm=False)
     assert code == 1
     assert err.count("File ") == 1
     assert err.endswith("ValueError: mine\n")
@@ -180,7 +182,8 @@ def test_a_killed_rank_leaves_a_readable_run_and_no_hang(folder):
 
 def test_every_fix_gives_each_rank_its_own_part_of_each_epoch(folder):
     (folder / "fixed.py").write_text(FIXED)
-    code, _, err = python(folder, *two_ranks(), "fixed.py")
+    # With no --save, ranks meet through their common parent, which warm ones lack.
+    code, _, err = python(folder, *two_ranks(), "fixed.py", is_warm=False)
     assert code == 0, err
     ranks = [json.loads((folder / f"seen{rank}.json").read_text()) for rank in range(2)]
     for epoch in range(2):
@@ -194,10 +197,10 @@ def test_every_fix_gives_each_rank_its_own_part_of_each_epoch(folder):
 
 def test_a_cell_gives_the_verdict_of_the_ranks_that_it_starts(folder):
     launches = [
-        f"!{sys.executable} {' '.join(two_ranks())} train.py",
+        f"!{warm.python()} {' '.join(two_ranks())} train.py",
         f"notebook_launcher(train, num_processes=2, use_port='{free_port()}')",
     ]
-    with running_kernel(folder, **LOOPBACK) as kernel:
+    with running_kernel(folder, WarmKernelManager, PYTHON_EXEC=warm.python(), **LOOPBACK) as kernel:
         kernel.run("%load_ext nbgpu\nfrom accelerate import notebook_launcher")
         kernel.run(TRAIN.partition("if __name__")[0])
         for launch in launches:
