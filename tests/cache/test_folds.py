@@ -34,7 +34,7 @@ class Photos(Dataset):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("preloaded", [False, True])
 def test_each_file_is_read_once_for_all_folds(paths, log, workers, preloaded, monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.reading._PARALLEL_SECONDS", 0, raising=False)
+    monkeypatch.setattr("nbgpu._feed.reading._PARALLEL_SECONDS", 0)
 
     @nbgpu.cache
     def read_once(path):

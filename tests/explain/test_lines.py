@@ -1,6 +1,7 @@
 """The line, found in real loops. This file counts as the user's code."""
 
 import gc
+import itertools
 import multiprocessing.util
 import sys
 import time
@@ -30,12 +31,17 @@ class Mixed:
         return float(total)
 
 
-def findings_of(loader, step=lambda batch: None, seconds=1.5):
-    with nbgpu.watch(show=False, seconds=seconds) as run:
-        while True:
-            for batch in loader:
-                step(batch)
-    return {finding.cause: finding for finding in run.findings}
+def findings_of(loader, *causes, step=lambda batch: None):
+    """Watches until these causes show, which takes longer on a busy machine."""
+    findings = {}
+    with nbgpu.watch(show=False, seconds=60) as run:
+        batches = (batch for _ in itertools.count() for batch in loader)
+        while not {*causes} <= findings.keys():
+            deadline = time.monotonic() + 1.5
+            while time.monotonic() < deadline:
+                step(next(batches))
+            findings = {finding.cause: finding for finding in run.findings}
+    return findings
 
 
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
@@ -43,7 +49,7 @@ def test_cpu_and_blocked_time_go_to_their_own_lines(start):
     options = {"num_workers": 1, "multiprocessing_context": start, "persistent_workers": True}
     loader = DataLoader(Mixed(), 4, **options if start else {})
     next(iter(loader))  # the workers are running before the watch begins
-    findings = findings_of(loader, seconds=3)
+    findings = findings_of(loader, "item_compute", "item_io")
     assert findings["item_compute"].source == "total = sum(k * k for k in range(200_000))"
     assert findings["item_compute"].file == __file__
     assert findings["item_io"].source == "time.sleep(0.008)"
@@ -67,8 +73,9 @@ def test_collate_is_told_from_items():
     def collate(items):
         return sum(k * k for k in range(200_000))
 
-    (finding,) = findings_of(DataLoader(range(100), 4, collate_fn=collate)).values()
-    assert (finding.cause, finding.source[:11]) == ("batch_assembly", "return sum(")
+    findings = findings_of(DataLoader(range(100), 4, collate_fn=collate), "batch_assembly")
+    assert findings["batch_assembly"].source.startswith("return sum(")
+    assert not {"item_compute", "item_io"} & findings.keys()
 
 
 def test_pandas_lookups_are_named():
@@ -81,7 +88,7 @@ def test_pandas_lookups_are_named():
         def __getitem__(self, index):
             return self.frame[self.frame["id"] == index]["label"].iloc[0]
 
-    finding = findings_of(DataLoader(Table(), 8))["item_compute"]
+    finding = findings_of(DataLoader(Table(), 8), "item_compute")["item_compute"]
     assert "pandas DataFrame" in finding.message
     assert "in pandas." in finding.evidence
 
@@ -99,16 +106,19 @@ def test_a_whole_file_decoded_for_a_clip_is_named(tmp_path):
             wave, _ = soundfile.read(tmp_path / "long.flac")
             return wave[index : index + 100]
 
-    assert "whole audio file" in findings_of(DataLoader(Clips(), 2))["item_compute"].message
+    finding = findings_of(DataLoader(Clips(), 2), "item_compute")["item_compute"]
+    assert "whole audio file" in finding.message
 
 
 def test_overhead_in_the_loop_body():
+    _heap = [[] for _ in range(1_000_000)]  # gives the collector work
+
     def step(batch):
         for _ in range(200):
             backward()
         gc.collect()
 
-    finding = findings_of(DataLoader(range(100)), step, seconds=11)["loop_overhead"]
+    finding = findings_of(DataLoader(range(100)), "loop_overhead", step=step)["loop_overhead"]
     assert (finding.source, finding.fix) == ("gc.collect()", None)
 
 
@@ -118,8 +128,8 @@ def test_a_stream_that_each_worker_repeats():
             return iter(torch.arange(10.0**4).view(-1, 4))
 
     loader = DataLoader(Stream(), 8, num_workers=2)
-    finding = findings_of(loader, lambda batch: time.sleep(0.01))["oversubscribed"]
-    assert "IterableDataset" in finding.message
+    findings = findings_of(loader, "oversubscribed", step=lambda batch: time.sleep(0.01))
+    assert "IterableDataset" in findings["oversubscribed"].message
 
 
 def test_workers_of_a_dropped_pass_are_not_taken_for_the_model():

@@ -7,12 +7,17 @@ from tests.kernel import kernel_with_nbgpu
 SETUP = """\
 import time, torch
 from torch.utils.data import DataLoader, Dataset
+from nbgpu import _one_off
+
+training_reads = []
 
 class Slow(Dataset):
     def __len__(self):
         return 12
     def __getitem__(self, index):
-        time.sleep(0.015)
+        if not _one_off.state.active:
+            training_reads.append(index)
+            time.sleep(0.015)
         return torch.ones(2) * index
 
 def fit(loader):
@@ -90,11 +95,13 @@ def test_the_written_cell_takes_effect(kernel, before, watched, expected):
     kernel.run(f"%%gpu\n{watched};")
     cell = kernel.run("%gpu fix").next_input
     assert expected in cell
+    assert kernel.run("len(training_reads) >= 36").value == "True"
+    kernel.run("training_reads.clear()")
     kernel.run(cell)
     if not cell.startswith("%%gpu"):
         kernel.run(f"%%gpu\n{watched};")
     assert kernel.run("nbgpu.runs[-1].steps").value == "36"
-    assert float(kernel.run("nbgpu.runs[-1].data_wait * nbgpu.runs[-1].seconds").value) < 0.15
+    assert kernel.run("training_reads").value == "[]"
 
 
 def test_a_peek_at_a_batch_does_not_hide_the_run(kernel):

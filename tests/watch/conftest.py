@@ -7,16 +7,19 @@ from torch.utils.data import dataloader
 
 import nbgpu
 from nbgpu._feed.loader import Loader
+from nbgpu._record.hooks import Tracked
 
 
 def hookable():
     return (
+        dataloader.DataLoader.__init__,
         dataloader.DataLoader.__iter__,
         dataloader._BaseDataLoaderIter.__next__,
         dataloader._BaseDataLoaderIter._next_index,
         vars(dataloader._MultiProcessingDataLoaderIter).get("_next_index"),
         dataloader._MultiProcessingDataLoaderIter._try_get_data,
         Loader.__iter__,
+        Tracked.__iter__,
         torch.autograd._engine_run_backward,
         signal.getsignal(signal.SIGURG),
     )

@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from fastai.data.all import CategoryBlock, DataBlock, IndexSplitter, TransformBl
 from fastai.learner import Callback, CancelFitException, Learner, load_learner
 
 import nbgpu
-from tests.watch.parts import Rows, loader_of
+from nbgpu._record.recorder import Recorder
+from tests.watch.parts import Clock, Rows, loader_of
 
 
 def features(number):
@@ -32,27 +34,21 @@ def learner(tmp_path, *callbacks, workers=0, show=False, batch_tfms=None):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_fastai_wait_matches_a_stopwatch_and_includes_batch_transforms(tmp_path, workers):
+def test_fastai_wait_is_exact_and_includes_batch_transforms(tmp_path, workers, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr("nbgpu._run.watching.Recorder", partial(Recorder, clock=clock))
+
     def slow_transform(batch):
-        time.sleep(0.02)
+        clock.sleep(2)
         return batch
 
-    learn, waited = learner(tmp_path, workers=workers, batch_tfms=slow_transform), []
-
-    def all_batches():
-        learn.n_iter, start = len(learn.dl), time.perf_counter()
-        for index, batch in enumerate(learn.dl):
-            waited.append(time.perf_counter() - start)
-            learn.one_batch(index, batch)
-            time.sleep(0.03)
-            start = time.perf_counter()
-        waited.append(time.perf_counter() - start)
-
-    learn.all_batches = all_batches
+    slow_step = Callback(after_batch=lambda _: clock.sleep(3))
+    learn = learner(tmp_path, slow_step, workers=workers, batch_tfms=slow_transform)
     learn.fit(2)
     run = learn.gpu_monitor.last_run
     assert (run.steps, run.samples) == (20, 200)
-    assert run.data_wait == pytest.approx(sum(waited) / run.seconds, abs=0.03)
+    # The transform is called for the inputs and for the labels of 24 batches.
+    assert (run.seconds, run.data_wait) == pytest.approx((24 * (4 + 3), 4 / 7))
     assert [span.validation for span in run._read().spans] == [False, True] * 2
 
 

@@ -87,8 +87,9 @@ def test_a_trial_ends_the_cell_cleanly(kernel):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_chart_moves_during_a_stall(kernel, workers):
-    stall = f"DataLoader([0], collate_fn=lambda _: time.sleep(3), num_workers={workers})"
-    assert kernel.run(f"%%gpu\nlist({stall})").updates >= 3
+    stall = f"DataLoader([0], collate_fn=lambda _: time.sleep(60), num_workers={workers})"
+    cell = kernel.run(f"%%gpu\nlist({stall})", interrupt_after_updates=3, fails=True)
+    assert cell.error == "KeyboardInterrupt"
 
 
 def test_gpu_on_shows_only_cells_that_fetch(kernel):
