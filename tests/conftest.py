@@ -96,7 +96,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     """JupyterLab and a browser: see tests/lab.py."""
     from tests.lab import running_lab

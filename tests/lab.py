@@ -12,6 +12,13 @@ from contextlib import contextmanager
 
 import nbformat
 
+CHROMIUM_OPTIONS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",  # or every frame goes through an emulated one
+    "--disable-software-rasterizer",
+]
+
 
 class Lab:
     def __init__(self, root, url, token, browser):
@@ -25,8 +32,9 @@ class Lab:
     @contextmanager
     def open(self, name, *, dark=False, height=1000):
         """The notebook's page, once its kernel is idle. The kernel is shut down afterwards."""
-        size = {"width": 1150, "height": height}
-        page = self._browser.new_page(viewport=size, color_scheme="dark" if dark else "light")
+        page = self._browser.new_page()
+        page.set_viewport_size({"width": 1150, "height": height})
+        page.emulate_media(color_scheme="dark" if dark else "light")
         page.set_default_timeout(120_000)
         # anywidget gives up on a module after 2 s, which tests on the other core can use up.
         # docs/hosts.md says what a user sees then.
@@ -84,14 +92,17 @@ def running_lab(folder, chromium):
         *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1"),
         *(f"--port={port}", f"--IdentityProvider.token={token}", f"--notebook-dir={root}"),
         "--LabApp.extension_manager=readonly",
+        "--LanguageServerManager.autodetect=False",
     ]
     with (folder / "server.log").open("w") as log, sync_playwright() as playwright:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *arguments], env=environment, stderr=log
         )
         try:
-            quiet = ["--disable-background-networking", "--disable-component-update"]
-            browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+            # One profile for all pages, so that JupyterLab's scripts are fetched and compiled once.
+            browser = playwright.chromium.launch_persistent_context(
+                folder / "profile", executable_path=chromium, args=CHROMIUM_OPTIONS
+            )
             lab = Lab(root, f"http://127.0.0.1:{port}", token, browser)
             _wait_for(lab, server)
             yield lab

@@ -10,22 +10,24 @@ from nbgpu._datasets import offers
 from nbgpu._machine.host import Space
 from nbgpu._magics import picker
 from tests.datasets.helpers import write
-from tests.lab import command
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture(autouse=True)
-def mounted(tmp_path, monkeypatch):
+def write_inputs(root):
     """Kaggle's input folder, in both its layouts."""
-    root = tmp_path / "input"
-    monkeypatch.setattr(offers, "KAGGLE_INPUT", root)
-    monkeypatch.setenv("NBGPU_CACHE", str(tmp_path / "cache"))
     table = "a,label\n" + "1,0\n" * 1000
     write(root, {"competitions/guess/train.csv": table, "old/broken.png": b"x"})
     write(root, {f"datasets/owner/pets/{MARKUP}/a.png": 1, "datasets/owner/pets/dog/a.png": 2})
     Image.new("RGB", (9, 7)).save(root / "datasets/owner/pets/dog/b.png")
     return root
+
+
+@pytest.fixture(autouse=True)
+def mounted(tmp_path, monkeypatch):
+    monkeypatch.setattr(offers, "KAGGLE_INPUT", tmp_path / "input")
+    monkeypatch.setenv("NBGPU_CACHE", str(tmp_path / "cache"))
+    return write_inputs(tmp_path / "input")
 
 
 @pytest.fixture
@@ -62,33 +64,3 @@ def test_the_users_own_variable_is_left_alone(shell):
     assert (list(shell.user_ns), shell.user_ns["data"]) == (["data", "data2"], "mine")
     with pytest.raises(nbgpu.NbgpuError, match="neither"):
         picker.pick(shell, "no such thing")
-
-
-@pytest.mark.browser
-def test_the_click(lab, mounted):
-    setup = f"""
-import os, pathlib, nbgpu._datasets.offers
-os.environ["NBGPU_CACHE"] = {str(mounted.parent / "cache")!r}
-nbgpu._datasets.offers.KAGGLE_INPUT = pathlib.Path({str(mounted)!r})
-%load_ext nbgpu"""
-    lab.write("picker.ipynb", [setup.strip(), "%gpu load", "'data' in dir() and len(data.train)"])
-    with lab.open("picker.ipynb") as page:
-        command(page, "notebook:run-all-cells")
-        menu, panel = page.locator(".widget-select select"), page.locator(".widget-vbox")
-
-        def click(choice):
-            menu.select_option(label=menu.locator("option", has_text=choice).text_content())
-            page.get_by_role("button", name="Load", exact=True).click()
-
-        click("kmnist")
-        panel.get_by_text("NBGPU_OFFLINE forbids").wait_for()
-        click("owner/pets")
-        panel.locator("b", has_text=MARKUP).wait_for()
-        assert panel.locator("img[src=x]").count() == 0
-        click("1,797")
-        panel.get_by_text("data = nbgpu.load('digits')").wait_for()
-        assert panel.locator("img").count() == 8
-        page.screenshot(path=lab.root / "picker.png")
-        page.locator(".jp-InputArea-editor").last.click()
-        command(page, "notebook:run-cell")
-        page.locator(".jp-OutputArea-executeResult", has_text="1797").wait_for()

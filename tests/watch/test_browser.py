@@ -1,4 +1,4 @@
-"""The chart in real JupyterLab. NBGPU_SCREENSHOTS names a folder for pictures of it."""
+"""The chart and the picker in real JupyterLab. NBGPU_SCREENSHOTS names a folder for pictures."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 from nbconvert import HTMLExporter
 
 from tests.lab import command
+from tests.test_picker import MARKUP, write_inputs
 
 pytestmark = pytest.mark.browser
 
@@ -91,3 +92,33 @@ def test_chart_moves_while_busy_and_survives_saving(lab, way, options):
         assert "Waiting for data" in text
         assert "<b>$a$</b>" in text
         shoot(page, f"{way}-reopened")
+
+
+def test_a_click_in_the_picker_loads_a_dataset(lab, tmp_path):
+    mounted = write_inputs(tmp_path / "input")
+    setup = f"""
+import os, pathlib, nbgpu._datasets.offers
+os.environ["NBGPU_CACHE"] = {str(tmp_path / "cache")!r}
+nbgpu._datasets.offers.KAGGLE_INPUT = pathlib.Path({str(mounted)!r})
+%load_ext nbgpu"""
+    lab.write("picker.ipynb", [setup.strip(), "%gpu load", "'data' in dir() and len(data.train)"])
+    with lab.open("picker.ipynb") as page:
+        command(page, "notebook:run-all-cells")
+        menu, panel = page.locator(".widget-select select"), page.locator(".widget-vbox")
+
+        def click(choice):
+            menu.select_option(label=menu.locator("option", has_text=choice).text_content())
+            page.get_by_role("button", name="Load", exact=True).click()
+
+        click("kmnist")
+        panel.get_by_text("NBGPU_OFFLINE forbids").wait_for()
+        click("owner/pets")
+        panel.locator("b", has_text=MARKUP).wait_for()
+        assert panel.locator("img[src=x]").count() == 0
+        click("1,797")
+        panel.get_by_text("data = nbgpu.load('digits')").wait_for()
+        assert panel.locator("img").count() == 8
+        page.screenshot(path=lab.root / "picker.png")
+        page.locator(".jp-InputArea-editor").last.click()
+        command(page, "notebook:run-cell")
+        page.locator(".jp-OutputArea-executeResult", has_text="1797").wait_for()
