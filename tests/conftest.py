@@ -53,12 +53,10 @@ def small_heap():
     gc.freeze()
 
 
-@pytest.fixture(scope="module")
-def few_rereads():
-    """For tests of small datasets with no hidden draws, whose items need one second look each."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nbgpu._sources.guard.REREADS", 24)
-        yield
+@pytest.fixture
+def few_rereads(monkeypatch):
+    """For tests that compare every item themselves, so `preload` need not check 200 readings."""
+    monkeypatch.setattr("nbgpu._sources.guard.REREADS", 24)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,7 +20,7 @@ REFRESH = runpy.run_path(str(ROOT / "notebooks/refresh.py"))
 # Only amounts of data and training are cut: every line runs, and every claim is checked.
 SHORTER = {
     "02": {"else (20_000, 64)": "else (8_000, 64)"},
-    "03": {"min(120,": "min(12,"},
+    "03": {"min(120,": "min(20,", 'ram="10MB"': 'ram="4MB"'},
     "04": {"[:600]": "[:48]"},
     "05": {"22_050, 5, 320": "22_050, 5, 96", "--seconds 5": "--seconds 3"},
     "06": {"images=3000": "images=600", "images=12_000": "images=1200"},

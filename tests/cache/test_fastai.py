@@ -78,6 +78,7 @@ def test_new_loaders_find_the_folder(make, tmp_path):
 
 
 @pytest.mark.parametrize("outer", ["prefetch", "preload"])
+@pytest.mark.usefixtures("few_rereads")
 def test_it_composes_in_either_order(make, outer):
     fix = getattr(nbgpu, outer)
     expected = passes(fix(make("crop")))

@@ -5,7 +5,7 @@ from collections import OrderedDict, namedtuple
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -16,6 +16,12 @@ pytestmark = pytest.mark.usefixtures("few_rereads")
 
 Pair = namedtuple("Pair", "left right")
 LENGTH = 23
+REPEATABLE = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],  # it has no state to reset
+)
 
 
 def unit(index):
@@ -89,7 +95,7 @@ ORDERS = st.sampled_from(
 )
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(REPEATABLE, max_examples=100)
 @given(ITEMS, ORDERS, st.integers(1, 30), st.booleans())
 def test_batches_equal_the_originals(make, order, batch_size, drop_last):
     dataset = Items(make, LENGTH)
@@ -106,7 +112,7 @@ def test_batches_equal_the_originals(make, order, batch_size, drop_last):
     assert_same(epochs(preloaded), expected)
 
 
-@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@settings(REPEATABLE, max_examples=30)
 @given(ITEMS)
 def test_items_equal_the_originals(make):
     preloaded = nbgpu.preload(Items(make, LENGTH), device="cpu")

@@ -97,6 +97,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.usefixtures("few_rereads")
 def test_seeded_epochs_equal_the_originals_without_the_files(paths, name):
     original, preloaded = LOADERS[name](paths), nbgpu.preload(LOADERS[name](paths))
     expected = [epochs(dl) for dl in original.loaders]

@@ -188,6 +188,7 @@ def paths(tmp_path):
 
 
 @pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.usefixtures("few_rereads")
 def test_seeded_epochs_equal_the_originals_without_the_files(paths, name):
     def loader():
         return data.DataLoader(DATASETS[name](paths), 5, shuffle=True)

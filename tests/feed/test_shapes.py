@@ -112,6 +112,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.usefixtures("few_rereads")
 def test_seeded_epochs_equal_the_originals(name):
     original, preloaded = LOADERS[name](), nbgpu.preload(LOADERS[name]())
     assert (len(preloaded), preloaded.batch_size) == (len(original), original.batch_size)
