@@ -1,6 +1,8 @@
 # Each target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# UV may name uv's command, which installs faster than pip. TORCH may pin torch and torchvision.
+INSTALL = $(if $(UV),$(UV) pip install --python $(BIN)/python,$(BIN)/python -m pip install) $(TORCH)
 
 .PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack wheel
 
@@ -10,9 +12,11 @@ demo: .venv/base
 lab: .venv/lab
 	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
-# Two processes share the cores, so torch's idle threads must sleep, not spin.
+# Two processes share the cores, so torch's and NumPy's idle threads must not spin.
+test: export OMP_WAIT_POLICY = PASSIVE
+test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/dev
-	NBGPU_OFFLINE=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	NBGPU_OFFLINE=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -47,9 +51,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(INSTALL) -e .
 	touch $@
 
 .venv/lab .venv/dev: .venv/%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@
