@@ -1,15 +1,26 @@
 """A real IPython kernel, and what a notebook would keep of each cell."""
 
 import os
+import tempfile
+import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from jupyter_client.manager import AsyncKernelManager, KernelManager
 
 from tests import warm
 
 
-class WarmKernelManager(KernelManager):
+class ColdKernelManager(KernelManager):
+    """Connects through socket files: a free port may be taken before the kernel binds it."""
+
+    def __init__(self, **options):
+        prefix = Path(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex}")
+        super().__init__(transport="ipc", ip=str(prefix), **options)
+
+
+class WarmKernelManager(ColdKernelManager):
     """Starts a kernel that has imported torch already."""
 
     def format_kernel_cmd(self, extra_arguments=None):
@@ -71,7 +82,7 @@ class Kernel:
 
 
 @contextmanager
-def running_kernel(folder, manager_class=KernelManager, **variables):
+def running_kernel(folder, manager_class=ColdKernelManager, **variables):
     environment = {**os.environ, "IPYTHONDIR": str(folder / "ipython"), **variables}
     environment.pop("JPY_SESSION_NAME", None)
     manager = manager_class()
