@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # UV may name uv's command, which installs faster than pip. TORCH may pin torch and torchvision.
-INSTALL = $(if $(UV),$(UV) pip install --python $(BIN)/python,$(BIN)/python -m pip install) $(TORCH)
+INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install) $(TORCH)
 
 .PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack wheel
 
