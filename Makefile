@@ -4,7 +4,11 @@ BIN := .venv/bin
 # UV may name uv's command, which installs faster than pip. TORCH may pin torch and torchvision.
 INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install) $(TORCH)
 
-.PHONY: demo lab test lint format benchmarks gpu-check tutorials old-stack wheel
+NATIVE := $(wildcard tests/simcuda/native/*.cpp tests/simcuda/native/*.h)
+GPU_CHECKS := $(addprefix gpu-check-,fixes watch flows benchmarks)
+
+.PHONY: demo lab test test-cpu test-gpu lint format benchmarks tutorials old-stack wheel
+.PHONY: gpu-check $(GPU_CHECKS) has-cuda
 
 demo: .venv/base
 	$(BIN)/nbgpu demo
@@ -12,21 +16,30 @@ demo: .venv/base
 lab: .venv/lab
 	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
+test: test-cpu $(if $(ARGS),,test-gpu)
+
 # Two processes share the cores, so torch's and NumPy's idle threads must not spin.
-test: export OMP_WAIT_POLICY = PASSIVE
-test: export OPENBLAS_NUM_THREADS = 1
-test: .venv/dev
-	NBGPU_OFFLINE=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+PYTEST := NBGPU_OFFLINE=1 OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-cpu: .venv/dev
+	$(PYTEST) --ignore tests/gpu $(ARGS)
+
+# In processes of their own, since the simulated cards must be there before torch is imported.
+test-gpu: .venv/dev
+	$(PYTEST) -p tests.simcuda.plugin $(or $(ARGS),tests/gpu)
 
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
 
 old-stack:
 	.ci/old-stack
@@ -42,10 +55,26 @@ benchmarks: .venv/dev
 
 # Installs nothing, so it works without a network: it needs torch, NumPy, pytest and the like.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check:
-	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
-	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu -m gpu
+GPU_PYTEST = NBGPU_OFFLINE=1 $(GPU_PYTHON) -m pytest
+GPU_WATCH := $(addprefix tests/gpu/test_,watch.py verdicts.py simulated_card.py)
+GPU_FLOWS := $(addprefix tests/gpu/test_,flows.py main_job.py)
+
+gpu-check: $(GPU_CHECKS)
+
+gpu-check-fixes: has-cuda
+	$(GPU_PYTEST) tests/gpu $(addprefix --ignore ,$(GPU_WATCH) $(GPU_FLOWS))
+
+gpu-check-watch: has-cuda
+	$(GPU_PYTEST) $(GPU_WATCH)
+
+gpu-check-flows: has-cuda
+	$(GPU_PYTEST) $(GPU_FLOWS)
+
+gpu-check-benchmarks: has-cuda
 	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu
+
+has-cuda:
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

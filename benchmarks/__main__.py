@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 SHARED = {"__init__", "__main__", "common", "photos"}
+SIMULATED = {"gpu_verdicts"}
 
 known = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - SHARED)
 if unknown := set(sys.argv[1:]) - set(known):
@@ -15,6 +16,7 @@ if unknown := set(sys.argv[1:]) - set(known):
 failed = []
 for name in sys.argv[1:] or known:
     print(f"\n== {name}", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+    card = ["-m", "tests.simcuda"] if name in SIMULATED else []
+    if subprocess.run([sys.executable, *card, "-m", f"benchmarks.{name}"]).returncode:
         failed.append(name)
 sys.exit(f"\nMissed a target or failed: {', '.join(failed)}" if failed else 0)

@@ -109,7 +109,7 @@ def check(targets, cases, cores):
 
 def main():
     if not simcuda.is_installed():
-        sys.exit("Run this as: python -m tests.simcuda -m benchmarks.gpu_verdicts")
+        sys.exit("Run this as: python -m benchmarks gpu_verdicts")
     with Targets() as targets:
         for file in ("gpu_loops", "unseen_gpu_loops"):
             cases = tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text())

@@ -17,7 +17,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parents[1]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-SLOWEST = ("tests/test_tutorials.py", "tests/cli/", "tests/watch/test_browser.py")
+SLOWEST = (
+    "tests/gpu/test_flows.py",
+    "tests/gpu/test_verdicts.py",
+    "tests/test_tutorials.py",
+    "tests/cli/",
+    "tests/watch/test_browser.py",
+)
 
 
 def missing(reason):

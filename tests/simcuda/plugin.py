@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.simcuda import build, card
 
 try:
@@ -16,3 +18,12 @@ except build.UnavailableError as error:
 
 def pytest_report_header():
     return _header
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has every part, so a test that skips there is a fault."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
