@@ -66,19 +66,23 @@ class LineSampler:
         return self._queued_in_training if self._queued else None
 
     def look_for_truth_tests(self) -> None:
-        self._truth_tests = self._truth_tests or TruthTests(self._thread)
+        self._truth_tests = self._truth_tests or TruthTests()
 
     def poll(self) -> None:
         if self._truth_tests:
-            self._truth_tests.look()
+            stack, is_blocked = self._look()
+            if not is_blocked:  # the timer's samples are of time on the CPU alone
+                self._truth_tests.seen = stack
         # Reading a file makes the threads trade the GIL, so the clocks alone are asked first.
         if self._off_core() - self._queued - self._blocked > _LEAST_BLOCKED:
             queued, blocked = self._queued, self._total_blocked()
             if self._is_training:
                 self._queued_in_training += self._queued - queued
-            if blocked - self._blocked > _LEAST_BLOCKED and (stack := self._stack_if_blocked()):
-                self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
-                self._blocked = blocked
+            if blocked - self._blocked > _LEAST_BLOCKED:
+                stack, is_blocked = self._look()
+                if stack and is_blocked:
+                    self._raw.append((self._loader(), stack, 0.0, blocked - self._blocked))
+                    self._blocked = blocked
         self.digest()
         if self._thin_at and time.monotonic() > self._thin_at:
             self._thin_at, self._poll_period = None, POLL_PERIOD * THINNING
@@ -130,14 +134,13 @@ class LineSampler:
     def _off_core(self) -> float:
         return time.monotonic() - time.clock_gettime(self._clock)
 
-    def _stack_if_blocked(self) -> Stack | None:
+    def _look(self) -> tuple[Stack, bool]:
+        """The thread's stack, and whether it is blocked."""
         cpu = time.clock_gettime(self._clock)
-        frame = sys._current_frames().get(self._thread)
-        stack = capture(frame) if frame else None
-        del frame
+        stack = capture(sys._current_frames().get(self._thread))
         # Reading releases the GIL, which wakes a thread that was waiting only for that.
         runnable = self._read("stat").rpartition(b") ")[2].startswith(b"R")
-        return None if runnable or time.clock_gettime(self._clock) != cpu else stack
+        return stack, not runnable and time.clock_gettime(self._clock) == cpu
 
     def _read(self, name: str) -> bytes:
         return os.pread(self._files[name], 128, 0) if name in self._files else b""

@@ -4,26 +4,21 @@ Python handles a signal only at a call or a loop's end, so the timer's handler s
 A second thread does see the test itself, which has let go of the GIL.
 """
 
-import sys
 from types import CodeType
 
-from nbgpu._record.lines.stacks import Stack, capture, is_truth_test
+from nbgpu._record.lines.stacks import Stack, is_truth_test
 
 
 class TruthTests:
-    """Corrects the samples of one thread, at which another calls `look` before each of them."""
+    """Corrects the timer's samples of a thread by what the second thread has last `seen` of it."""
 
-    def __init__(self, thread: int) -> None:
-        self._thread = thread
-        self._seen: Stack = []
+    def __init__(self) -> None:
+        self.seen: Stack = []
         self._after_tests: set[tuple[str, int, int]] = set()
 
-    def look(self) -> None:
-        self._seen = capture(sys._current_frames().get(self._thread))
-
     def correct(self, stack: Stack) -> Stack:
-        """The stack that a sample stands for: where it has followed a test before, the look's."""
-        if not (seen := self._seen):
+        """The stack that a sample stands for: where it has followed a test before, the one seen."""
+        if not (seen := self.seen):
             return stack
         place = _instruction(*stack[0][:2])
         if is_truth_test(*seen[0][:2]):
