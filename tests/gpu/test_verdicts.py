@@ -26,18 +26,21 @@ def findings_of(step, batch=None, seconds=1.5):
     return {each.cause: each for each in run.findings if each.cause != "oversubscribed"}
 
 
+class Launcher(nn.Sequential):
+    """Keeps the host launching tiny kernels for so many seconds of its own time.
+
+    It is a module so that reading the clock counts as the model's work, and not as overhead.
+    """
+
+    def forward(self, seconds):
+        x, end = torch.ones(8, device="cuda"), time.thread_time() + seconds
+        while time.thread_time() < end:
+            super().forward(x)
+
+
 @pytest.fixture
 def launch_for():
-    """Keeps the host launching tiny kernels for so many seconds of its own time."""
-    layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))).cuda()
-    x = torch.ones(8, device="cuda")
-
-    def launch(seconds):
-        end = time.thread_time() + seconds
-        while time.thread_time() < end:
-            layers(x)
-
-    return launch
+    return Launcher(*(nn.Linear(8, 8) for _ in range(20))).cuda()
 
 
 def test_small_steps(launch_for):
