@@ -1,5 +1,6 @@
 """The job that nbgpu was made for: fastai on a folder of Fashion-MNIST PNGs."""
 
+import gc
 import gzip
 import os
 
@@ -53,7 +54,9 @@ def test_watch_verdict_speed_up_train_compare(folder):
     assert "dls = nbgpu.preload(dls)" in before.findings[0].fix
     assert before.gpu_utilization < 0.2
 
-    dls, held = from_folder(), torch.cuda.memory_allocated()
+    dls = from_folder()
+    gc.collect()  # or the first learner's memory may be freed midway
+    held = torch.cuda.memory_allocated()
     dls = nbgpu.speed_up(dls)
     assert torch.cuda.memory_allocated() - held >= 784 * (len(dls.train_ds) + len(dls.valid_ds))
     after, accuracy_after = fit(dls)
