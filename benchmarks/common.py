@@ -60,14 +60,19 @@ def fashion_pngs():
     if root.exists():
         return root
     partial = root.with_suffix(".partial")
-    for split, prefix in (("train", "train"), ("valid", "t10k")):
+    write_fashion_pngs(partial)
+    return partial.rename(root)
+
+
+def write_fashion_pngs(root, training=60_000):
+    """The first so many training images, and a sixth as many for validation."""
+    for split, prefix, count in (("train", "train", training), ("valid", "t10k", training // 6)):
         images = _idx(f"{prefix}-images-idx3-ubyte.gz", header=16).reshape(-1, 28, 28)
         labels = _idx(f"{prefix}-labels-idx1-ubyte.gz", header=8)
-        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
-            folder = partial / split / str(label)
+        for index, (image, label) in enumerate(zip(images[:count], labels[:count], strict=True)):
+            folder = root / split / str(label)
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{index}.png")
-    return partial.rename(root)
 
 
 def _idx(name, header):

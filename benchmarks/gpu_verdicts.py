@@ -6,19 +6,18 @@ Each loop in the two TOML files runs in a fresh process on the simulated card, o
 and once with 4. On a machine that has fewer, the loop and nbgpu are only told that there are 4.
 """
 
-import linecache
-import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
-import tomllib
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-import nbgpu
 from benchmarks.common import Targets
+from benchmarks.planted import (
+    chosen_cases,
+    has_planted_line,
+    in_fresh_process,
+    notebook_for,
+    top_finding,
+)
 from tests import simcuda
 
 PRELUDE = """\
@@ -66,37 +65,20 @@ step(mlp(1), torch.zeros(1, 1), torch.tensor([0]))
 
 def watch(case, cores):
     """The run of a case's loop."""
-    warnings.simplefilter("ignore")
-    multiprocessing.set_start_method("fork", force=True)  # as in a notebook
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.sched_getaffinity = lambda process: set(range(cores))
     card = simcuda.settings(compute_values=False, throttle_reasons=case.get("throttle", 0x4))
-    with tempfile.TemporaryDirectory() as folder, card:
-        names = {"__name__": "notebook", "scratch": Path(folder), "cores": cores}
-
-        def run(name, source):
-            path = Path(folder, f"{name}.py")
-            path.write_text(source)
-            linecache.checkcache(str(path))
-            exec(compile(source, path, "exec"), names)
-
-        run("prelude", PRELUDE)
-        run("setup", case["setup"])
-        with nbgpu.watch(show=False) as watched:
-            run("loop", case.get("loop", "fit(model, loader)"))
-        run("cleanup", case.get("cleanup", ""))
+    with card, notebook_for(case, PRELUDE, cores=cores) as notebook:
+        watched = notebook.watch_loop()
+        notebook.run("cleanup", case.get("cleanup", ""))
     return watched
 
 
 def check(targets, cases, cores):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torchvision", "nbgpu._run"])
     right = []
     for name, case in cases.items():
-        with ProcessPoolExecutor(1, context) as pool:
-            run = pool.submit(watch, case, cores).result()
-        top = run.findings[0] if run.findings else nbgpu.Finding("too short", 0)
-        has_line = "# planted" in case["setup"] + case.get("loop", "")
+        run = in_fresh_process(watch, case, cores)
+        top, has_line = top_finding(run), has_planted_line(case)
         right.append(top.cause == case["cause"])
         busy = "unused" if run.gpu_utilization is None else f"{run.gpu_utilization:.0%} busy"
         line = "  WRONG LINE" if has_line and "# planted" not in (top.source or "") else ""
@@ -111,12 +93,9 @@ def main():
     if not simcuda.is_installed():
         sys.exit("Run this as: python -m benchmarks gpu_verdicts")
     with Targets() as targets:
-        for file in ("gpu_loops", "unseen_gpu_loops"):
-            cases = tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text())
-            if sys.argv[1:] and file not in sys.argv:
-                cases = {name: case for name, case in cases.items() if name in sys.argv}
-            for cores in (2, 4) if cases else ():
-                print(f"\n{file}.toml")
+        for file, cases in chosen_cases("gpu_loops", "unseen_gpu_loops"):
+            for cores in (2, 4):
+                print(f"\n{file}")
                 check(targets, cases, cores)
 
 

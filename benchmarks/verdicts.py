@@ -6,20 +6,20 @@ Each loop in the two TOML files runs in a fresh process. Where the verdict has a
 is run as written and the loop is timed again, three times, since it is then short.
 """
 
-import linecache
-import multiprocessing
 import os
 import shutil
 import statistics
-import sys
 import tempfile
-import tomllib
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import nbgpu
 from benchmarks.common import Targets, fashion_pngs
+from benchmarks.planted import (
+    chosen_cases,
+    has_planted_line,
+    in_fresh_process,
+    notebook_for,
+    top_finding,
+)
 from nbgpu._machine.host import usable_cores
 
 PRELUDE = """\
@@ -66,38 +66,18 @@ step(mlp(1, 1), torch.zeros(1, 1), torch.tensor([0]))
 
 def judge(case):
     """The loop's top finding, and the gain measured after running its fix."""
-    warnings.simplefilter("ignore")
-    multiprocessing.set_start_method("fork", force=True)  # as in a notebook
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        sys.path.insert(0, folder)
-        names = {
-            "__name__": "notebook",
-            "scratch": scratch,
-            "data": Path(os.environ["NBGPU_TEST_DATA"]),
-            "cores": usable_cores(),
-            "png_folder": lambda: _some_pngs(scratch / "pngs"),
-        }
-
-        def run(name, source):
-            path = scratch / f"{name}.py"
-            path.write_text(source)
-            linecache.checkcache(str(path))
-            exec(compile(source, path, "exec"), names)
-
-        def watch_loop():
-            with nbgpu.watch(show=False) as watched:
-                run("loop", case.get("loop", "fit(model, loader)"))
-            return watched
-
-        run("prelude", PRELUDE)
-        run("setup", case["setup"])
-        before = watch_loop()
-        top = before.findings[0] if before.findings else nbgpu.Finding("too short", 0)
+    names = {
+        "data": Path(os.environ["NBGPU_TEST_DATA"]),
+        "cores": usable_cores(),
+        "png_folder": lambda: _some_pngs(Path(pngs)),
+    }
+    with tempfile.TemporaryDirectory() as pngs, notebook_for(case, PRELUDE, **names) as notebook:
+        before = notebook.watch_loop()
+        top = top_finding(before)
         if not top.fix:
             return before, top, None
-        run("fix", top.fix)
-        after = statistics.median(watch_loop().seconds for _ in range(3))
+        notebook.run("fix", top.fix)
+        after = statistics.median(notebook.watch_loop().seconds for _ in range(3))
         return before, top, before.seconds / after
 
 
@@ -111,14 +91,11 @@ def _some_pngs(root):
 
 def check(targets, cases):
     causes, lines, gains, errors, needless = [], [], [], [], 0
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torchvision", "pandas", "nbgpu._run"])
     for name, case in cases.items():
-        with ProcessPoolExecutor(1, context) as pool:
-            run, top, gain = pool.submit(judge, case).result()
+        run, top, gain = in_fresh_process(judge, case)
         causes.append(top.cause == case["cause"] and case.get("says", "") in top.message)
         right = causes[-1]
-        if "# planted" in case["setup"] + case.get("loop", ""):
+        if has_planted_line(case):
             lines.append("# planted" in (top.source or ""))
             right &= lines[-1]
         if case["cause"] == "compute_bound":
@@ -148,13 +125,9 @@ def check(targets, cases):
 def main():
     os.environ["TQDM_DISABLE"] = "1"
     with Targets() as targets:
-        for file in ("loops", "unseen_loops"):
-            cases = tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text())
-            if sys.argv[1:] and file not in sys.argv:
-                cases = {name: case for name, case in cases.items() if name in sys.argv}
-            if cases:
-                print(f"\n{file}.toml")
-                check(targets, cases)
+        for file, cases in chosen_cases("loops", "unseen_loops"):
+            print(f"\n{file}")
+            check(targets, cases)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import nbgpu
-from tests.feed.helpers import seed
+from tests.feed.helpers import Items, seed
 
 BATCH_SIZE, EPOCHS = 8, 2
 FIXES = {
@@ -30,17 +30,9 @@ def read_slowly(path):
     return Image.open(path).convert("RGB")
 
 
-class Pictures(Dataset):
-    def __init__(self, paths):
-        self.paths = paths
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        image = read_slowly(self.paths[index])
-        pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8)
-        return pixels.view(12, 12, 3) / 255, index % 2
+def read_pixels(path):
+    pixels = torch.frombuffer(bytearray(read_slowly(path).tobytes()), dtype=torch.uint8)
+    return pixels.view(12, 12, 3) / 255
 
 
 def new_model():
@@ -50,7 +42,8 @@ def new_model():
 
 class Torch:
     def data(self, paths):
-        return DataLoader(Pictures(paths), BATCH_SIZE, shuffle=True)
+        dataset = Items(lambda index: (read_pixels(paths[index]), index % 2), len(paths))
+        return DataLoader(dataset, BATCH_SIZE, shuffle=True)
 
     def train(self, loader):
         model = new_model().cuda()

@@ -1,15 +1,13 @@
 """The job that nbgpu was made for: fastai on a folder of Fashion-MNIST PNGs."""
 
 import gc
-import gzip
 import os
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import nbgpu
+from benchmarks.common import write_fashion_pngs
 
 pytestmark = pytest.mark.gpu
 TRAINING_IMAGES = int(os.environ.get("NBGPU_TEST_IMAGES", 3000))  # of 60,000
@@ -17,15 +15,7 @@ TRAINING_IMAGES = int(os.environ.get("NBGPU_TEST_IMAGES", 3000))  # of 60,000
 
 @pytest.fixture
 def folder(fashion_mnist, tmp_path):
-    def read(name, header):
-        data = gzip.decompress((fashion_mnist / f"{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(data, np.uint8, offset=header)
-
-    for split, prefix, share in ("train", "train", 1), ("valid", "t10k", 6):
-        images = read(f"{prefix}-images-idx3", 16).reshape(-1, 28, 28)
-        for index, label in enumerate(read(f"{prefix}-labels-idx1", 8)[: TRAINING_IMAGES // share]):
-            (tmp_path / split / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(images[index]).save(tmp_path / split / str(label) / f"{index}.png")
+    write_fashion_pngs(tmp_path, TRAINING_IMAGES)
     return tmp_path
 
 
