@@ -3,8 +3,10 @@
 import gc
 import itertools
 import multiprocessing.util
+import random
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import nbgpu
+from nbgpu._record.lines.sampler import POLL_PERIOD, LineSampler
 from tests.watch.parts import backward
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lines are sampled on Linux only")
@@ -54,6 +57,16 @@ def test_cpu_and_blocked_time_go_to_their_own_lines(start):
     assert findings["item_compute"].file == __file__
     assert findings["item_io"].source == "time.sleep(0.008)"
     assert "time.sleep" in findings["item_io"].evidence
+
+
+@pytest.mark.parametrize("items_per_poll", [1, 2, 3])
+def test_polls_reach_every_part_of_a_loop_that_keeps_step_with_them(items_per_poll):
+    item = POLL_PERIOD / items_per_poll
+    users_state = random.getstate()
+    with closing(LineSampler(lambda: 0)) as sampler:
+        quarters = {int(sampler.poll_period / item * 4) % 4 for _ in range(200)}
+    assert quarters == {0, 1, 2, 3}
+    assert random.getstate() == users_state
 
 
 def test_a_persistent_worker_stops_sampling_when_the_watch_ends():

@@ -1,6 +1,7 @@
 """Samples one thread's stack, keeping time on the CPU apart from time blocked."""
 
 import os
+import random
 import sys
 import threading
 import time
@@ -32,6 +33,7 @@ class LineSampler:
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}
         self._cpu_period, self._poll_period = CPU_PERIOD, POLL_PERIOD
+        self._jitter = random.Random()  # not the global generator, which the user may have seeded
         self._truth_tests: TruthTests | None = None
         self._thin_at: float | None = time.monotonic() + DENSE_SECONDS
         self._places: dict[tuple[tuple[int, int], ...], tuple[Place, Stack]] = {}
@@ -54,7 +56,9 @@ class LineSampler:
     @property
     def poll_period(self) -> float:
         if not self._truth_tests:
-            return self._poll_period
+            # A poll starts when the loop lets go of the GIL, so a fixed period would lock onto one
+            # line of a regular loop and never see the others.
+            return self._poll_period * self._jitter.uniform(0.5, 1.5)
         # Come by as the timer next ticks, to see what its handler cannot.
         period = self._cpu_period
         to_tick = period - (time.clock_gettime(self._clock) - self._cpu) % period
