@@ -9,8 +9,6 @@ from nbgpu._explain.idle import Losses, divide_idle_time, steady_seconds
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in, total
 
-ASSEMBLY_STAGES = (stages.COLLATE, stages.HANDOVER, stages.LOADER)
-
 
 @dataclass
 class Feed:
