@@ -80,17 +80,6 @@ def count_samples(note: LoaderNote, seen: int, batch: Any) -> int:
     return min(rows, note.batch_size) if note.batch_size else rows
 
 
-def fingerprint(batch: Any) -> int | None:
-    """A hash of a batch's values, or None where reading them would wait for a device."""
-    tensors = [array for array in arrays_in(batch) if isinstance(array, torch.Tensor)]
-    if not tensors or any(tensor.device.type != "cpu" for tensor in tensors):
-        return None
-    probes = [tensor.detach().flatten()[:: tensor.numel() // 256 + 1] for tensor in tensors]
-    if all(len(probe.unique()) < 2 for probe in probes):  # constant data proves nothing
-        return None
-    return hash(tuple(tuple(probe.tolist()) for probe in probes))
-
-
 def _fixes(loader: Any) -> list[str]:
     """nbgpu's loaders and datasets name the fixes that they stand for in `_fixes`."""
     parts = [loader, *_layers(getattr(loader, "dataset", None))]

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,10 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nbgpu import _one_off
-from nbgpu._batches import arrays_in, bytes_in
 from nbgpu._errors import NbgpuWarning
 from nbgpu._record import torch_private
-from nbgpu._record.describe import count_samples, describe, fingerprint
+from nbgpu._record.describe import count_samples, describe
 from nbgpu._record.device import Cuda, Device, WaitMeter
 from nbgpu._record.gauges import Gauges
 from nbgpu._record.hooks import LoaderHooks
@@ -28,13 +26,12 @@ from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.memory import gpu_memory
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
-from nbgpu._record.randomness import generator_states
 from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
+from nbgpu._record.study import BatchStudy
 from nbgpu._record.timeline import Timeline
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
-_STUDIED_BATCHES = 4  # of each loader, for its sizes and randomness
 _JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _NO_BATCH = object()
 
@@ -74,6 +71,7 @@ class Recorder:
         self._ledger = Ledger()
         self._meter = WaitMeter(self._ledger.add_wait)
         self._timeline = Timeline()
+        self._study = BatchStudy()
         self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._debug_modes: set[str] = set()
         self._rank, self._world_size = own_rank()
@@ -85,9 +83,6 @@ class Recorder:
         self._step_began: float | None = None
         self._busy = self._tick_due = self._warned = self._may_train = False
         self._backward_calls = 0
-        self._to_study: dict[int, int] = defaultdict(lambda: _STUDIED_BATCHES)
-        self._states: int | None = None
-        self._fingerprint: int | None = None
         self._cleanup = ExitStack()
 
     def start(self) -> None:
@@ -249,11 +244,11 @@ class Recorder:
             self._note_backward()
             self._ledger.enter(current)
             self._current = current
-            is_studied = self._to_study[current.loader] > 0
+            is_studied = self._study.wants(current)
             if is_studied or self._tick_due:
                 self._look_at_torch()
                 self._tick_if_due()
-            self._states = generator_states() if is_studied else None
+            self._study.before_fetch(current)
             self._may_train = torch.is_grad_enabled()
             is_known = current.is_settled and not is_studied
             self._due = min(now + _JOURNAL_SECONDS * is_known, self._deadline)
@@ -271,8 +266,8 @@ class Recorder:
                 current.served += samples
             self._journal.append((current, began, now, marks, samples))
             if now >= self._due or samples is None:
-                if samples is not None and self._to_study[current.loader]:
-                    self._study(current, batch, samples)
+                if samples is not None and self._study.wants(current):
+                    self._study.add(self._ledger.notes[current.loader], current, batch, samples)
                 self._post()
                 self._one_off = _one_off.state.seconds
         except Exception as error:
@@ -316,17 +311,6 @@ class Recorder:
         if (calls := self._count_backward()) != self._backward_calls:
             self._backward_calls = calls
             self._ledger.add_backward()
-
-    def _study(self, current: Pass, batch: Any, samples: int) -> None:
-        note = self._ledger.notes[current.loader]
-        self._to_study[current.loader] -= 1
-        note.sample_bytes = max(note.sample_bytes or 0, bytes_in(batch) / max(1, samples)) or None
-        note.on_device = any(getattr(array, "is_cuda", False) for array in arrays_in(batch))
-        if current.batches:  # the first fetch of a pass also shuffles
-            note.random = note.random or generator_states() != self._states
-        if note.streamed and note.workers > 1 and current.batches < 2:
-            previous, self._fingerprint = self._fingerprint, fingerprint(batch)
-            note.repeated = current.batches == 1 and self._fingerprint == previous is not None
 
     def _look_at_torch(self) -> None:
         self._device.refresh()
