@@ -16,6 +16,7 @@ from nbgpu._feed.storage import Store
 from nbgpu._feed.storage.fields import Field, Irregular, TableWriter, decoded, layouts
 from nbgpu._feed.storage.packed import PackedWriter, Packer
 from nbgpu._feed.storage.unfinished import Unfinished
+from nbgpu._marks import IGNORED, marked
 from nbgpu._sources import guard
 from nbgpu._sources.deferring import Deferred, DeferringSplit
 from nbgpu._sources.probe import SAMPLE_SIZE, Probe
@@ -36,6 +37,7 @@ class _Drew(Exception):
         self.index = index
 
 
+@marked(IGNORED)
 class Plan:
     """Making one allocates nothing of size."""
 

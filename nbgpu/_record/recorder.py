@@ -16,6 +16,7 @@ import torch
 
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuWarning
+from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
 from nbgpu._record.device import Cuda, Device, WaitMeter
@@ -43,6 +44,7 @@ class TrialOver(BaseException):
     """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
 
 
+@marked(IGNORED)
 class Recorder:
     """Times fetches on the training thread, while a second thread reads the machine.
 
@@ -215,6 +217,7 @@ class Recorder:
             self.warn(error)
             return None
 
+    @marked(FETCH)
     def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
         # This and `_after` run on CPU caches that the step has left cold, where each call costs
         # several times its usual. So until `_due` they only write a line in the journal.

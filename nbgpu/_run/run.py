@@ -7,6 +7,7 @@ from typing import Any
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding, explain
+from nbgpu._marks import IGNORED, marked
 from nbgpu._record.ranks import merge
 from nbgpu._record.recording import Gpu, Recording
 from nbgpu._run import files, ranks
@@ -17,6 +18,7 @@ from nbgpu._show.displays import bundle
 from nbgpu._show.report import describe_run
 
 
+@marked(IGNORED)
 class Run:
     """What a watch measured. While the watch lasts, its figures are those so far.
 

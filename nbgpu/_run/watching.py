@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import explain
+from nbgpu._marks import IGNORED, marked
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recorder import Recorder, TrialOver
 from nbgpu._record.recording import Recording
@@ -64,6 +65,7 @@ def _on_this_thread() -> list["Watch"]:
     return [each for each in _active if each._thread is threading.current_thread()]
 
 
+@marked(IGNORED)
 class Watch:
     """Watches may nest. Each measures for itself, and only the outermost one draws.
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from html import escape
 
 from nbgpu._explain import Finding
+from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
 from nbgpu._show import markup, plain, svg
 from nbgpu._show.chart import BLUE, ORANGE
@@ -38,6 +39,7 @@ class Entry:
         return self.rate * promise.speedup if promise and promise.speedup and followed else None
 
 
+@marked(IGNORED)
 class Comparison:
     """Shows as a table and a chart in a notebook, and prints as a table."""
 

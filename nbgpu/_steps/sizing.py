@@ -11,6 +11,7 @@ from torch import nn
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._machine import host, peaks
 from nbgpu._machine.devices import device_memory
+from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 from nbgpu._sources.streams import Streams
@@ -27,6 +28,7 @@ SECONDS = {"cpu": 15.0, "cuda": 60.0}
 LARGEST = 2**16 - 1  # some CUDA kernels take no more
 
 
+@marked(IGNORED)
 def find_batch_size(
     model_or_learner: Any, loader: Any = None, loss_fn: Any = None, *, target: int | None = None
 ) -> Found:

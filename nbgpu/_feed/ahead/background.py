@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, Self
 from weakref import WeakSet
 
+from nbgpu._marks import THREAD_WAIT, marked
+
 _IDLE_SECONDS = 0.5  # an iterator that a notebook keeps and forgets has no thread after this
 _PATIENCE_SECONDS = 1.0  # a fetch that takes longer ends by itself, and holds nobody up
 _open: "WeakSet[Background]" = WeakSet()
@@ -34,6 +36,7 @@ class Background:
     def __iter__(self) -> Self:
         return self
 
+    @marked(THREAD_WAIT)
     def __next__(self) -> Any:
         result, error = self._results.get()
         if error is None:

@@ -16,6 +16,7 @@ from nbgpu._feed.tune.outcome import Outcome
 from nbgpu._feed.tune.trials import Setting, Step, StepFailed, Trials
 from nbgpu._machine.devices import resolve_device
 from nbgpu._machine.host import usable_cores
+from nbgpu._marks import IGNORED, marked
 from nbgpu._sources.parts import Parts
 from nbgpu._sources.streams import quietly
 
@@ -25,6 +26,7 @@ _ROUNDS = 3
 _BAR = "Tuning {bar} {desc}"
 
 
+@marked(IGNORED)
 def best_setting(
     loader: DataLoader[Any],
     seconds: float,

@@ -57,7 +57,7 @@ def locate(stack: Stack) -> Place:
     # A signal is often handled on entering a function, which has then used no time yet.
     if len(stack) > 1 and stack[0][0].co_code[max(0, stack[0][1])] == _RESUME:
         stack = stack[1:]
-    marks = [stages.mark_of(module, code.co_name) for code, _, module in stack]
+    marks = [stages.mark_of(code, module) for code, _, module in stack]
     # What is above the fetch is the loop, or in a forked worker a stale copy of it.
     edge = next((i for i, mark in enumerate(marks) if mark in stages.FETCH_EDGES), None)
     in_worker = edge is not None and marks[edge] == stages.WORKER_LOOP

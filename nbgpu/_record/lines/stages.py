@@ -2,9 +2,13 @@
 
 import functools
 import sys
-from types import ModuleType
+from types import CodeType, ModuleType
 
 import torch
+
+from nbgpu._marks import FETCH, mark_on
+from nbgpu._marks import IGNORED as IGNORED
+from nbgpu._marks import THREAD_WAIT as THREAD_WAIT
 
 # Within a fetch.
 ITEM = "item"
@@ -12,7 +16,6 @@ COLLATE = "collate"
 HANDOVER = "handover"  # receiving a worker's batch
 WORKER_WAIT = "worker_wait"
 WORKER_START = "worker_start"
-THREAD_WAIT = "thread_wait"  # for the thread of `prefetch` or `echo`, which is not sampled
 BATCH_TRANSFORM = "batch_transform"
 BATCH_COPY = "batch_copy"
 LOADER = "loader"  # the loader's own bookkeeping
@@ -43,23 +46,13 @@ OVERHEAD_STAGES = (HOST, CHECKPOINT, LOGGING, CLEANUP)
 
 # Never recorded.
 DEBUGGER = "debugger"
-IGNORED = "ignored"
 FORK = "fork"  # a function whose stage depends on which call it is in
 WORKER_LOOP = "worker_loop"
-FETCH_EDGES = (WORKER_LOOP, "fetch")
+FETCH_EDGES = (WORKER_LOOP, FETCH)
 
-# A module or package, or one function in it -> its mark. The most specific entry wins.
+# A library's module or package, or one function in it -> its mark. The most specific entry wins.
+# nbgpu's own code carries its marks itself: see `nbgpu._marks`.
 _MARKS = {
-    "nbgpu._record.recorder:fetch": "fetch",
-    "nbgpu._record.recorder:_before": IGNORED,
-    "nbgpu._record.recorder:_after": IGNORED,
-    "nbgpu._record.recorder:_mark": IGNORED,
-    "nbgpu._record.recorder:open_pass": IGNORED,
-    "nbgpu._record.recorder:stop": IGNORED,
-    "nbgpu._show": IGNORED,
-    "nbgpu._explain": IGNORED,
-    # One-off loading and trials, which the run's time is judged without.
-    **dict.fromkeys(("nbgpu._feed.plan", "nbgpu._feed.tune", "nbgpu._steps.sizing"), IGNORED),
     **dict.fromkeys(("bdb", "pdb", "_pydevd_bundle.pydevd_frame"), DEBUGGER),
     "pydevd:do_wait_suspend": DEBUGGER,
     "torch.utils.data._utils.worker:_worker_loop": WORKER_LOOP,
@@ -69,7 +62,6 @@ _MARKS = {
     "torch.utils.data.dataloader:_shutdown_workers": WORKER_START,
     "torch.utils.data.dataloader:__init__": WORKER_START,
     "torch.multiprocessing.reductions": HANDOVER,
-    "nbgpu._feed.ahead.background:__next__": THREAD_WAIT,
     "fastai.data.load:__iter__": FORK,
     "fastai.data.load:do_batch": COLLATE,
     "fastai.data.load:do_item": ITEM,
@@ -105,8 +97,13 @@ _FRAMEWORKS = frozenset(
 )
 
 
+def mark_of(code: CodeType, module: str) -> str | None:
+    """What a frame says about the stage of its stack, if anything."""
+    return mark_on(code) or _library_mark(module, code.co_name)
+
+
 @functools.lru_cache(maxsize=8192)
-def mark_of(module: str, function: str) -> str | None:
+def _library_mark(module: str, function: str) -> str | None:
     mark = _MARKS.get(f"{module}:{function}")
     while module and mark is None:
         mark, module = _MARKS.get(module), module.rpartition(".")[0]
