@@ -31,6 +31,7 @@ from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
 from nbgpu._record.timeline import Timeline
+from nbgpu._record.trial import TrialOver, cancel_lr_find, is_being_stopped
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
 _JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
@@ -38,10 +39,6 @@ _NO_BATCH = object()
 
 # A pass, the clock around one fetch, the device's events around it, and its samples if any.
 _Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
-
-
-class TrialOver(BaseException):
-    """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
 
 
 @marked(IGNORED)
@@ -240,7 +237,12 @@ class Recorder:
 
     def _before(self, current: Pass) -> None:
         now = self._clock()
-        if now >= self._deadline:
+        if now >= self._deadline and not is_being_stopped():
+            self._deadline = math.inf  # once, so that the user's cleanup may use loaders too
+            try:
+                cancel_lr_find()
+            except Exception as error:
+                self.warn(error)
             raise TrialOver(self)
         try:
             self._end_step(now)
