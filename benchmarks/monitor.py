@@ -103,7 +103,7 @@ def long_run(targets, steps=10_000_000, hours=12):
     train, valid = nbgpu.track(range(per_tick * 100)), nbgpu.track(range(100))
     recorder = Recorder(clock=lambda: now[0])
     recorder.start()
-    recorder._stopping.set()  # its readings are made below instead, on the wound clock
+    recorder._watcher.stop()  # its readings are made below instead, on the wound clock
     for _ in range(2):
         while now[0] < hours * 3600 * (1 if marks else 0.1):
             for step in train:

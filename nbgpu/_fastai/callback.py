@@ -1,6 +1,8 @@
 """Watches each fit of a fastai `Learner`."""
 
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from fastai.callback.core import Callback, CancelFitException
@@ -22,8 +24,7 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
         show: False draws nothing; "widget", "picture" or "text" overrides the host's way.
     """
 
-    # Last, so that no other callback's `before_fit` can fail with the watch already open.
-    order = 1000
+    order = 1000  # last, so that the other callbacks' setting up is not timed
     _stateattrs = ("last_run", "_open")  # left out of an exported Learner
     last_run: Run | None = None
     _open: tuple[Watch, Patches] | None = None
@@ -35,12 +36,17 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
     def before_fit(self) -> None:
         learn = self.learn
         # Validation and prediction fire this event too; they alone hold the Learner's lock.
-        if self._open or learn.lock.locked() or "lr_finder" in vars(learn):
+        is_nested = self._open and self._open[0].is_running
+        if is_nested or learn.lock.locked() or "lr_finder" in vars(learn):
             return
         watch, patches = Watch(None, self._show), Patches()
-        self.last_run = watch.__enter__()
-        self._open = watch, patches
-        patches.wrap(Learner, "_with_events", self._closing)
+        try:
+            self._open = watch, patches
+            self.last_run = watch.__enter__()
+            patches.wrap(Learner, "remove_cbs", self._closing)
+        except BaseException as error:
+            self._close(error)
+            raise
 
     def before_train(self) -> None:
         declare(TRAINING)
@@ -57,29 +63,22 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
         if not self.learn.lock.locked():
             self._close(None)
 
-    def _closing(self, with_events: Any) -> Any:
-        """fastai skips `after_fit` on errors and interrupts, so the end is noticed here."""
+    def _closing(self, remove_cbs: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the one method that `fit` calls on errors and interrupts; it skips `after_fit`."""
+        earlier = sys.exception()  # the fit may run in an `except` block
 
-        @functools.wraps(with_events)
-        def wrapper(learn: Any, body: Any, event: str, *args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            if event != "epoch" or learn is not self.learn:
-                with_events(learn, body, event, *args, **kwargs)
-                return
-            last = learn.epoch == learn.n_epoch - 1
-            try:
-                with_events(learn, body, event, *args, **kwargs)
-            except BaseException as error:
+        @functools.wraps(remove_cbs)
+        def wrapper(learn: Learner, *args: Any, **kwargs: Any) -> Any:
+            if learn is self.learn and (error := sys.exception()) not in (None, earlier):
                 self._close(None if isinstance(error, CancelFitException) else error)
-                raise
-            if last:
-                self._close(None)
+            return remove_cbs(learn, *args, **kwargs)
 
         return wrapper
 
     def _close(self, error: BaseException | None) -> None:
         if self._open:
-            (watch, patches), self._open = self._open, None
-            patches.undo()
+            watch, patches = self._open
             declare(None)
-            watch.__exit__(type(error) if error else None, error, None)
+            watch.stop(error)
+            patches.undo()  # last, so that an interrupt up to here leads back to this method
+            self._open = None

@@ -63,6 +63,7 @@ class EveryCell:
     def _begin(self, info: Any) -> None:
         self._depth += 1
         if self._depth == 1 and not info.raw_cell.lstrip().startswith("%%gpu"):
+            self._close(None)  # in case an interrupt kept the last cell's watch from ending
             self._watch = Watch(None, self._show, lazy=True)
             self._watch.__enter__()
 
@@ -72,6 +73,6 @@ class EveryCell:
             self._close(result.error_in_exec if result else None)
 
     def _close(self, error: BaseException | None) -> None:
-        watch, self._watch = self._watch, None
-        if watch:
-            watch.__exit__(type(error) if error else None, error, None)
+        if self._watch:
+            self._watch.stop(error)
+            self._watch = None

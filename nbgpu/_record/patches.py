@@ -28,11 +28,13 @@ class Patches:
             setattr(owner, name, replacement)
 
     def undo(self) -> None:
-        while self._applied:
-            (owner, name), (replacement, original) = self._applied.popitem()
+        """Restores what was replaced. If it is interrupted, a second call finishes the job."""
+        for (owner, name), (replacement, original) in reversed(list(self._applied.items())):
             _buried[id(replacement)] = (replacement, original)
-            while entry := _buried.pop(id(vars(owner).get(name)), None):
+            while entry := _buried.get(id(vars(owner).get(name))):
                 if entry[1] is None:
                     delattr(owner, name)
                 else:
                     setattr(owner, name, entry[1])
+                del _buried[id(entry[0])]
+            del self._applied[owner, name]

@@ -1,14 +1,17 @@
 """Measures the thread that starts it, until it is stopped."""
 
+import _thread
 import contextvars
 import math
 import os
+import queue
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,6 +42,37 @@ _NO_BATCH = object()
 
 # A pass, the clock around one fetch, the device's events around it, and its samples if any.
 _Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
+
+
+class Watcher(threading.Thread):
+    """A thread that an interrupt cannot strand while it is being started or stopped.
+
+    An interrupt inside an `Event`'s methods can leave its lock held, so the caller uses none.
+    """
+
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="nbgpu", daemon=True)
+        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def start(self) -> None:
+        # `Thread.start` waits on an Event, so it runs on a bare thread, which gets no signals.
+        started: queue.SimpleQueue[None] = queue.SimpleQueue()
+        start: Callable[[], Any] = super().start
+        _thread.start_new_thread(lambda: started.put(start()), ())
+        started.get(timeout=60)
+
+    def sleep(self, seconds: float) -> bool:
+        """Waits, on the thread itself, and says whether to go on."""
+        try:
+            self._stops.get(timeout=seconds)
+        except queue.Empty:
+            return True
+        return False
+
+    def stop(self) -> None:
+        self._stops.put(None)
+        if self.is_alive():
+            self.join()
 
 
 @marked(IGNORED)
@@ -82,42 +116,35 @@ class Recorder:
         self._step_began: float | None = None
         self._busy = self._tick_due = self._warned = self._may_train = False
         self._backward_calls = 0
-        self._cleanup = ExitStack()
+        self._cleanup: list[Callable[[], None]] = []
 
     def start(self) -> None:
-        with ExitStack() as cleanup:
-            self._gauges = Gauges()
-            cleanup.callback(self._gauges.close)
-            patches = Patches()
-            cleanup.callback(patches.undo)
-            LoaderHooks(patches, self)
-            self._count_backward = torch_private.count_backward_calls(patches)
-            torch_private.slice_worker_waits(patches, self._tick_if_due)
-            torch_private.wrap_worker_tasks(patches, self._wrap_task)
-            self._lines = LineProfile(lambda: self._current.loader if self._current else None)
-            cleanup.callback(self._lines.close)
-            try:
-                self._device.refresh()
-            except Exception as error:
-                self.warn(error)
-            self._process, self._thread = os.getpid(), threading.get_ident()
-            self._one_off = self._one_off_began = _one_off.state.seconds
-            self._began = self._clock()
-            self._deadline = self._began + (self._limit or math.inf)
-            self._stopping = threading.Event()
-            # ipykernel finds the cell that a thread's output belongs to in context variables.
-            run = contextvars.copy_context().run
-            self._watcher = threading.Thread(None, run, "nbgpu", [self._watch], daemon=True)
-            self._watcher.start()
-            self._cleanup = cleanup.pop_all()
+        """Starts measuring. If this is interrupted, `close` undoes as much as was done."""
+        self._gauges = Gauges()
+        self._lines = LineProfile(lambda: self._current.loader if self._current else None)
+        # ipykernel finds the cell that a thread's output belongs to in context variables.
+        self._watcher = Watcher(partial(contextvars.copy_context().run, self._watch))
+        patches = Patches()
+        self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
+        LoaderHooks(patches, self)
+        self._count_backward = torch_private.count_backward_calls(patches)
+        torch_private.slice_worker_waits(patches, self._tick_if_due)
+        torch_private.wrap_worker_tasks(patches, self._wrap_task)
+        self._lines.start()
+        with self.guarded():
+            self._device.refresh()
+        self._one_off = self._one_off_began = _one_off.state.seconds
+        self._began = self._clock()
+        self._deadline = self._began + (self._limit or math.inf)
+        self._watcher.start()
+        self._process, self._thread = os.getpid(), threading.get_ident()
 
     def stop(self, outcome: str = "finished") -> Recording:
         now = self._now()
         self._thread = None
-        with self._cleanup:
-            self._stopping.set()
-            self._watcher.join()
-            try:
+        try:
+            self._watcher.stop()
+            with self.guarded():
                 self._end_step(self._began + now)
                 self._note_backward()
                 self._look_at_torch()
@@ -125,9 +152,6 @@ class Recorder:
                     self._debug_modes.add("anomaly detection left on")
                 self._lines.poll()
                 self._read_machine(now)
-            except Exception as error:
-                self.warn(error)
-            self._journal.clear()  # of events too, if the above failed
             queued_steps, recording = self._meter.close(), self.snapshot()
             return replace(
                 recording,
@@ -137,6 +161,20 @@ class Recorder:
                 queued_steps=queued_steps,
                 gpu_memory=gpu_memory() if recording.on_cuda else None,
             )
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Removes the thread, hooks and timer. Each step may be repeated after an interrupt."""
+        self._thread = None
+        for undo in self._cleanup:
+            undo()
+        self._journal.clear()  # of events too
+        self._meter.close()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None
 
     def snapshot(self) -> Recording:
         """The run so far. Safe to call from any thread."""
@@ -172,6 +210,14 @@ class Recorder:
     @property
     def saw_loader(self) -> bool:
         return bool(self._ledger.notes)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Turns an error in the block into a warning. Too slow for what runs at every fetch."""
+        try:
+            yield
+        except Exception as error:
+            self.warn(error)
 
     def warn(self, error: Exception) -> None:
         """Watching must never stop training, so what breaks is reported once."""
@@ -341,7 +387,7 @@ class Recorder:
 
     def _watch(self) -> None:
         began = ticked = time.monotonic()
-        while not self._stopping.wait(self._lines.poll_period):
+        while self._watcher.sleep(self._lines.poll_period):
             try:
                 self._lines.poll()
                 self._gauges.poll(self._device)

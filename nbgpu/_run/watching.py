@@ -4,8 +4,9 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Iterable
-from types import TracebackType
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from nbgpu._errors import NbgpuError
@@ -66,6 +67,22 @@ def _on_this_thread() -> list["Watch"]:
     return [each for each in _active if each._thread is threading.current_thread()]
 
 
+class _Exit:
+    """A watch's `__exit__`, which stops the watch even if it is interrupted on being called.
+
+    No `try` can cover a function's first instruction, where a pending interrupt is raised. But
+    `with` looks its `__exit__` up beforehand, and drops it however the block is left.
+    """
+
+    def __get__(self, watch: "Watch | None", _: type) -> Callable[..., bool]:
+        if watch is None:
+            return lambda watch, kind, error, traceback: bool(watch.stop(error))
+        bound = partial(Watch.__exit__, watch)
+        if not watch.is_running:
+            weakref.finalize(bound, watch.stop, KeyboardInterrupt()).atexit = False
+        return bound
+
+
 @marked(IGNORED)
 class Watch:
     """Watches may nest. Each measures for itself, and only the outermost one draws.
@@ -95,8 +112,12 @@ class Watch:
         self._drawing = threading.Lock()
         self._draws = False
 
+    @property
+    def is_running(self) -> bool:
+        return self in _active
+
     def __enter__(self) -> Run:
-        if self in _active:
+        if self.is_running:
             raise NbgpuError("This watch is already running. Call nbgpu.watch() for another.")
         self._thread = threading.current_thread()
         outer = _on_this_thread()
@@ -111,47 +132,50 @@ class Watch:
         if self._draws and not (self._lazy or self._given):
             self._open_display()
         self._ranks = RankFolder()
-        self._recorder.start()
         try:
             _active.append(self)
             self._ranks.open()
+            self._recorder.start()
             self._draw()
-        except BaseException as interrupt:
-            self.__exit__(type(interrupt), interrupt, None)
+            return self._run
+        except BaseException as error:
+            self.stop(error)
             raise
-        return self._run
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
-        ours = isinstance(error, TrialOver) and error.args[0] is self._recorder
-        if self not in _active:  # a forked child leaves its parent's block
+    __exit__ = _Exit()
+
+    def stop(self, error: BaseException | None = None) -> bool:
+        """Ends the watch, and says whether `error` was its own trial's end. It may be repeated."""
+        if not self.is_running:  # it has ended, or a forked child leaves its parent's block
             return False
-        _active.remove(self)
         try:
-            recording = self._ranks.adopt(self._recorder.stop(_outcome(error)))
-        finally:
-            self._ranks.close()
+            if self._recorder.is_running:
+                self._conclude(self._ranks.adopt(self._recorder.stop(_outcome(error))))
+            self._release()
+        except BaseException:
+            self._release()  # perhaps anew, if that is what was interrupted
+            raise
+        return isinstance(error, TrialOver) and error.args[0] is self._recorder
+
+    def _release(self) -> None:
+        self._recorder.close()
+        self._ranks.close()
+        if self.is_running:
+            _active.remove(self)
+
+    def _conclude(self, recording: Recording) -> None:
         self._run._close(recording)
         if self._listed and (recording.loaders or not self._lazy):
             runs.append(self._run)
             del runs[:-MAX_RUNS]
-        try:
+        with self._recorder.guarded():
             self._run._findings = []
             self._run._findings = explain(recording)
-        except Exception as failure:
-            self._recorder.warn(failure)
-        try:
+        with self._recorder.guarded():
             if self._draws and not self._display and recording.loaders:  # other processes trained
                 self._open_display()
             if self._display:
                 self._display.finish(recording, self._run.findings)
-        except Exception as failure:
-            self._recorder.warn(failure)
-        return ours
 
     def _snapshot(self) -> Recording:
         return self._ranks.adopt(self._recorder.snapshot())
@@ -193,7 +217,7 @@ def _watch_forked_rank() -> None:
     if not _active and (rank_file := RankFile.for_outer_watch()):
         rank = Watch(None, rank_file)
         rank.__enter__()
-        multiprocessing.util.Finalize(None, rank.__exit__, (None, None, None), exitpriority=0)
+        multiprocessing.util.Finalize(None, rank.stop, exitpriority=0)
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -54,7 +54,7 @@ def test_fastai_wait_is_exact_and_includes_batch_transforms(tmp_path, workers, m
 
 @pytest.mark.filterwarnings("ignore:load_learner")
 def test_the_callback_through_a_learners_life(tmp_path):
-    learn, with_events = learner(tmp_path), Learner._with_events
+    learn, remove_cbs = learner(tmp_path), Learner.remove_cbs
     learn.lr_find(num_it=20, show_plot=False, suggest_funcs=None)
     assert learn.gpu_monitor.last_run is None
     learn.fine_tune(2)
@@ -73,7 +73,7 @@ def test_the_callback_through_a_learners_life(tmp_path):
     loaded.dls = learn.dls
     loaded.fit(1)
     assert loaded.gpu_monitor.last_run.steps == 10
-    assert Learner._with_events is with_events
+    assert Learner.remove_cbs is remove_cbs
 
 
 @pytest.mark.parametrize("event", ["before_fit", "after_step", "after_epoch", "after_fit"])
@@ -82,10 +82,10 @@ def test_the_callback_cleans_up_whatever_fails(tmp_path, event, error):
     def fail(_):
         raise error("mine")
 
-    learn, with_events = learner(tmp_path), Learner._with_events
+    learn, remove_cbs = learner(tmp_path), Learner.remove_cbs
     with pytest.raises(error, match="mine"):
         learn.fit(2, cbs=Callback(**{event: fail}))
-    assert Learner._with_events is with_events
+    assert Learner.remove_cbs is remove_cbs
     steps = {"before_fit": [], "after_step": [1], "after_epoch": [10], "after_fit": [20]}[event]
     assert [run.steps for run in nbgpu.runs] == steps
     learn.fit(1)

@@ -32,7 +32,7 @@ class _Event(ctypes.Structure):
 class CpuTimer:
     """Calls `listener` with the running frame. Raises OSError where that cannot be done safely."""
 
-    def __init__(self, listener: Callable[[FrameType], None], seconds: float) -> None:
+    def __init__(self, listener: Callable[[FrameType], None]) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise OSError("only the main thread handles signals")
         if signal.getsignal(signal.SIGURG) not in (signal.SIG_DFL, _on_signal):
@@ -48,7 +48,9 @@ class CpuTimer:
         arguments = time.CLOCK_THREAD_CPUTIME_ID, ctypes.byref(event), ctypes.byref(self._timer)
         if self._library.timer_create(*arguments):
             raise OSError(ctypes.get_errno(), "timer_create failed")
-        _listeners.append(listener)
+
+    def start(self, seconds: float) -> None:
+        _listeners.append(self._listener)
         signal.signal(signal.SIGURG, _on_signal)
         signal.siginterrupt(signal.SIGURG, False)
         self.set_period(seconds)
@@ -60,11 +62,14 @@ class CpuTimer:
 
     def stop(self) -> None:
         """Safe to call twice and from any thread; the main thread also removes the handler."""
+        self.set_period(0)
         if self._stopped.acquire(blocking=False):
             self._library.timer_delete(self._timer)
+        if self._listener in _listeners:
             _listeners.remove(self._listener)
-        if threading.current_thread() is threading.main_thread():
-            _release_signal()
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and not _listeners and signal.getsignal(signal.SIGURG) is _on_signal:
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
 
 
 @uncompiled
@@ -72,11 +77,6 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if frame is not None:
         for listener in _listeners:
             listener(frame)
-
-
-def _release_signal() -> None:
-    if not _listeners and signal.getsignal(signal.SIGURG) is _on_signal:
-        signal.signal(signal.SIGURG, signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):

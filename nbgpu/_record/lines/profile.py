@@ -37,6 +37,10 @@ class LineProfile:
             with suppress(OSError):
                 self._sampler = LineSampler(loader)
 
+    def start(self) -> None:
+        if self._sampler:
+            self._sampler.start()
+
     def task(self, index: Any) -> Any:
         """`index`, wrapped to start sampling in the worker that receives it."""
         loader = self._loader()

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from types import FrameType
 
 from nbgpu._record.lines.cpu_timer import CpuTimer
@@ -42,16 +43,19 @@ class LineSampler:
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._raw: deque[tuple[int | None, Stack, float, float]] = deque(maxlen=1000)
         self._cpu = time.thread_time()  # at the timer's last tick
-        self._timer = CpuTimer(self._on_cpu, CPU_PERIOD)
-        self._files: dict[str, int] = {}
+        self._timer = CpuTimer(self._on_cpu)
+        self._files: dict[str, FileIO] = {}
         for name in ("stat", "schedstat"):
             with suppress(OSError):
                 path = f"/proc/self/task/{threading.get_native_id()}/{name}"
-                self._files[name] = os.open(path, os.O_RDONLY)
+                self._files[name] = FileIO(path)
         self._queued = 0.0
         self._blocked = self._total_blocked()
         self._is_training = False  # as of the latest sample
         self._queued_in_training = 0.0
+
+    def start(self) -> None:
+        self._timer.start(CPU_PERIOD)
 
     @property
     def poll_period(self) -> float:
@@ -107,7 +111,7 @@ class LineSampler:
     def close(self) -> None:
         self._timer.stop()
         while self._files:
-            os.close(self._files.popitem()[1])
+            self._files.popitem()[1].close()
 
     def _locate(self, stack: Stack) -> Place:
         # Hashing code is slow, so ids stand for it; the entry's stack keeps them taken.
@@ -147,7 +151,7 @@ class LineSampler:
         return stack, not runnable and time.clock_gettime(self._clock) == cpu
 
     def _read(self, name: str) -> bytes:
-        return os.pread(self._files[name], 128, 0) if name in self._files else b""
+        return os.pread(self._files[name].fileno(), 128, 0) if name in self._files else b""
 
 
 def add_time(times: Times, loader: int | None, place: Place, cpu: float, blocked: float) -> None:

@@ -80,6 +80,7 @@ class _Reporter:
         self._address = address
         self._loader = loader
         self._sampler = LineSampler(lambda: loader)
+        self._sampler.start()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._lock = threading.Lock()
         self._tasks = 0
