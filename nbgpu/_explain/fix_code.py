@@ -1,5 +1,7 @@
 """The code for chosen fixes: lines for variables that stay, and edited source for the rest."""
 
+import ast
+import re
 from dataclasses import dataclass
 
 from nbgpu._explain import edits, thresholds
@@ -8,6 +10,7 @@ from nbgpu._explain.finding import Edit
 from nbgpu._feed.choose import Fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Binding, seconds_in
+from nbgpu._record.user_code import parse
 
 
 @dataclass
@@ -61,11 +64,18 @@ def builds(feed: Feed) -> float:
 def _shared_reader(feed: Feed, place: Binding) -> list[Edit]:
     """The edit that lets all folds read each file once, if there are folds."""
     # A trial ends within the first fold, so the code's own word counts too.
-    if not (_is_built_anew(place) and (builds(feed) > 1 or "fold" in _statement(place).lower())):
+    if not (_is_built_anew(place) and (builds(feed) > 1 or _mentions_folds(_statement(place)))):
         return []
     least = thresholds.MENTION * seconds_in(feed.fetch_sites, stages.ITEM)
     reads = (edits.cache_the_read(site) for site in feed.fetch_sites if site.seconds >= least)
     return [edit for edit in reads if edit][:1]
+
+
+def _mentions_folds(source: str) -> bool:
+    """Whether code has the word, as in `run_fold` or `KFold`, not `ImageFolder` or `F.fold()`."""
+    code = re.sub(r"\.[Ff]old\(", "(", ast.unparse(parse(source)))  # also without its comments
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", code)
+    return any(re.fullmatch(r"[kn]?folds?", word.lower()) for word in words)
 
 
 def _is_built_anew(binding: Binding) -> bool:

@@ -1,9 +1,11 @@
 """Which fix the verdict offers, and what it says of it."""
 
+from dataclasses import replace
+
 import pytest
 
 from nbgpu._explain import explain
-from nbgpu._record.recording import Gpu, GpuMemory
+from nbgpu._record.recording import Binding, Excerpt, Gpu, GpuMemory
 from tests.explain.recordings import recording, site, t4
 
 DECODE = site("item", cpu=80, source="image = Image.open(path)", libraries=["PIL"])
@@ -189,3 +191,23 @@ def test_ranks_share_the_ram():
 )
 def test_the_user_is_told_when_labels_move_to_the_gpu(run, is_told):
     assert ("y.cpu().numpy()" in starved(**run).advice) == is_told
+
+
+@pytest.mark.parametrize(
+    ("line", "has_folds"),
+    [
+        ("data = ImageFolder(folder)", False),
+        ("data = Patches(F.fold(x.unfold(0, 2, 2)), scaffold)  # fold it back", False),
+        ("data = Leaves(df[df.fold != 0])", True),
+        ("data = Leaves(next(StratifiedKFold(5).split(df)))", True),
+        ("data = Leaves(df, N_FOLDS)", True),
+    ],
+)
+def test_files_are_cached_across_folds_only_where_there_are_folds(line, has_folds):
+    source = f"def train():\n    {line}\n    dl = DataLoader(data)"
+    binding = Binding("dl", "cell 4", 3, "train", Excerpt(source, 1), "    ", imported=True)
+    dataset = "class Leaves:\n    def __getitem__(self, i):\n        return Image.open(i)"
+    read = replace(DECODE, line=3, excerpt=Excerpt(dataset, 1))
+    fix = starved(read, loader={"binding": binding}).fix
+    assert "dl = nbgpu.preload(dl)" in fix
+    assert ("read_once" in fix) == has_folds
