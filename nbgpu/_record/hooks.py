@@ -1,8 +1,8 @@
 """Routes every loader's fetches through a listener, for as long as a watch lasts."""
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial, wraps
 from types import GeneratorType
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
@@ -56,17 +56,31 @@ class LoaderHooks:
         self._hook_loaders()
 
     def _hook_loaders(self) -> None:
-        """Hook each class's own `__iter__`: subclasses add copies and transforms to the wait."""
-        if self._modules == len(sys.modules):
-            return
-        classes: list[type] = [DataLoader, Loader, Tracked]
-        if fastai_in_use():
-            classes.append(fastai_adapter().DataLoader)
-        while classes:
-            cls = classes.pop()
-            self._patches.wrap(cls, "__iter__", self._hook_iter)
-            classes += type.__subclasses__(cls)
-        self._modules = len(sys.modules)
+        """Hooks the loader classes that are there, and those that are defined from now on."""
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            fastais = [fastai_adapter().DataLoader] if fastai_in_use() else []
+            for base in (DataLoader, Loader, Tracked, *fastais):
+                self._patches.override(base, "__init_subclass__", partial(self._hook_new, base))
+                self._hook_class(base, base)
+
+    def _hook_class(self, base: type, cls: type) -> None:
+        """Hooks each `__iter__` from `cls` down: a subclass may add its own work to the wait."""
+        owner = next(each for each in cls.__mro__ if "__iter__" in vars(each))
+        if owner is cls or not issubclass(owner, base):  # its own, or a mixin's
+            self._patches.override(cls, "__iter__", self._hook_iter)
+        for subclass in type.__subclasses__(cls):
+            self._hook_class(base, subclass)
+
+    def _hook_new(self, base: Any, original: Any) -> Any:
+        def init_subclass(cls: Any, **options: Any) -> None:
+            if isinstance(original, classmethod):  # the base's own, or an outer watch's
+                original.__func__(cls, **options)
+            else:
+                super(base, cls).__init_subclass__(**options)
+            self._hook_class(base, cls)
+
+        return classmethod(init_subclass)
 
     def _open(self, loader: Any) -> Pass | None:
         self._hook_loaders()  # the watched cell may have imported fastai or Accelerate
@@ -74,7 +88,7 @@ class LoaderHooks:
 
     def _hook_iter(self, original: Any) -> Any:
         @uncompiled
-        @functools.wraps(original)
+        @wraps(original)
         def start(loader: Any) -> Any:
             __tracebackhide__ = True
             if not self._listener.listening():
@@ -96,7 +110,7 @@ class LoaderHooks:
 
     def _hook_next(self, original: Any) -> Any:
         @uncompiled
-        @functools.wraps(original)
+        @wraps(original)
         def advance(iterator: Any) -> Any:
             __tracebackhide__ = True
             if not self._listener.listening():

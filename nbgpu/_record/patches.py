@@ -12,6 +12,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._is_undone = False  # a buried replacement still runs, and must add no more
 
     def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
         """Wrap `owner`'s own attribute once. If it has none, only this feature is lost."""
@@ -22,13 +23,14 @@ class Patches:
         """Like `wrap`, for an inherited method too. The base class is left alone."""
         own = vars(owner).get(name)
         original = own or getattr(owner, name, None)
-        if original is not None and (owner, name) not in self._applied:
+        if original is not None and (owner, name) not in self._applied and not self._is_undone:
             replacement = wrapper_for(original)
             self._applied[owner, name] = (replacement, own)
             setattr(owner, name, replacement)
 
     def undo(self) -> None:
         """Restores what was replaced. If it is interrupted, a second call finishes the job."""
+        self._is_undone = True
         for (owner, name), (replacement, original) in reversed(list(self._applied.items())):
             _buried[id(replacement)] = (replacement, original)
             while entry := _buried.get(id(vars(owner).get(name))):

@@ -18,6 +18,7 @@ def hookable():
         dataloader._BaseDataLoaderIter._next_index,
         vars(dataloader._MultiProcessingDataLoaderIter).get("_next_index"),
         dataloader._MultiProcessingDataLoaderIter._try_get_data,
+        vars(dataloader.DataLoader).get("__init_subclass__"),
         Loader.__iter__,
         Tracked.__iter__,
         torch.autograd._engine_run_backward,

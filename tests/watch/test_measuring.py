@@ -50,7 +50,7 @@ def test_the_timeline_does_not_lag_behind_quick_steps():
     clock = Clock()
     recorder = Recorder(clock=clock)
     recorder.start()
-    recorder._stopping.set()  # the readings are made below
+    recorder._watcher.stop()  # the readings are made below
     for step, _ in enumerate(loader_of(2000, 1, lambda: clock.sleep(0.001))):
         clock.sleep(0.003)
         if step % 130 == 129:
@@ -264,3 +264,43 @@ def test_the_timeline_stays_small_and_keeps_its_means():
 def test_bad_arguments_name_the_way_out(call, words):
     with pytest.raises(nbgpu.NbgpuError, match=words):
         call()
+
+
+@pytest.mark.parametrize("kind", ["subclass", "mixin", "fastai"])
+def test_a_loader_class_defined_during_the_watch_has_its_own_work_counted(kind):
+    from fastai.data.core import TfmdDL
+
+    clock = Clock()
+    base = TfmdDL if kind == "fastai" else DataLoader
+    list(base(range(8), batch_size=2))  # so that nothing is imported later
+
+    def slowly(self):
+        for batch in base.__iter__(self):
+            clock.sleep(3)
+            yield batch
+
+    with recorded(clock=clock) as outer, recorded(clock=clock) as inner:
+        if kind == "mixin":
+            cls = type("Late", (type("Mixin", (), {"__iter__": slowly}), base), {})
+        else:
+            cls = type("Late", (base,), {"__iter__": slowly})
+        for _ in cls(range(8), batch_size=2):
+            clock.sleep(1)
+    for (recording,) in (outer, inner):
+        assert (recording.training.wait, recording.training.step) == (12, 4)
+    assert cls.__iter__ is slowly
+
+
+def test_subclassing_a_loader_works_as_usual_during_a_watch():
+    seen = []
+
+    class Registered:
+        def __init_subclass__(cls, key):
+            seen.append((cls.__name__, key))
+
+    with recorded():
+
+        class Late(DataLoader[int], Registered, key="mine"):
+            pass
+
+    assert seen == [("Late", "mine")]
