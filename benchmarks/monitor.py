@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 import nbgpu
 from benchmarks.common import Targets
 from nbgpu._explain import explain
-from nbgpu._record.device import Cuda, WaitMeter
+from nbgpu._machine.accelerator import Cuda
+from nbgpu._record.device import WaitMeter
 from nbgpu._record.recorder import TICK, Recorder
 from nbgpu._show.displays import bundle
 

@@ -2,13 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
-
-import torch
+from typing import Any, Protocol
 
 
 class Device(Protocol):
-    """A queue of work that can be marked with events like `torch.cuda.Event`."""
+    """A queue of work that can be marked with events like CUDA's."""
 
     holding: list[str]  # UUIDs of the cards on which this process has had tensors
     allocating: list[str]  # of those on which it has made any since the watch began
@@ -19,61 +17,6 @@ class Device(Protocol):
 
     def mark(self) -> Any:
         """An event recorded now, or None if there is nothing to record it on."""
-
-
-class Cuda:
-    """Follows CUDA once the user's code has started it. For the training thread only."""
-
-    def __init__(self) -> None:
-        self.holding: list[str] = []
-        self.allocating: list[str] = []
-        self.allocated: int | None = None
-        self._index: int | None = None
-        self._earlier: dict[int, int] | None = None  # allocations, at the first look
-
-    def refresh(self) -> None:
-        cards = _usage()
-        if self._earlier is None:
-            self._earlier = {index: usage.allocations for index, usage in cards.items()}
-        if not cards:
-            return
-        active = [i for i, usage in cards.items() if usage.allocations != self._earlier.get(i)]
-        # An event on an unused card would create a context there, and take its memory.
-        candidates, current = active or list(cards), torch.cuda.current_device()
-        self._index = current if current in candidates else candidates[0]
-        self.allocated = sum(usage.nbytes for usage in cards.values())
-        uuids = {index: str(torch.cuda.get_device_properties(index).uuid) for index in cards}
-        self.holding = list(uuids.values())
-        self.allocating = [uuids[index] for index in active]
-
-    def mark(self) -> Any:
-        if self._index is None:
-            return None
-        with torch.cuda.device(self._index):
-            if torch.cuda.is_current_stream_capturing():
-                return None
-            # Not torch.Event: freeing one makes a context on the current card.
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self._index))  # quicker given the index
-        return event
-
-
-class _Usage(NamedTuple):
-    nbytes: int  # now
-    allocations: int  # so far
-
-
-def _usage() -> dict[int, _Usage]:
-    """torch's use of each card on which it has ever allocated."""
-    cards = {}
-    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        stats = torch.cuda.memory_stats_as_nested_dict(index)
-        usage = _Usage(
-            stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]
-        )
-        if any(usage):
-            cards[index] = usage
-    return cards
 
 
 class WaitMeter:

@@ -8,10 +8,11 @@ from time import monotonic
 import psutil
 import torch
 
-from nbgpu._machine import host, platform
+from nbgpu._feed.budget import budget_on
+from nbgpu._machine import accelerator, host, platform
 from nbgpu._machine.gpus import Nvml, harmful, same_card
 from nbgpu._record.device import Device
-from nbgpu._record.recording import Gpu, Machine, Point, mean_level
+from nbgpu._record.recording import Gpu, GpuMemory, Machine, Point, mean_level
 
 # NVML's utilization may cover as little as the last sixth of a second.
 _UTILIZATION_PERIOD = 0.1
@@ -97,6 +98,16 @@ class Gauges:
 
     def _read_totals(self) -> dict[str, float | None]:
         return {"cpu": self._load.cpu_seconds(), "memory_stall": self._load.memory_stall_seconds()}
+
+
+def gpu_memory() -> GpuMemory | None:
+    """The GPU's memory as a fix would find it, so that verdict and fix agree on the room."""
+    card = accelerator.card_in_use()
+    try:
+        budget = budget_on(card) if card else None
+    except RuntimeError:  # the run has ended in an error that CUDA does not recover from
+        return None
+    return GpuMemory(budget.free, budget.total, budget.model_needs) if budget else None
 
 
 def _is_used(gpu: Gpu, points: list[Point], device: Device) -> bool:

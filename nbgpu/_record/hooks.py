@@ -69,11 +69,11 @@ class LoaderHooks:
         owner = next(each for each in cls.__mro__ if "__iter__" in vars(each))
         if owner is cls or not issubclass(owner, base):  # its own, or a mixin's
             self._patches.override(cls, "__iter__", self._hook_iter)
-        for subclass in type.__subclasses__(cls):
+        for subclass in list[type](type.__subclasses__(cls)):
             self._hook_class(base, subclass)
 
     def _hook_new(self, base: Any, original: Any) -> Any:
-        def init_subclass(cls: Any, **options: Any) -> None:
+        def init_subclass(cls: Any, /, **options: Any) -> None:
             if isinstance(original, classmethod):  # the base's own, or an outer watch's
                 original.__func__(cls, **options)
             else:

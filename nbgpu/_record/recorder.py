@@ -19,15 +19,15 @@ import torch
 
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuWarning
+from nbgpu._machine.accelerator import Cuda
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
-from nbgpu._record.device import Cuda, Device, WaitMeter
-from nbgpu._record.gauges import Gauges
+from nbgpu._record.device import Device, WaitMeter
+from nbgpu._record.gauges import Gauges, gpu_memory
 from nbgpu._record.hooks import LoaderHooks
 from nbgpu._record.ledger import Ledger, Pass
 from nbgpu._record.lines.profile import LineProfile
-from nbgpu._record.memory import gpu_memory
 from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.ranks import own_rank

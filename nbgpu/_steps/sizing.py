@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbgpu._errors import NbgpuError, is_count
-from nbgpu._machine import host, peaks
+from nbgpu._machine import accelerator, host, peaks
 from nbgpu._machine.devices import device_memory
 from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
@@ -24,7 +24,7 @@ LEVEL = 0.9  # this share of the best throughput is as good as the best
 SPARE_SAMPLES = 1.25  # a size is safe if one this much larger fits,
 GPU_SHARE = 0.85  # and it leaves the rest of the card's memory to fragmentation and validation
 RAM_SHARE = 0.25  # of what is free: running out of RAM kills the kernel, and cannot be tried
-SECONDS = {"cpu": 15.0, "cuda": 60.0}
+SECONDS = {"cpu": 15.0, "gpu": 60.0}
 LARGEST = 2**16 - 1  # some CUDA kernels take no more
 
 
@@ -57,7 +57,7 @@ def find_batch_size(
     with ExitStack() as stack:
         for context in (one_off(), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
-        stack.callback(torch.cuda.empty_cache)
+        stack.callback(accelerator.empty_cache)
         stack.enter_context(Streams().preserved())
         make, own = resizer(loader)
         # Compiling anew for each size would take minutes.
@@ -117,12 +117,12 @@ def _part_of(target: int, size: int) -> int:
 
 def _climb(bench: Bench, sizes: list[int]) -> tuple[list[Trial], list[Trial], str]:
     """Every trial, those that leave a margin, and why no larger size was tried."""
-    on_gpu = bench.device.type == "cuda"
+    on_gpu = accelerator.is_cuda(bench.device)
     room = math.inf
     if on_gpu:
-        room = device_memory(bench.device).free + torch.cuda.memory_allocated(bench.device)
+        room = device_memory(bench.device).free + accelerator.allocated_bytes(bench.device)
     trials = [bench.run(sizes[0])]
-    deadline = time.perf_counter() + SECONDS["cuda" if on_gpu else "cpu"]
+    deadline = time.perf_counter() + SECONDS["gpu" if on_gpu else "cpu"]
     note = "larger sizes exceed the data or the target"
     for size in sizes[1:]:
         if why := _why_stop(bench, trials, size, deadline):

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from nbgpu._batches import to_device
+from nbgpu._machine import accelerator
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
 _OUT_OF_MEMORY = re.compile(
@@ -65,20 +66,20 @@ class Bench:
         return Trial(size, None, None)
 
     def _measure(self, size: int) -> Trial:
-        is_cuda = self.device.type == "cuda"
+        is_cuda = accelerator.is_cuda(self.device)
         if is_cuda:
-            torch.cuda.empty_cache()
+            accelerator.empty_cache()
         with self._watching_ram():
             self._timed(size)  # also the warm-up
         if is_cuda:  # only now: cuDNN's search for a kernel borrows far more than a step needs
-            torch.cuda.reset_peak_memory_stats(self.device)
+            accelerator.reset_peak(self.device)
         times: list[float] = []
         started = time.perf_counter()
         while len(times) < _STEPS or time.perf_counter() - started < _SECONDS:
             times.append(self._timed(size))
             if sum(times) > 1:
                 break
-        memory = torch.cuda.max_memory_allocated(self.device) if is_cuda else self.host_peaks[-1]
+        memory = accelerator.peak_bytes(self.device) if is_cuda else self.host_peaks[-1]
         return Trial(size, size / min(times), memory)  # noise only ever adds time
 
     def _timed(self, size: int) -> float:

@@ -12,7 +12,7 @@ from torch import nn
 
 from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError
-from nbgpu._machine import host
+from nbgpu._machine import accelerator, host
 from nbgpu._steps.trials import is_out_of_memory
 from nbgpu._units import format_bytes
 
@@ -129,7 +129,7 @@ def _loss_in(output: Any) -> torch.Tensor:
     elif isinstance(loss, list | tuple):
         loss = next((part for part in loss if getattr(part, "ndim", 1) == 0), None)
     # DataParallel gives one loss for each card.
-    if not isinstance(loss, torch.Tensor) or loss.numel() > max(1, torch.cuda.device_count()):
+    if not isinstance(loss, torch.Tensor) or loss.numel() > max(1, accelerator.card_count()):
         raise TypeError("the result is not a single number")
     if not loss.requires_grad:
         raise TypeError("the loss has no gradient; are all the weights frozen?")

@@ -6,6 +6,7 @@ from types import CodeType, ModuleType
 
 import torch
 
+from nbgpu._machine.accelerator import CUDA_STARTUP
 from nbgpu._marks import FETCH, mark_on
 from nbgpu._marks import IGNORED as IGNORED
 from nbgpu._marks import THREAD_WAIT as THREAD_WAIT
@@ -75,7 +76,7 @@ _MARKS = {
     ),
     **dict.fromkeys(("wandb", "mlflow", "tensorboard", "torch.utils.tensorboard"), LOGGING),
     **dict.fromkeys(("torch.nn", "torch.autograd", "torch.optim", "fastai.optimizer"), MODEL),
-    **dict.fromkeys(("importlib", "_frozen_importlib", "torch.cuda:_lazy_init"), STARTUP),
+    **dict.fromkeys(("importlib", "_frozen_importlib", CUDA_STARTUP), STARTUP),
     **dict.fromkeys(("torch._dynamo.convert_frame", "torch._inductor.compile_fx"), STARTUP),
     "torch._tensor_str": SYNC,
 }

@@ -1,0 +1,88 @@
+"""What torch has put on the GPUs, read without starting CUDA or making a context."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+CUDA_STARTUP = "torch.cuda:_lazy_init"  # the function under which a process starts CUDA
+
+
+class Cuda:
+    """Follows CUDA once the user's code has started it. For the training thread only."""
+
+    def __init__(self) -> None:
+        self.holding: list[str] = []
+        self.allocating: list[str] = []
+        self.allocated: int | None = None
+        self._index: int | None = None
+        self._earlier: dict[int, int] | None = None  # allocations, at the first look
+
+    def refresh(self) -> None:
+        cards = _usage()
+        if self._earlier is None:
+            self._earlier = {index: usage.allocations for index, usage in cards.items()}
+        if not cards:
+            return
+        active = [i for i, usage in cards.items() if usage.allocations != self._earlier.get(i)]
+        # An event on an unused card would create a context there, and take its memory.
+        candidates, current = active or list(cards), torch.cuda.current_device()
+        self._index = current if current in candidates else candidates[0]
+        self.allocated = sum(usage.nbytes for usage in cards.values())
+        uuids = {index: str(torch.cuda.get_device_properties(index).uuid) for index in cards}
+        self.holding = list(uuids.values())
+        self.allocating = [uuids[index] for index in active]
+
+    def mark(self) -> Any:
+        if self._index is None:
+            return None
+        with torch.cuda.device(self._index):
+            if torch.cuda.is_current_stream_capturing():
+                return None
+            # Not torch.Event: freeing one makes a context on the current card.
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self._index))  # quicker given the index
+        return event
+
+
+class _Usage(NamedTuple):
+    nbytes: int  # now
+    allocations: int  # so far
+
+
+def _usage() -> dict[int, _Usage]:
+    """torch's use of each card on which it has ever allocated."""
+    cards = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        stats = torch.cuda.memory_stats_as_nested_dict(index)
+        usage = _Usage(
+            stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]["allocated"]
+        )
+        if any(usage):
+            cards[index] = usage
+    return cards
+
+
+def card_in_use() -> torch.device | None:
+    """The current card, or if that is unused the fullest."""
+    if not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device()
+    if not torch.cuda.memory_reserved(index):
+        index = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+    return torch.device("cuda", index) if torch.cuda.memory_reserved(index) else None
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def cuda_version() -> str | None:
+    return torch.version.cuda
+
+
+# These are torch's own, for the packages that do not name CUDA.
+card_count = torch.cuda.device_count
+empty_cache = torch.cuda.empty_cache
+allocated_bytes = torch.cuda.memory_allocated
+peak_bytes = torch.cuda.max_memory_allocated
+reset_peak = torch.cuda.reset_peak_memory_stats
