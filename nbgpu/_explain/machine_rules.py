@@ -16,7 +16,7 @@ from nbgpu._units import format_bytes, format_seconds
 def not_on_gpu(costs: Costs) -> Iterator[Finding]:
     recording = costs.recording
     share = costs.share(recording.training.step + recording.validation.step)
-    if recording.on_cuda or share < thresholds.MATTERS:
+    if recording.on_cuda or recording.on_other_gpu or share < thresholds.MATTERS:
         return
     usable = [gpu for gpu in recording.gpus if gpu.visible and not gpu.problem]
     problems = [gpu for gpu in recording.gpus if gpu.problem]

@@ -72,6 +72,13 @@ def card_in_use() -> torch.device | None:
     return torch.device("cuda", index) if torch.cuda.memory_reserved(index) else None
 
 
+def other_gpu_in_use() -> bool | None:
+    """Whether torch has tensors on an Apple or Intel GPU; None if it is not known to have one."""
+    if torch.backends.mps.is_available():
+        return torch.mps.current_allocated_memory() > 0
+    return torch.xpu.memory_allocated() > 0 if torch.xpu.is_initialized() else None
+
+
 def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 

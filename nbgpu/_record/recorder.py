@@ -19,7 +19,7 @@ import torch
 
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuWarning
-from nbgpu._machine.accelerator import Cuda
+from nbgpu._machine.accelerator import Cuda, other_gpu_in_use
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
@@ -108,6 +108,7 @@ class Recorder:
         self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._debug_modes: set[str] = set()
         self._rank, self._world_size = own_rank()
+        self._on_other_gpu: bool | None = None
         self._thread: int | None = None
         self._current: Pass | None = None
         self._journal: list[_Fetch] = []
@@ -196,6 +197,7 @@ class Recorder:
             setup_seconds=self._setup,
             run_queue_seconds=self._lines.run_queue_seconds,
             on_cuda=bool(self._device.allocating) or any(gpu.used for gpu in gpus),
+            on_other_gpu=self._on_other_gpu,
             torch_threads=torch.get_num_threads(),
             rank=self._rank,
             world_size=self._world_size,
@@ -365,6 +367,7 @@ class Recorder:
 
     def _look_at_torch(self) -> None:
         self._device.refresh()
+        self._on_other_gpu = self._on_other_gpu or other_gpu_in_use()
         if self._rank is None:  # the script may have formed its process group since
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():

@@ -180,6 +180,7 @@ class Recording:
     run_queue_seconds: float | None = None  # for which the loop waited for a core
     queued_steps: int = 0  # launched, but not yet begun by the GPU when the run ended
     on_cuda: bool = False
+    on_other_gpu: bool | None = None  # Apple's or Intel's, if the machine has one
     torch_threads: int = 1
     rank: int | None = None
     world_size: int = 1

@@ -16,7 +16,8 @@ def machine_text() -> str:
     finally:
         nvml.close()
     ram, shm, swap = host.ram(), host.shared_memory(), host.Load().swap_bytes()
-    rows = rows or [("GPU", f"none ({nvml.absence})")]
+    has_other = accelerator.other_gpu_in_use() is not None
+    rows = rows or [("GPU", "not NVIDIA's, so not read" if has_other else f"none ({nvml.absence})")]
     rows += [("Cores", f"{host.usable_cores()} usable"), ("RAM", _free(ram))]
     rows += [("Shared", _free(shm))] if shm else []
     rows += [("Swap", f"{format_bytes(swap)} in use")] if swap else []

@@ -64,9 +64,9 @@ def _gpu(recording: Recording) -> str:
     if shares:
         uneven = " (uneven)" if max(shares) - min(shares) > UNEVEN else ""
         return f"{len(shares)} GPUs {min(shares):.0%} to {max(shares):.0%} busy{uneven}"
-    if recording.on_cuda:
+    if recording.on_cuda or recording.on_other_gpu:
         return "GPU utilization unknown"
-    return "GPU not used" if recording.gpus else "no GPU"
+    return "GPU not used" if recording.gpus or recording.on_other_gpu is not None else "no GPU"
 
 
 def _live_rows(findings: list[Finding]) -> list[Row]:
@@ -138,7 +138,9 @@ def _details(recording: Recording) -> list[str]:
                 parts.append(f"slowed by {reasons} {gpu.throttled:.0%} of the time")
             parts += ["NVML gives no utilization"] * (gpu.utilization is None)
             parts += ["NVML gives no memory use"] * (gpu.memory_peak is None)
-    return parts + ([machine.gpu_absence] if machine.gpu_absence else [])
+    if machine.gpu_absence and recording.on_other_gpu is None:
+        parts.append(machine.gpu_absence)
+    return parts
 
 
 def _epoch_seconds(recording: Recording) -> float | None:

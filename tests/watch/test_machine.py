@@ -139,3 +139,20 @@ def test_on_colab_the_kernels_group_is_outside_the_containers(tmp_path, monkeypa
         monkeypatch.setattr(host, name, tmp_path / path)
     monkeypatch.setattr(host.psutil, "cpu_times", lambda: SimpleNamespace(user=5, system=2))
     assert host.Load().cpu_seconds() == (2e-6 if is_mounted else 7)
+
+
+@pytest.mark.parametrize("kind", ["mps", "xpu"])
+@pytest.mark.parametrize(("nbytes", "words"), [(0, "GPU not used"), (64, "utilization unknown")])
+def test_a_gpu_that_is_not_nvidias_is_not_called_no_gpu(monkeypatch, kind, nbytes, words):
+    held = [nbytes]
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: kind == "mps")
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: held[0])
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: kind == "xpu")
+    monkeypatch.setattr(torch.xpu, "memory_allocated", lambda: held[0])
+    with nbgpu.watch(show=False) as run:
+        list(loader_of())
+        held[0] = 0  # the function that trained has returned
+    assert words in repr(run)
+    assert "NVIDIA" not in repr(run)
+    assert "none" not in machine_text()
