@@ -2,13 +2,7 @@
 
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True)
-class Edit:
-    """A piece of the user's source, and what a fix turns it into."""
-
-    old: str
-    new: str
+from nbgpu._user_code.edits import Edit as Edit  # pickled runs name this module
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """The code for chosen fixes: lines for variables that stay, and edited source for the rest."""
 
-import ast
-import re
 from dataclasses import dataclass
 
-from nbgpu._explain import edits, thresholds
+from nbgpu._explain import thresholds
 from nbgpu._explain.costs import Feed
 from nbgpu._explain.finding import Edit
 from nbgpu._feed.choose import Fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Binding, seconds_in
-from nbgpu._record.user_code import parse
+from nbgpu._user_code import edits
+from nbgpu._user_code.edits import is_built_anew, mentions_folds, statement_of
 
 
 @dataclass
@@ -45,11 +44,11 @@ def write_code(chosen: list[Choice]) -> Code:
     first, place = chosen[0], calls[0][0]
     lines = [] if place.imported else ["import nbgpu"]
     for binding, call in calls:
-        lines += [] if _is_built_anew(binding) else edits.statements(binding, call)
+        lines += [] if is_built_anew(binding) else edits.statements(binding, call)
     shared = _shared_reader(first.feed, place) if first.fix in ("preload", "cache") else []
-    shown = shared + edits.in_place([each for each in calls if _is_built_anew(each[0])])
+    shown = shared + edits.in_place([each for each in calls if is_built_anew(each[0])])
     notes = [f"{edits.CACHED_READER} keeps the files in RAM for every fold."] if shared else []
-    if _statement(place).startswith("class "):
+    if statement_of(place).startswith("class "):
         notes.append("Run the edited class, then make its instance again.")
     elif first.on_dataset and (loader := first.feed.main.binding) and not loader.excerpt:
         notes.append(f"Then build {loader.name} again.")
@@ -64,25 +63,10 @@ def builds(feed: Feed) -> float:
 def _shared_reader(feed: Feed, place: Binding) -> list[Edit]:
     """The edit that lets all folds read each file once, if there are folds."""
     # A trial ends within the first fold, so the code's own word counts too.
-    if not (_is_built_anew(place) and (builds(feed) > 1 or _mentions_folds(_statement(place)))):
+    if not (is_built_anew(place) and (builds(feed) > 1 or mentions_folds(statement_of(place)))):
         return []
     least = thresholds.MENTION * seconds_in(feed.fetch_sites, stages.ITEM)
-    reads = (edits.cache_the_read(site) for site in feed.fetch_sites if site.seconds >= least)
+    reads = (
+        edits.cache_the_read(s.excerpt, s.line) for s in feed.fetch_sites if s.seconds >= least
+    )
     return [edit for edit in reads if edit][:1]
-
-
-def _mentions_folds(source: str) -> bool:
-    """Whether code has the word, as in `run_fold` or `KFold`, not `ImageFolder` or `F.fold()`."""
-    code = re.sub(r"\.[Ff]old\(", "(", ast.unparse(parse(source)))  # also without its comments
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", code)
-    return any(re.fullmatch(r"[kn]?folds?", word.lower()) for word in words)
-
-
-def _is_built_anew(binding: Binding) -> bool:
-    """Whether a line that is run beforehand would be in vain."""
-    in_loop = _statement(binding).startswith(("for ", "while "))
-    return bool(binding.function or binding.is_call or in_loop)
-
-
-def _statement(binding: Binding) -> str:
-    return binding.excerpt.source if binding.excerpt else ""

@@ -9,10 +9,10 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from IPython.display import display
 
 from nbgpu._magics.cells import EveryCell, run_cell
-from nbgpu._magics.fix import fixed_cell
 from nbgpu._run import Run, compare, runs, watch
 from nbgpu._show.hosts import WAYS
 from nbgpu._show.machine import machine_text
+from nbgpu._user_code.edits import edited_cell
 
 USAGE = """\
 %%gpu [name] [--seconds N] [--show widget|picture|text]   watch this cell
@@ -94,7 +94,9 @@ class GpuMagics(Magics):
     def _write_fix(self, run: Run) -> None:
         findings = run.findings
         if finding := next((each for each in findings if each.fix), None):
-            self._shell.set_next_input(fixed_cell(self._shell, finding), replace=False)
+            cells = self._shell.history_manager.input_hist_raw
+            cell = edited_cell(cells, finding._edits) if finding._edits else None
+            self._shell.set_next_input(cell or finding.fix, replace=False)
         elif not findings:
             print("That run was too short to judge, so there is no fix.")
         else:

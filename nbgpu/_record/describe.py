@@ -14,9 +14,9 @@ from nbgpu._feed.ahead.draws import is_in_lockstep
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident_loader import ResidentLoader
 from nbgpu._record.hooks import Tracked
-from nbgpu._record.naming import find_binding
 from nbgpu._record.recording import LoaderNote
 from nbgpu._record.torch_private import LoaderIterator, iterator_facts
+from nbgpu._user_code.bindings import find_binding
 
 _NETWORK_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "9p", "lustre")
 _PLAIN_COLLATES = (None, default_collate, default_convert)

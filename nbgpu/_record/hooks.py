@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 
 from nbgpu._feed.loader import Loader
 from nbgpu._record.ledger import Pass
-from nbgpu._record.origins import note_origins
 from nbgpu._record.patches import Patches
 from nbgpu._record.torch_private import LoaderIterator, uncompiled
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
+from nbgpu._user_code.bindings import note_origin
 
 Batch = TypeVar("Batch")
 
@@ -52,7 +52,7 @@ class LoaderHooks:
         self._passes: WeakKeyDictionary[Any, Pass | None] = WeakKeyDictionary()
         self._modules = 0
         patches.wrap(LoaderIterator, "__next__", self._hook_next)
-        note_origins(patches)
+        patches.wrap(DataLoader, "__init__", _hook_init)
         self._hook_loaders()
 
     def _hook_loaders(self) -> None:
@@ -133,3 +133,14 @@ class LoaderHooks:
                 yield fetch(current, next, iterator, True) if listening() else next(iterator)
         except StopIteration:
             return
+
+
+def _hook_init(original: Any) -> Any:
+    @uncompiled
+    @wraps(original)
+    def build(loader: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        original(loader, *args, **kwargs)
+        note_origin(loader, sys._getframe(1))
+
+    return build

@@ -25,16 +25,16 @@ from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
 from nbgpu._record.device import Device, WaitMeter
 from nbgpu._record.gauges import Gauges, gpu_memory
-from nbgpu._record.hooks import LoaderHooks
+from nbgpu._record.hooks import LoaderHooks, Tracked
 from nbgpu._record.ledger import Ledger, Pass
 from nbgpu._record.lines.profile import LineProfile
-from nbgpu._record.naming import find_binding
 from nbgpu._record.patches import Patches
 from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
 from nbgpu._record.timeline import Timeline
 from nbgpu._record.trial import TrialOver, cancel_lr_find, is_being_stopped
+from nbgpu._user_code.bindings import find_binding
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
 _JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
@@ -254,7 +254,9 @@ class Recorder:
                 self._setup = self._now() - (_one_off.state.seconds - self._one_off_began)
             if loader not in self._indexes:
                 note = describe(loader)
-                note.binding = find_binding(loader)
+                note.binding = find_binding(
+                    loader.iterable if isinstance(loader, Tracked) else loader
+                )
                 self._indexes[loader] = self._ledger.register(note)
                 self._tick_due = True
             return Pass(self._indexes[loader], self._now(), self.declared)

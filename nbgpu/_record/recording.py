@@ -5,6 +5,9 @@ Times are seconds, sizes are bytes, and what was not measured is None or absent.
 
 from dataclasses import dataclass, field
 
+from nbgpu._user_code.bindings import Binding as Binding  # pickled runs name this module
+from nbgpu._user_code.source import Excerpt as Excerpt
+
 
 @dataclass
 class Machine:
@@ -84,29 +87,6 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
-
-
-@dataclass
-class Excerpt:
-    """A top-level statement of the user's code, such as a class or function that a fix edits."""
-
-    source: str
-    line: int  # where it begins
-
-
-@dataclass
-class Binding:
-    """Where the user's code keeps a loader or dataset, so that a fix can name it."""
-
-    name: str  # an expression that can be assigned to, unless `is_call`
-    file: str | None = None
-    line: int | None = None  # where the statement that assigns it ends, or the call begins
-    function: str | None = None  # around that line
-    excerpt: Excerpt | None = None  # likewise
-    indent: str = ""  # of that statement
-    is_call: bool = False  # no variable holds it, and `name` is the call that builds it
-    imported: bool = False  # the code there already knows the name `nbgpu`
-    holders: list[str] = field(default_factory=list)  # such as `learn.dls`, which has it too
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from nbgpu._whose import is_users_file
+from nbgpu._user_code.source import is_users_file
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 # A dead proxy raises even in `isinstance`.

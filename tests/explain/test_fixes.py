@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nbgpu._explain.edits import cache_the_read
-from nbgpu._record.recording import Excerpt, Site
+from nbgpu._record.recording import Excerpt
+from nbgpu._user_code.edits import cache_the_read
 from tests.kernel import kernel_with_nbgpu
 
 DATASET = """\
@@ -93,7 +93,7 @@ def test_loaders_in_a_dict_are_named_and_fixed_together(kernel):
 )
 def test_the_read_is_moved_into_a_cached_function(line, reader, call):
     source = f"class Data:\n    def __getitem__(self, i):\n        {line}\n        return x"
-    edit = cache_the_read(Site("item", line=12, excerpt=Excerpt(source, 10)))
+    edit = cache_the_read(Excerpt(source, 10), 12)
     if reader is None:
         assert edit is None
     else:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from nbgpu._feed.cache.draws import calls_seen
-from nbgpu._whose import is_users_file
+from nbgpu._user_code.source import is_users_file
 
 Stamp = list[int] | None  # size and time of change; None for a file that is not there
 Stamps = dict[str, Stamp]

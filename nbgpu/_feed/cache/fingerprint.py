@@ -27,7 +27,7 @@ from nbgpu._feed.storage.raw import raw_bytes
 from nbgpu._sources import pipelines
 from nbgpu._sources.parts import is_users, nested, package
 from nbgpu._sources.streams import GENERATORS
-from nbgpu._whose import is_users_file
+from nbgpu._user_code.source import is_users_file
 
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), type(...), range, slice}
 # Their state does not go into an item.

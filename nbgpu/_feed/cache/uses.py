@@ -7,7 +7,7 @@ import types
 from typing import Any, NamedTuple
 
 from nbgpu._sources.parts import nested
-from nbgpu._whose import is_users_file
+from nbgpu._user_code.source import is_users_file
 
 Chain = tuple[str, ...]  # `self.config.size`
 

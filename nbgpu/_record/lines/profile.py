@@ -15,7 +15,7 @@ from nbgpu._record.lines.stacks import Place
 from nbgpu._record.lines.stages import ITEM
 from nbgpu._record.lines.workers import Inbox
 from nbgpu._record.recording import Site
-from nbgpu._record.user_code import excerpt_at, file_label, scope_at, source_of
+from nbgpu._user_code.source import excerpt_at, file_label, scope_at, source_of
 
 MAX_SITES = 300
 _DRAWS = re.compile(r"\b(rand\w*|rng|uniform|choice)\b")

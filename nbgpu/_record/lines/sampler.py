@@ -12,9 +12,10 @@ from io import FileIO
 from types import FrameType
 
 from nbgpu._record.lines.cpu_timer import CpuTimer
-from nbgpu._record.lines.stacks import Place, Stack, capture, locate
+from nbgpu._record.lines.stacks import Place, locate
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED
 from nbgpu._record.lines.truth_tests import TruthTests
+from nbgpu._user_code.source import Stack, capture
 
 # Not round numbers, so that they do not keep step with a loop.
 CPU_PERIOD = 0.011

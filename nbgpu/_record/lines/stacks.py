@@ -5,17 +5,11 @@ import functools
 import linecache
 import opcode
 import re
-from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 from nbgpu._record.lines import stages
-from nbgpu._record.user_code import parse
-from nbgpu._whose import is_users_text
-
-# Innermost first: (code, offset of the running instruction, module). It holds no frames, which
-# would keep the user's tensors alive.
-Stack = list[tuple[CodeType, int, str]]
+from nbgpu._user_code.source import Stack, is_users_text, parse, position
 
 _RESUME = opcode.opmap["RESUME"]
 _TRUTH_TESTS = frozenset(
@@ -43,14 +37,6 @@ class Place(NamedTuple):
     line: int | None = None
     call: str | None = None
     libraries: tuple[str, ...] = ()
-
-
-def capture(frame: FrameType | None) -> Stack:
-    stack = []
-    while frame is not None:
-        stack.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__") or ""))
-        frame = frame.f_back
-    return stack
 
 
 def locate(stack: Stack) -> Place:
@@ -99,10 +85,6 @@ def _line_at(code: CodeType, offset: int) -> int:
 def is_truth_test(code: CodeType, offset: int) -> bool:
     """Whether an instruction takes the truth of a value, as in `if loss.isnan():`."""
     return code.co_code[max(0, offset)] in _TRUTH_TESTS
-
-
-def position(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    return next(islice(code.co_positions(), max(0, offset) // 2, None))
 
 
 def _callee(code: CodeType, offset: int) -> str | None:

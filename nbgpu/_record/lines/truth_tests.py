@@ -6,7 +6,8 @@ A second thread does see the test itself, which has let go of the GIL.
 
 from types import CodeType
 
-from nbgpu._record.lines.stacks import Stack, is_truth_test
+from nbgpu._record.lines.stacks import is_truth_test
+from nbgpu._user_code.source import Stack
 
 
 class TruthTests:

@@ -3,18 +3,50 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from nbgpu._record.assignments import Assignment, assignments, only_passes_on, settled_by
-from nbgpu._record.hooks import Tracked
-from nbgpu._record.origins import origin_of
-from nbgpu._record.recording import Binding
-from nbgpu._record.user_code import TIMED, binding_at, scope_at, source_of
-from nbgpu._whose import is_users_text
+from torch.utils.data import DataLoader
+
+from nbgpu._user_code.source import (
+    TIMED,
+    Excerpt,
+    Function,
+    Stack,
+    capture,
+    excerpt_at,
+    file_label,
+    is_users_text,
+    parse,
+    position,
+    scope_at,
+    source_of,
+    spans,
+    statements_in,
+)
 
 _MAX_MEMBERS = 200  # looked at in each dict or object
+Assignment = ast.Assign | ast.AnnAssign | ast.For
+_stacks: WeakKeyDictionary[Any, Stack] = WeakKeyDictionary()
+
+
+@dataclass
+class Binding:
+    """Where the user's code keeps a loader or dataset, so that a fix can name it."""
+
+    name: str  # an expression that can be assigned to, unless `is_call`
+    file: str | None = None
+    line: int | None = None  # where the statement that assigns it ends, or the call begins
+    function: str | None = None  # around that line
+    excerpt: Excerpt | None = None  # likewise
+    indent: str = ""  # of that statement
+    is_call: bool = False  # no variable holds it, and `name` is the call that builds it
+    imported: bool = False  # the code there already knows the name `nbgpu`
+    holders: list[str] = field(default_factory=list)  # such as `learn.dls`, which has it too
 
 
 class _Place(NamedTuple):
@@ -38,9 +70,6 @@ class _Place(NamedTuple):
 
 def find_binding(data: Any) -> Binding | None:
     """The outermost variable that holds `data` or its fastai container, or the call it came of."""
-    if isinstance(data, Tracked):
-        data = data.iterable
-
     is_fastai = hasattr(type(data), "one_batch")  # its loaders are replaced with their DataLoaders
 
     def holds(value: Any) -> bool:
@@ -80,6 +109,13 @@ def _in_running_code(place: _Place, places: Iterator[_Place]) -> Binding | None:
     kept = [each for each in places if (each.frame, each.is_local) == (place.frame, place.is_local)]
     holders = [each.name for each in kept if each.name != place.name and not each.assignment]
     return Binding(place.name, holders=holders)
+
+
+def binding_at(name: str, code: CodeType, line: int) -> Binding:
+    """A binding that a fix has to edit, on a line of `code`."""
+    source = source_of(code.co_filename)
+    function = getattr(scope_at(source, line), "name", None)
+    return Binding(name, file_label(code.co_filename), line, function, excerpt_at(source, line))
 
 
 def _below(statement: ast.stmt, name: str, code: CodeType) -> Binding:
@@ -167,3 +203,80 @@ def _variables(frame: FrameType) -> dict[str, Any]:
     if is_snapshot and sys.getrefcount(snapshot) <= 3 and frame.f_trace is None:
         snapshot.clear()
     return variables
+
+
+def assignments(scope: ast.AST, name: str) -> list[Assignment]:
+    """The statements that assign `name`, or the variable that it is a member of, in order."""
+    root = name.replace("[", ".").partition(".")[0]
+    found = []
+    for node in _own_nodes(scope):
+        if isinstance(node, Assignment):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            stored = (
+                # A key may be computed, so any entry counts.
+                ast.unparse(part.value if isinstance(part, ast.Subscript) else part)
+                for target in targets
+                for part in ast.walk(target)
+                if isinstance(getattr(part, "ctx", None), ast.Store)
+            )
+            if {name, root}.intersection(stored):
+                found.append(node)
+    return found
+
+
+def only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool:
+    """As in `loader = loaders[phase]`: a fix there would be applied anew for every pass."""
+    if isinstance(assignment, ast.For):
+        return True
+    repeats = isinstance(scope, Function) or any(
+        isinstance(node, ast.For | ast.While) and spans(node, running, assignment.lineno)
+        for node in _own_nodes(scope)
+    )
+    return repeats and not any(isinstance(node, ast.Call) for node in ast.walk(assignment))
+
+
+def settled_by(scope: ast.AST, assignment: Assignment, running: int) -> ast.stmt:
+    """The whole of the `if` or loop around an assignment, if that ends above the running line."""
+    return next(
+        (
+            node
+            for node in _own_nodes(scope)
+            if isinstance(node, ast.stmt)
+            and spans(node, assignment.lineno)
+            and not spans(node, running)
+        ),
+        assignment,
+    )
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """Outermost first, leaving out nested functions and classes."""
+    for node in statements_in(scope):
+        if not isinstance(node, Function | ast.ClassDef):
+            yield node
+            yield from _own_nodes(node)
+
+
+def note_origin(loader: object, caller: FrameType) -> None:
+    """Remembers which calls built a loader, in case no variable holds it."""
+    with suppress(TypeError):  # a subclass may have no hash
+        _stacks[loader] = capture(caller)
+
+
+def origin_of(loader: Any) -> Binding | None:
+    """The call of the loader's own class. There is none if a library built it."""
+    for code, offset, module in _stacks.get(loader, ()) if isinstance(loader, DataLoader) else ():
+        if not is_users_text(code.co_filename):
+            continue
+        source, where = source_of(code.co_filename), position(code, offset)
+        for node in ast.walk(parse(source)):
+            if (
+                isinstance(node, ast.Call)
+                and (node.end_lineno, node.end_col_offset) == (where[1], where[3])
+                and ast.unparse(node.func).rpartition(".")[2] == type(loader).__name__
+            ):
+                binding = binding_at(ast.get_source_segment(source, node) or "", code, node.lineno)
+                binding.is_call = True
+                binding.imported = hasattr(sys.modules.get(module), "nbgpu")
+                return binding
+    return None

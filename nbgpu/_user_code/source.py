@@ -1,17 +1,49 @@
-"""Reads the source of the user's code."""
+"""Tells the user's code from libraries', and reads its source."""
 
 import ast
 import functools
 import linecache
+import os
 import re
+import sysconfig
 import tokenize  # noqa: F401  # linecache imports it lazily, which a sampling thread must not do
-from types import CodeType
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
 
 from nbgpu._machine.platform import shell
-from nbgpu._record.recording import Binding, Excerpt
 
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+_LIBRARY_STARTS = (*(f"{folder}{os.sep}" for folder in _LIBRARY_FOLDERS), "<frozen")
+_LIBRARY_MARKS = ("site-packages", "dist-packages", "torchinductor_")
+_TYPED = ("<ipython-input", "<stdin>", "<python-input")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 TIMED = "<timed exec>"  # the file of a `%%time` cell's body, whose source IPython does not keep
+
+
+# Innermost first: (code, offset of the running instruction, module). It holds no frames, which
+# would keep the user's tensors alive.
+Stack = list[tuple[CodeType, int, str]]
+
+
+@dataclass
+class Excerpt:
+    """A top-level statement of the user's code, such as a class or function that a fix edits."""
+
+    source: str
+    line: int  # where it begins
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    """Code with no file (`python -c`, a `%%time` cell, `exec`) may be the user's, so it counts."""
+    return not (file.startswith(_LIBRARY_STARTS) or any(mark in file for mark in _LIBRARY_MARKS))
+
+
+def is_users_text(file: str) -> bool:
+    """Whether its lines can be shown as the user's: not so for a dataclass's `__init__`, say."""
+    return file.startswith(_TYPED) if file.startswith("<") else is_users_file(file)
 
 
 def source_of(file: str) -> str:
@@ -57,13 +89,6 @@ def excerpt_at(source: str, line: int) -> Excerpt | None:
     return None
 
 
-def binding_at(name: str, code: CodeType, line: int) -> Binding:
-    """A binding that a fix has to edit, on a line of `code`."""
-    source = source_of(code.co_filename)
-    function = getattr(scope_at(source, line), "name", None)
-    return Binding(name, file_label(code.co_filename), line, function, excerpt_at(source, line))
-
-
 def scope_at(source: str, line: int) -> ast.Module | Function:
     """The innermost function around a line, or else the module."""
     scope: ast.Module | Function = parse(source)
@@ -83,3 +108,15 @@ def statements_in(node: ast.AST) -> list[ast.AST]:
     """With the clauses that hold statements, such as `except`."""
     kinds = ast.stmt, ast.ExceptHandler, ast.match_case
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, kinds)]
+
+
+def capture(frame: FrameType | None) -> Stack:
+    stack = []
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__") or ""))
+        frame = frame.f_back
+    return stack
+
+
+def position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    return next(islice(code.co_positions(), max(0, offset) // 2, None))

@@ -2,12 +2,20 @@
 
 import ast
 import re
+from dataclasses import dataclass
 
-from nbgpu._explain.finding import Edit
-from nbgpu._record.recording import Binding, Site
-from nbgpu._record.user_code import parse
+from nbgpu._user_code.bindings import Binding
+from nbgpu._user_code.source import Excerpt, parse
 
 CACHED_READER = "read_once"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A piece of the user's source, and what a fix turns it into."""
+
+    old: str
+    new: str
 
 
 def statements(binding: Binding, call: str) -> list[str]:
@@ -32,11 +40,11 @@ def in_place(calls: list[tuple[Binding, str]]) -> list[Edit]:
     return [Edit(source, "\n".join(lines)) for (source, _), lines in reversed(edited.items())]
 
 
-def cache_the_read(site: Site) -> Edit | None:
+def cache_the_read(excerpt: Excerpt | None, number: int | None) -> Edit | None:
     """Move the call that reads a file into a cached function, which every fold then shares."""
-    if not site.excerpt or not site.line:
+    if not excerpt or not number:
         return None
-    source, line = site.excerpt.source, site.line - site.excerpt.line + 1
+    source, line = excerpt.source, number - excerpt.line + 1
     tree = parse(source)
     local = _local_names(tree)
     calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and n.lineno == line]
@@ -91,3 +99,34 @@ def _uses(node: ast.AST, names: set[str]) -> bool:
 
 def _segment(source: str, node: ast.AST) -> str:
     return ast.get_source_segment(source, node) or ""
+
+
+def edited_cell(cells: list[str], edits: list[Edit]) -> str | None:
+    """The latest of a notebook's cells that holds the last edit's source, with the edits made."""
+    *others, last = edits
+    for raw in reversed(cells):
+        if last.old in raw:
+            # What is defined in another cell is defined again here, ahead of its use.
+            elsewhere = [edit.new for edit in others if edit.old not in raw]
+            cell = raw.replace(last.old, "\n\n\n".join([*elsewhere, last.new]), 1)
+            for edit in others:
+                cell = cell.replace(edit.old, edit.new, 1) if edit.old in raw else cell
+            return cell
+    return None
+
+
+def mentions_folds(source: str) -> bool:
+    """Whether code has the word, as in `run_fold` or `KFold`, not `ImageFolder` or `F.fold()`."""
+    code = re.sub(r"\.[Ff]old\(", "(", ast.unparse(parse(source)))  # also without its comments
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", code)
+    return any(re.fullmatch(r"[kn]?folds?", word.lower()) for word in words)
+
+
+def is_built_anew(binding: Binding) -> bool:
+    """Whether a line that is run beforehand would be in vain."""
+    in_loop = statement_of(binding).startswith(("for ", "while "))
+    return bool(binding.function or binding.is_call or in_loop)
+
+
+def statement_of(binding: Binding) -> str:
+    return binding.excerpt.source if binding.excerpt else ""
