@@ -8,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from nbgpu._datasets import samples
-from nbgpu._run import compare, files, runs
+from nbgpu._run import compare, runs, saving
 from nbgpu._show import markup
 
 NETWORK_TIMEOUT = 8
@@ -27,5 +27,5 @@ def demo(page: Path) -> None:
     print(f"{comparison}\n{accuracy}")
     blocks = [each._repr_html_() for each in (comparison, before, after)]
     footer = markup.block(f"{accuracy} The data: {samples.CREDITS[digits.name]}.")
-    files.write(page, markup.page("nbgpu demo", *blocks, footer))
+    saving.write(page, markup.page("nbgpu demo", *blocks, footer))
     print(f"Wrote {page}")

@@ -1,14 +1,21 @@
 """`nbgpu run`: an unchanged script under a watch."""
 
 import os
+import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from nbgpu._cli.job import Job
+from filelock import FileLock, Timeout
+
 from nbgpu._errors import NbgpuError
+from nbgpu._record.gauges import own_rank
+from nbgpu._run import Run
+from nbgpu._run.ranks import RankFile, merge, read_all
 from nbgpu._run.watching import Watch
+from nbgpu._show.displays import Display, print_above_bars
 
 
 class _Terminated(KeyboardInterrupt):
@@ -19,8 +26,8 @@ def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
     """The script's exit code."""
     if not script.is_file():
         raise NbgpuError(f"There is no script {script}. Usage: nbgpu run script.py [arguments]")
-    job = Job(save)
-    watch = Watch(script.name, job.display())
+    reporter = Reporter(save)
+    watch = Watch(script.name, reporter.display())
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
     signal.signal(signal.SIGTERM, _on_terminate)
@@ -38,7 +45,7 @@ def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
     finally:
         if run is not None and os.getpid() == process:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            job.finish(run)
+            reporter.finish(run)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return 0
 
@@ -67,3 +74,50 @@ def _print_traceback(error: BaseException, script: Path) -> None:
     while traceback and traceback.tb_frame.f_code.co_filename != str(script):
         traceback = traceback.tb_next
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+class Reporter:
+    """No rank waits for another: each merges what is there, and the last one's merge is whole."""
+
+    def __init__(self, save: Path | None) -> None:
+        self._save = save
+        self._rank, self._world_size = own_rank()
+        self._file = RankFile.for_outer_watch()  # a notebook cell, which gives the verdict itself
+        self._speaks = self._file is None
+        if self._file is None and self._rank is not None:
+            # Beside the result, the folder is shared by every machine that shares that.
+            launcher = Path(tempfile.gettempdir(), f"nbgpu-ranks-{os.getppid()}")
+            self._file = RankFile(save.with_name(f"{save.name}.ranks") if save else launcher)
+            (self._file.folder / "reported").unlink(missing_ok=True)
+
+    def display(self) -> Display | bool:
+        return self._file or True
+
+    def finish(self, run: Run) -> None:
+        """What goes wrong here is said, but the exit code stays the script's."""
+        try:
+            if self._file and self._rank is not None:
+                with FileLock(self._file.folder / "lock", timeout=20):
+                    self._finish_rank(self._file.folder, run._read().outcome)
+            elif self._save:
+                run.save(self._save)
+        except (NbgpuError, OSError, Timeout) as error:
+            print(f"nbgpu: {error}", file=sys.stderr)
+
+    def _finish_rank(self, folder: Path, outcome: str) -> None:
+        recordings = [each for each in read_all(folder) if each.world_size == self._world_size]
+        if not recordings:
+            return  # another rank saw every rank finish, and has reported
+        ended = sum(each.outcome != "running" for each in recordings)
+        merged = Run._of(merge(recordings, final=True))
+        if self._save:
+            merged.save(self._save)
+        if not self._speaks:
+            return
+        # After a failure the launcher ends the rest, and some may never get this far.
+        over = ended == self._world_size or outcome != "finished"
+        if over and not (folder / "reported").exists():
+            (folder / "reported").touch()
+            print_above_bars(repr(merged))
+        if ended == self._world_size:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -7,7 +7,7 @@ from http.client import HTTPException
 from tarfile import TarError
 
 from nbgpu._errors import NbgpuError
-from nbgpu._machine import platform
+from nbgpu._machine import host
 
 STALL_SECONDS = 30
 _WITHOUT_NETWORK = (
@@ -19,7 +19,7 @@ _WITHOUT_NETWORK = (
 @contextmanager
 def downloading(name: str) -> Iterator[None]:
     """Refuses while offline, gives up on a stalled server, and says what to do on a failure."""
-    if platform.offline():
+    if host.offline():
         raise NbgpuError(
             f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
             f"Unset it, or pass the path of a copy. {_WITHOUT_NETWORK}"

@@ -11,7 +11,7 @@ from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in, tot
 
 
 @dataclass
-class Feed:
+class FeedCosts:
     """One variable's loaders: a fastai pair, or those that each fold builds anew."""
 
     notes: list[LoaderNote]
@@ -170,7 +170,7 @@ class Costs:
             key = (note.binding.name, note.binding.function) if note.binding else index
             groups.setdefault(key, []).append(index)
         self.feeds = [
-            Feed(
+            FeedCosts(
                 [recording.loaders[index] for index in indexes],
                 [site for site in recording.sites if site.loader in indexes],
                 recording,

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from nbgpu._explain import classics, thresholds
-from nbgpu._explain.blame import Culprit, culprit_among, pin
-from nbgpu._explain.costs import Costs, Feed
-from nbgpu._explain.finding import Finding
+from nbgpu._explain import known_mistakes, thresholds
+from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.finding import Culprit, Finding, culprit_among, pin
 from nbgpu._explain.prescription import prescribe
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import seconds_in
@@ -66,7 +65,7 @@ def repeated_stream(costs: Costs) -> Iterator[Finding]:
             )
 
 
-def _item_compute(feed: Feed) -> Account:
+def _item_compute(feed: FeedCosts) -> Account:
     sites = [site for site in feed.fetch_sites if feed.cause_of(site) == "item_compute"]
     culprit = culprit_among(sites, lambda site: site.cpu)
     site = culprit.site if culprit else None
@@ -82,20 +81,20 @@ def _item_compute(feed: Feed) -> Account:
     unit = "batch" if feed.main.kind == "iterable" else "item"
     each = sum(site.cpu for site in sites) / max(1, _count(feed, unit))
     cost = f"Each {unit} takes {format_seconds(each)} of CPU time."
-    return classics.about_compute(site) or "Making items keeps the CPU busy.", cost, culprit
+    return known_mistakes.about_compute(site) or "Making items keeps the CPU busy.", cost, culprit
 
 
-def _item_io(feed: Feed) -> Account:
+def _item_io(feed: FeedCosts) -> Account:
     sites = [site for site in feed.fetch_sites if site.stage == stages.ITEM]
     culprit = culprit_among(sites, lambda site: site.blocked)
     unit = "batch" if feed.main.kind == "iterable" else "item"
     each = sum(site.blocked for site in sites) / max(1, _count(feed, unit))
-    message = classics.about_io(culprit.site if culprit else None, feed.main)
+    message = known_mistakes.about_io(culprit.site if culprit else None, feed.main)
     cost = f"Each {unit} is blocked for {format_seconds(each)}."
     return message or "Making items waits for a disk or network.", cost, culprit
 
 
-def _batch_assembly(feed: Feed) -> Account:
+def _batch_assembly(feed: FeedCosts) -> Account:
     idle = (stages.WORKER_WAIT, stages.WORKER_START)
     sites = [
         site
@@ -118,7 +117,7 @@ def _batch_assembly(feed: Feed) -> Account:
     return message, f"It costs {format_seconds(each)} a batch.", culprit
 
 
-def _worker_startup(feed: Feed) -> Account:
+def _worker_startup(feed: FeedCosts) -> Account:
     each = format_seconds(feed.startup / max(1, feed.tally.passes))
     evidence = f"Starting {plural(feed.main.workers, 'worker')} takes {each}"
     if feed.tally.passes > 1 and not feed.main.persistent:
@@ -130,23 +129,23 @@ def _worker_startup(feed: Feed) -> Account:
     return "Workers are slow to start.", f"{evidence}.", None
 
 
-def _oversubscribed(feed: Feed) -> Account:
+def _oversubscribed(feed: FeedCosts) -> Account:
     cores = plural(feed.recording.machine.cores, "core")
     evidence = f"Starting them took {format_seconds(feed.startup)} in all."
     return f"{feed.main.workers} workers compete for {cores}.", evidence, None
 
 
-def _transfer(feed: Feed) -> Account:
+def _transfer(feed: FeedCosts) -> Account:
     sites = [site for site in feed.sites if site.stage in (stages.COPY, stages.BATCH_COPY)]
     evidence = "" if feed.main.pinned else "The batches are not in pinned memory."
     return "The GPU stands idle while each batch is copied to it.", evidence, culprit_among(sites)
 
 
-def _count(feed: Feed, unit: str) -> int:
+def _count(feed: FeedCosts, unit: str) -> int:
     return feed.tally.batches if unit == "batch" else feed.tally.samples
 
 
-_ACCOUNTS: dict[str, Callable[[Feed], Account]] = {
+_ACCOUNTS: dict[str, Callable[[FeedCosts], Account]] = {
     "item_compute": _item_compute,
     "item_io": _item_io,
     "batch_assembly": _batch_assembly,

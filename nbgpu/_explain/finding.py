@@ -1,7 +1,11 @@
-"""What the rules conclude."""
+"""What the rules conclude, and the line of the user's code that explains it."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
+from nbgpu._explain import thresholds
+from nbgpu._record.recording import Site
 from nbgpu._user_code.edits import Edit as Edit  # pickled runs name this module
 
 
@@ -26,3 +30,42 @@ class Finding:
     speedup: float | None = None
     """This run's time over the same run's with `fix` applied, one-off loading aside."""
     _edits: list[Edit] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Culprit:
+    """The heaviest of the sites at one line, and that line's share of the cost."""
+
+    site: Site
+    share: float
+
+
+def culprit_among(
+    sites: list[Site], weight: Callable[[Site], float] = lambda site: site.seconds
+) -> Culprit | None:
+    """The user's line with the most weight; failing that, the library call with the most."""
+    places: dict[object, list[Site]] = defaultdict(list)
+    for site in sites:
+        places[(site.file, site.line) if site.line else site.call].append(site)
+    whole = sum(map(weight, sites))
+    if not whole:
+        return None
+    ranked = [Culprit(max(at, key=weight), sum(map(weight, at)) / whole) for at in places.values()]
+    best = max(ranked, key=lambda each: (bool(each.site.line) and each.share >= 0.25, each.share))
+    return best if best.share >= thresholds.LINE else None
+
+
+def pin(finding: Finding, culprit: Culprit | None) -> Finding:
+    """The finding, pointing at its culprit."""
+    if culprit is None:
+        return finding
+    site = culprit.site
+    call = site.call and site.call.lstrip(".").replace(".<locals>", "")
+    if site.line:
+        where = f"{site.file}, line {site.line}{f', in {call}' if call else ''}:"
+    elif call:
+        where = f"in {call}."
+    else:
+        return finding
+    evidence = f"{finding.evidence} {culprit.share:.0%} of it is {where}".strip()
+    return replace(finding, evidence=evidence, file=site.file, line=site.line, source=site.source)

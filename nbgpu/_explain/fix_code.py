@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nbgpu._explain import thresholds
-from nbgpu._explain.costs import Feed
+from nbgpu._explain.costs import FeedCosts
 from nbgpu._explain.finding import Edit
 from nbgpu._feed.choose import Fix
 from nbgpu._record.lines import stages
@@ -16,7 +16,7 @@ from nbgpu._user_code.edits import is_built_anew, mentions_folds, statement_of
 class Choice:
     """A fix for one feed, and where it goes: on the loader, or on its dataset."""
 
-    feed: Feed
+    feed: FeedCosts
     fix: Fix
     binding: Binding | None
     on_dataset: bool = False
@@ -56,11 +56,11 @@ def write_code(chosen: list[Choice]) -> Code:
     return Code("\n\n\n".join(filter(None, parts)), shared + edits.in_place(calls), notes)
 
 
-def builds(feed: Feed) -> float:
+def builds(feed: FeedCosts) -> float:
     return sum(note.built for note in feed.notes) / (2 if feed.main.kind == "fastai" else 1)
 
 
-def _shared_reader(feed: Feed, place: Binding) -> list[Edit]:
+def _shared_reader(feed: FeedCosts, place: Binding) -> list[Edit]:
     """The edit that lets all folds read each file once, if there are folds."""
     # A trial ends within the first fold, so the code's own word counts too.
     if not (is_built_anew(place) and (builds(feed) > 1 or mentions_folds(statement_of(place)))):

@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from nbgpu._explain import classics
-from nbgpu._explain.costs import Feed
+from nbgpu._explain import known_mistakes
+from nbgpu._explain.costs import FeedCosts
 from nbgpu._feed.budget import Budget, ranks_per_machine
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Recording, Site
@@ -43,7 +43,7 @@ class Pools:
             room, total = (gpu.room, gpu.total) if gpu else (math.inf, None)
             self.device = Pool("GPU memory", room, total)
 
-    def for_preloading(self, feed: Feed) -> list[Pool]:
+    def for_preloading(self, feed: FeedCosts) -> list[Pool]:
         """Where `preload` would keep the data: both places if the recording cannot tell."""
         sites = [site for site in feed.fetch_sites if site.stage == stages.ITEM and is_random(feed)]
         if self.device is self.ram or feed.main.own_collate or any(map(_draws_by_item, sites)):
@@ -63,18 +63,18 @@ def gpu_budget(recording: Recording) -> Budget | None:
     return None
 
 
-def size_of(feed: Feed) -> float | None:
+def size_of(feed: FeedCosts) -> float | None:
     """The data as it is served. `preload` keeps images in a quarter of that, so it errs high."""
     if any(note.streamed or note.kind == "iterable" for note in feed.notes):
         return None
-    if any(map(classics.decodes_whole_file, feed.fetch_sites)) and is_random(feed):
+    if any(map(known_mistakes.decodes_whole_file, feed.fetch_sites)) and is_random(feed):
         return None  # what would be kept is the whole recordings, whose size was not seen
     sizes = [n.stored_bytes or (n.sample_bytes or 0) * (n.length or 0) for n in feed.notes]
     # Folds come one after another; fastai's two loaders are there at once.
     return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
 
 
-def is_random(feed: Feed) -> bool:
+def is_random(feed: FeedCosts) -> bool:
     augments = any(_AUGMENTERS.intersection(site.libraries) for site in feed.fetch_sites)
     return augments or any(note.random for note in feed.notes)
 

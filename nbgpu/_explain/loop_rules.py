@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from nbgpu._explain import classics, thresholds
-from nbgpu._explain.blame import culprit_among, pin
+from nbgpu._explain import known_mistakes, thresholds
 from nbgpu._explain.costs import Costs
-from nbgpu._explain.finding import Finding
+from nbgpu._explain.finding import Finding, culprit_among, pin
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import seconds_in
 from nbgpu._units import format_seconds, plural
@@ -42,8 +41,8 @@ def loop_overhead(costs: Costs) -> Iterator[Finding]:
     sites = costs.overhead_sites
     stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
     culprit = culprit_among(sites)
-    classic = classics.about_overhead(culprit.site) if culprit else None
-    does, advice = classic or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
+    known = known_mistakes.about_overhead(culprit.site) if culprit else None
+    does, advice = known or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
     finding = Finding(
         "loop_overhead",
         costs.share(seconds),
@@ -59,7 +58,7 @@ def host_sync(costs: Costs) -> Iterator[Finding]:
     if costs.matters(seconds):
         sites = [site for site in costs.loop_sites if site.stage in (stages.SYNC, stages.COPY)]
         culprit = culprit_among(sites)
-        does, advice = classics.about_sync(culprit.site if culprit else None)
+        does, advice = known_mistakes.about_sync(culprit.site if culprit else None)
         finding = Finding(
             "host_sync",
             costs.share(seconds),

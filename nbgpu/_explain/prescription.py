@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 
-from nbgpu._explain import classics, thresholds
-from nbgpu._explain.costs import Costs, Feed
+from nbgpu._explain import known_mistakes, thresholds
+from nbgpu._explain.costs import Costs, FeedCosts
 from nbgpu._explain.finding import Edit
 from nbgpu._explain.fix_code import Choice, builds, write_code
 from nbgpu._explain.keeping import Pool, Pools, is_random, size_of
@@ -36,7 +36,7 @@ class Prescription:
     edits: list[Edit] = field(default_factory=list)
 
 
-def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescription:
+def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float = 0.0) -> Prescription:
     """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
     feeds = sorted(feeds, key=lambda feed: -feed.seconds)
     pools, too_weak = Pools(costs.recording), frozenset[str]()
@@ -52,7 +52,7 @@ def prescribe(costs: Costs, feeds: list[Feed], copies: float = 0.0) -> Prescript
     return Prescription(left or f"No safe fix applies. {_CHEAPER}")
 
 
-def _choose_all(feeds: list[Feed], copies: float, ruled_out: frozenset[str]) -> list[Choice]:
+def _choose_all(feeds: list[FeedCosts], copies: float, ruled_out: frozenset[str]) -> list[Choice]:
     """Each feed's fix, within the room that the costlier feeds have left."""
     pools, chosen = Pools(feeds[0].recording), []
     for feed in feeds:
@@ -105,7 +105,7 @@ def _pools_of(choice: Choice, pools: Pools) -> list[Pool]:
     return [pools.ram] if choice.on_dataset else pools.for_preloading(choice.feed)
 
 
-def _choose(feed: Feed, situation: Situation) -> Choice | None:
+def _choose(feed: FeedCosts, situation: Situation) -> Choice | None:
     """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
     note = feed.main
     one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
@@ -124,10 +124,10 @@ def _choose(feed: Feed, situation: Situation) -> Choice | None:
     return Choice(feed, fix, note.binding) if fix else None
 
 
-def _what_is_left(feed: Feed) -> str | None:
+def _what_is_left(feed: FeedCosts) -> str | None:
     """What the user can do where no fix is offered, if anything in particular."""
     note = feed.main
-    if any(map(classics.decodes_whole_file, feed.fetch_sites)):
+    if any(map(known_mistakes.decodes_whole_file, feed.fetch_sites)):
         return (
             "Read only the clip, or let nbgpu.audio.Clips(paths, labels, seconds=...) be the "
             "dataset, which can then be cached or preloaded. Training stays the same."
@@ -160,7 +160,7 @@ def _what_is_left(feed: Feed) -> str | None:
     return None
 
 
-def _situation(feed: Feed, pools: Pools, copies: float) -> Situation:
+def _situation(feed: FeedCosts, pools: Pools, copies: float) -> Situation:
     note = feed.main
     work = sum(site.seconds for site in feed.fetch_sites if site.stage != stages.WORKER_WAIT)
     # With a collate_fn, only the making of items goes: the workers and their handover stay.
@@ -181,11 +181,11 @@ def _situation(feed: Feed, pools: Pools, copies: float) -> Situation:
     )
 
 
-def _items_matter(feed: Feed) -> bool:
+def _items_matter(feed: FeedCosts) -> bool:
     return feed.causes["item_compute"] + feed.causes["item_io"] > feed.seconds / 3
 
 
-def _workers_wrong(feed: Feed) -> bool:
+def _workers_wrong(feed: FeedCosts) -> bool:
     note, recording, causes = feed.main, feed.recording, feed.causes
     if note.kind == "iterable" or note.streamed:
         return False
@@ -197,7 +197,7 @@ def _workers_wrong(feed: Feed) -> bool:
     )
 
 
-def _overlap_helps(feed: Feed, copies: float) -> bool:
+def _overlap_helps(feed: FeedCosts, copies: float) -> bool:
     """Workers run beside the steps already, which leaves receiving and copying their batches."""
     if not feed.recording.on_cuda or feed.main.in_lockstep:
         return False
@@ -206,7 +206,7 @@ def _overlap_helps(feed: Feed, copies: float) -> bool:
     return not feed.main.workers or moving > (feed.seconds + copies) / 3
 
 
-def _stays(feed: Feed) -> float:
+def _stays(feed: FeedCosts) -> float:
     """Work that keeping the items does not save: on whole batches, or after a random draw."""
     collating = [stages.COLLATE] if feed.main.own_collate else []
     drawn = [site for site in feed.fetch_sites if site.after_draw and is_random(feed)]
@@ -286,7 +286,7 @@ def _moves_batches(choice: Choice) -> bool:
     return choice.feed.recording.on_cuda and uploads and not choice.feed.main.on_device
 
 
-def _payback(feed: Feed) -> int:
+def _payback(feed: FeedCosts) -> int:
     """The epoch by whose end the loading has been won back."""
     lost_per_item = feed.seconds / max(1, feed.tally.samples)
     loading_per_item = feed.item_seconds / feed.recording.machine.cores

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from nbgpu._explain import thresholds
-from nbgpu._explain.blame import culprit_among, pin
 from nbgpu._explain.costs import Costs
-from nbgpu._explain.finding import Finding
+from nbgpu._explain.finding import Finding, culprit_among, pin
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Recording, Site
 from nbgpu._units import format_seconds

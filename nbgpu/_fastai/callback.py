@@ -12,7 +12,7 @@ from nbgpu._record.ledger import TRAINING, VALIDATION
 from nbgpu._record.patches import Patches
 from nbgpu._run import Run
 from nbgpu._run.watching import Watch, declare
-from nbgpu._show.hosts import choose_way
+from nbgpu._show.displays import choose_way
 
 
 class GpuMonitorCallback(Callback):  # type: ignore[misc]

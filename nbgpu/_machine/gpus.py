@@ -22,7 +22,7 @@ THROTTLE_REASONS = {
 
 
 @dataclass(frozen=True)
-class Identity:
+class Card:
     """What does not change about a card. `index` is NVML's, which need not be torch's."""
 
     index: int
@@ -47,7 +47,7 @@ class Nvml:
     """A connection to the driver. With none, `cards` is empty and `absence` says why."""
 
     def __init__(self) -> None:
-        self.cards: list[Identity] = []
+        self.cards: list[Card] = []
         self.absence: str | None = None
         self._handles: dict[int, Any] = {}
         self._nvml: Any = None
@@ -66,7 +66,7 @@ class Nvml:
         if not self.cards:
             self.absence = "the driver lists no GPU"
 
-    def read(self, card: Identity) -> Reading:
+    def read(self, card: Card) -> Reading:
         handle = self._handles[card.index]
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         bits = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
@@ -79,7 +79,7 @@ class Nvml:
             throttle_reasons=None if bits is None else reasons,
         )
 
-    def utilization(self, card: Identity) -> float | None:
+    def utilization(self, card: Card) -> float | None:
         rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[card.index])
         return None if rates is None else float(rates.gpu / 100)
 
@@ -87,11 +87,11 @@ class Nvml:
         self._ask("nvmlShutdown")
         self._nvml = None
 
-    def _identify(self, index: int, handle: Any) -> Identity:
+    def _identify(self, index: int, handle: Any) -> Card:
         uuid = _text(self._ask("nvmlDeviceGetUUID", handle))
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         capability = self._ask("nvmlDeviceGetCudaComputeCapability", handle)
-        return Identity(
+        return Card(
             index=index,
             name=_text(self._ask("nvmlDeviceGetName", handle)) or "GPU",
             uuid=uuid,

@@ -4,8 +4,7 @@ import sys
 from typing import Any
 
 from nbgpu._magics.gpu import GpuMagics
-from nbgpu._show.displays import warm_up
-from nbgpu._show.hosts import choose_way
+from nbgpu._show.displays import choose_way, warm_up
 
 
 def register(shell: Any) -> None:

@@ -10,7 +10,7 @@ from IPython.display import display
 
 from nbgpu._magics.cells import EveryCell, run_cell
 from nbgpu._run import Run, compare, runs, watch
-from nbgpu._show.hosts import WAYS
+from nbgpu._show.displays import WAYS
 from nbgpu._show.machine import machine_text
 from nbgpu._user_code.edits import edited_cell
 

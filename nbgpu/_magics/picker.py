@@ -18,7 +18,7 @@ from nbgpu._datasets.loaded import Loaded
 from nbgpu._datasets.offers import Offer, offer, offers
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.budget import budget_on
-from nbgpu._machine import platform
+from nbgpu._machine import host
 from nbgpu._machine.devices import resolve_device
 from nbgpu._units import format_bytes
 
@@ -40,7 +40,7 @@ def pick(shell: Any, argument: str) -> None:
     listing = "\n".join(
         [heading, *(f"{text}\n    {_code(each, variable)}" for text, each in choices.items())]
     )
-    if getattr(shell, "kernel", None) is None or platform.in_kaggle_batch():
+    if getattr(shell, "kernel", None) is None or host.in_kaggle_batch():
         print(listing)
         return
     panel = _panel(shell, heading, choices, variable)

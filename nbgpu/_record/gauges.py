@@ -1,5 +1,6 @@
 """Reads the machine's levels, about twice a second."""
 
+import os
 import statistics
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from nbgpu._feed.budget import budget_on
-from nbgpu._machine import accelerator, host, platform
+from nbgpu._machine import accelerator, host
 from nbgpu._machine.gpus import Nvml, harmful, same_card
 from nbgpu._record.device import Device
 from nbgpu._record.recording import Gpu, GpuMemory, Machine, Point, mean_level
@@ -38,7 +39,7 @@ class Gauges:
             ram_free=ram.free,
             shm_total=shm.total if shm else None,
             torch_version=str(torch.__version__),
-            host="Kaggle" if platform.on_kaggle() else "Colab" if platform.on_colab() else None,
+            host="Kaggle" if host.on_kaggle() else "Colab" if host.on_colab() else None,
             gpu_absence=self._nvml.absence,
         )
 
@@ -122,3 +123,15 @@ def _is_used(gpu: Gpu, points: list[Point], device: Device) -> bool:
 
 def _is_among(nvml_uuid: str, torch_uuids: list[str]) -> bool:
     return any(same_card(nvml_uuid, uuid) for uuid in torch_uuids)
+
+
+def own_rank() -> tuple[int | None, int]:
+    """This process's rank, if it is one of several, and their number."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        try:
+            rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        except (KeyError, ValueError):
+            return None, 1
+    return (rank, world_size) if world_size > 1 else (None, 1)

@@ -1,10 +1,10 @@
-"""Adds up passes over loaders, and tells training from validation."""
+"""Adds up passes over loaders and readings of the machine, in a size that stays bounded."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nbgpu._record.recording import LoaderNote, Span, Tally, total
+from nbgpu._record.recording import LoaderNote, Point, Span, Tally, mean_level, total
 
 MAX_OPEN_PASSES = 16
 MAX_SPANS = 200
@@ -14,6 +14,7 @@ FIRST_STEPS = 3  # of each loader, whose times are kept
 STEP_BINS = 16  # per doubling of the step time
 
 TRAINING, VALIDATION, NO_BACKWARD = "training", "validation", "no backward"
+MAX_POINTS = 240
 
 
 @dataclass(eq=False)
@@ -175,3 +176,29 @@ def _quantile(histogram: Counter[int], share: float) -> float | None:
         if remaining < 0:
             return float(2 ** (step_bin / STEP_BINS))
     return None
+
+
+class Timeline:
+    """When it is full, neighbouring points are merged, and later ones are spaced to match."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self._spacing = 0.0
+
+    def add(self, point: Point) -> None:
+        # A new list each time, so that another thread can keep reading the old one.
+        points = [*self.points, point]
+        if len(points) > 2 and points[-2].time - points[-3].time < self._spacing:
+            points[-2:] = [_merge(points[-2:], start=points[-3].time)]
+        if len(points) > MAX_POINTS:
+            points = [
+                _merge(points[index : index + 2], start=points[index - 1].time if index else 0.0)
+                for index in range(0, len(points), 2)
+            ]
+            self._spacing = points[-1].time / len(points)
+        self.points = points
+
+
+def _merge(points: list[Point], start: float) -> Point:
+    names = dict.fromkeys(name for point in points for name in point.levels)
+    return replace(points[-1], levels={n: mean_level(points, n, start) or 0.0 for n in names})

@@ -24,15 +24,13 @@ from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
 from nbgpu._record.device import Device, WaitMeter
-from nbgpu._record.gauges import Gauges, gpu_memory
+from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, Tracked
-from nbgpu._record.ledger import Ledger, Pass
+from nbgpu._record.ledger import Ledger, Pass, Timeline
 from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.patches import Patches
-from nbgpu._record.ranks import own_rank
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
-from nbgpu._record.timeline import Timeline
 from nbgpu._record.trial import TrialOver, cancel_lr_find, is_being_stopped
 from nbgpu._user_code.bindings import find_binding
 

@@ -1,4 +1,4 @@
-"""How ranks hand over their recordings: each keeps one file in a common folder up to date."""
+"""How ranks hand over their recordings, in a file each, and how those are merged into one."""
 
 import os
 import shutil
@@ -10,9 +10,8 @@ from pathlib import Path
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding
-from nbgpu._record.ranks import merge
 from nbgpu._record.recording import Recording
-from nbgpu._run import files
+from nbgpu._run import saving
 from nbgpu._show.displays import Display
 
 VARIABLE = "NBGPU_RANKS"  # how a watch tells the processes that it starts where its folder is
@@ -22,7 +21,7 @@ def read_all(folder: Path) -> list[Recording]:
     recordings = []
     for path in sorted(folder.glob("rank-*.json")):
         with suppress(NbgpuError):  # the last rank to finish removes them
-            recordings.append(files.read(path)[0])
+            recordings.append(saving.read(path)[0])
     return recordings
 
 
@@ -41,7 +40,7 @@ class RankFile(Display):
         if self._path is None:
             name = f"pid{os.getpid()}" if recording.rank is None else recording.rank
             self._path = self.folder / f"rank-{name}.json"
-        files.write(self._path, files.to_json(recording, [], indent=None))
+        saving.write(self._path, saving.to_json(recording, [], indent=None))
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         self.update(recording, findings)
@@ -73,3 +72,30 @@ class RankFolder:
         if self._path:
             os.environ.pop(VARIABLE, None)
             shutil.rmtree(self._path, ignore_errors=True)
+
+
+def merge(recordings: list[Recording], *, final: bool) -> Recording:
+    """Steps and samples add up over ranks. In the `final` merge, one still running has died."""
+    if final:
+        recordings = [
+            replace(r, outcome="died") if r.outcome == "running" else r for r in recordings
+        ]
+    if len(recordings) == 1 and recordings[0].world_size == 1:
+        return recordings[0]
+    # Processes that are not one job, such as a fold on each GPU, are numbered as they come.
+    ranks = [r if r.rank is not None else replace(r, rank=i) for i, r in enumerate(recordings)]
+    ranks.sort(key=lambda each: each.rank or 0)
+    longest = max(ranks, key=lambda each: each.seconds)
+    cards = {gpu.uuid: gpu for gpu in longest.gpus}
+    cards |= {gpu.uuid: gpu for rank in ranks for gpu in rank.gpus if gpu.used}
+    return replace(
+        longest,
+        outcome=next((r.outcome for r in ranks if r.outcome != "finished"), "finished"),
+        rank=None,
+        on_cuda=any(rank.on_cuda for rank in ranks),
+        gpus=list(cards.values()),
+        loaders=[loader for rank in ranks for loader in rank.loaders],
+        spans=[],
+        sites=[],
+        ranks=ranks,
+    )

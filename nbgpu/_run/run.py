@@ -8,14 +8,14 @@ from typing import Any
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding, explain
 from nbgpu._marks import IGNORED, marked
-from nbgpu._record.ranks import merge
 from nbgpu._record.recording import Gpu, Recording
-from nbgpu._run import files, ranks
-from nbgpu._show import markup, plain
+from nbgpu._run import ranks, saving
+from nbgpu._run.ranks import merge
+from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.comparison import Comparison, Entry
 from nbgpu._show.displays import bundle
-from nbgpu._show.report import describe_run
+from nbgpu._show.report import describe_run, report_text
 
 
 @marked(IGNORED)
@@ -102,16 +102,16 @@ class Run:
         path = Path(path).expanduser()
         match path.suffix.lower():
             case ".json":
-                text = files.to_json(self._read(), self.findings)
+                text = saving.to_json(self._read(), self.findings)
             case ".html" | ".htm":
                 text = markup.page(self.name or "nbgpu run", self._repr_html_())
             case _:
                 raise NbgpuError(f"Cannot tell a format from {str(path)!r}. Use .json or .html.")
-        files.write(path, text)
+        saving.write(path, text)
         return path
 
     def __repr__(self) -> str:
-        return plain.report_text(describe_run(self._read(), self.findings))
+        return report_text(describe_run(self._read(), self.findings))
 
     def _repr_html_(self) -> str:
         return bundle(self._read(), self.findings)["text/html"]
@@ -125,7 +125,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     path = Path(path).expanduser()
     if path.is_dir() and (recordings := ranks.read_all(path)):
         return Run._of(merge(recordings, final=True))
-    return Run._of(*files.read(path))
+    return Run._of(*saving.read(path))
 
 
 def compare(*runs: Run) -> Comparison:

@@ -18,8 +18,7 @@ from nbgpu._record.recording import Recording
 from nbgpu._record.trial import TrialOver
 from nbgpu._run.ranks import RankFile, RankFolder
 from nbgpu._run.run import Run
-from nbgpu._show.displays import DISPLAYS, Display, warm_up
-from nbgpu._show.hosts import choose_way
+from nbgpu._show.displays import DISPLAYS, Display, choose_way, warm_up
 
 Batch = TypeVar("Batch")
 

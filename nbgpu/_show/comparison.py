@@ -6,8 +6,9 @@ from html import escape
 from nbgpu._explain import Finding
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
-from nbgpu._show import markup, plain, svg
+from nbgpu._show import markup, svg
 from nbgpu._show.chart import BLUE, ORANGE
+from nbgpu._show.report import printable, table_text
 from nbgpu._units import format_count, format_seconds
 
 NOISE = 1.05  # identical runs differ by about this much
@@ -47,7 +48,7 @@ class Comparison:
         self._entries = entries
 
     def __repr__(self) -> str:
-        return f"{plain.printable(self._conclusion())}\n{plain.table_text(self._table())}"
+        return f"{printable(self._conclusion())}\n{table_text(self._table())}"
 
     def _repr_html_(self) -> str:
         conclusion = self._conclusion()
@@ -108,7 +109,7 @@ class Comparison:
             wait = width * (recording.training.wait + recording.validation.wait) / entry.seconds
             label = entry.label if len(entry.label) <= 20 else f"{entry.label[:19]}…"
             parts += [
-                svg.text(_BAR_LEFT - 8, top + 13, plain.printable(label), "end"),
+                svg.text(_BAR_LEFT - 8, top + 13, printable(label), "end"),
                 svg.rectangle(svg.Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
                 svg.rectangle(svg.Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9),
                 svg.text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),

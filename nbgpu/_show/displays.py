@@ -1,18 +1,25 @@
-"""The three ways of showing a run while it lasts."""
+"""The three ways of showing a run while it lasts, and choosing one for this host."""
 
 import functools
+import os
 import sys
 from abc import ABC, abstractmethod
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
+from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding
-from nbgpu._machine import platform
+from nbgpu._machine import host
 from nbgpu._record.recording import Machine, Recording
-from nbgpu._show import markup, plain, svg
+from nbgpu._show import markup, svg
 from nbgpu._show.chart import describe_chart
-from nbgpu._show.report import describe_run
+from nbgpu._show.report import describe_run, report_text, status_line
+
+WAYS = ("widget", "picture", "text")
 
 
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
@@ -20,7 +27,7 @@ def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     report = describe_run(recording, findings)
     picture = svg.draw_chart(describe_chart(recording))
     html = markup.report_html(report, picture, live=recording.outcome == "running")
-    return {"text/html": html, "text/plain": plain.report_text(report)}
+    return {"text/html": html, "text/plain": report_text(report)}
 
 
 class Display(ABC):
@@ -42,10 +49,10 @@ class Text(Display):
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
         if recording.seconds >= 0.4:
-            print_above_bars(plain.status_line(describe_run(recording, findings)))
+            print_above_bars(status_line(describe_run(recording, findings)))
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
-        print_above_bars(plain.report_text(describe_run(recording, findings)))
+        print_above_bars(report_text(describe_run(recording, findings)))
 
     def pause(self, elapsed: float) -> float:
         return min(30.0, max(0.45, 2 * elapsed))
@@ -66,7 +73,7 @@ class Picture(Display):
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         output = bundle(recording, findings)
         self._show(output, raw=True)
-        if platform.in_kaggle_batch():
+        if host.in_kaggle_batch():
             print_above_bars(output["text/plain"])
 
     def _show(self, output: object, raw: bool) -> None:
@@ -132,3 +139,47 @@ def print_above_bars(text: str) -> None:
     clear = "\r\x1b[K" if stream.isatty() else ""  # fastai's bar redraws itself on the next row
     tqdm.write(clear + text.encode(encoding, "replace").decode(encoding), file=stream)
     stream.flush()
+
+
+def choose_way(show: bool | str) -> str | None:
+    """One of `WAYS`, or None to draw nothing. `NBGPU_SHOW` stands in for `show=True`."""
+    if not show:
+        return None
+    way = show if isinstance(show, str) else os.environ.get("NBGPU_SHOW") or None
+    if way not in (*WAYS, None):
+        origin = "show" if isinstance(show, str) else "NBGPU_SHOW"
+        raise NbgpuError(f"{origin} cannot be {way!r}. Use 'widget', 'picture' or 'text'.")
+    if not hasattr(host.shell(), "kernel"):
+        return "text"
+    return way or ("widget" if _widgets_work() else "picture")
+
+
+def _widgets_work() -> bool:
+    """A widget fails in the browser, unseen from here, so it is used only where known to work."""
+    if host.on_kaggle() or host.on_colab():
+        return False
+    # VS Code can use a Jupyter server's kernels, and may fail to load anywidget:
+    # https://github.com/plotly/plotly.py/issues/5027
+    if "__vsc_ipynb_file__" in host.shell().user_ns:
+        return False
+    libraries = all(map(find_spec, ("anywidget", "ipywidgets", "plotly")))
+    return libraries and "JPY_SESSION_NAME" in os.environ and _server_has_extensions()
+
+
+def _server_has_extensions() -> bool:
+    """The Jupyter server may live in another environment than its kernel."""
+    from jupyter_core.paths import jupyter_data_dir
+
+    try:
+        server = psutil.Process(int(os.environ.get("JPY_PARENT_PID", "")))
+        started, programs = server.create_time(), [*server.cmdline()[:2], server.exe()]
+    except (ValueError, psutil.Error):
+        return False
+    prefixes = [Path(program).parent.parent for program in programs]
+    folders = [prefix / "share/jupyter/labextensions" for prefix in prefixes]
+    folders.append(Path(jupyter_data_dir(), "labextensions"))
+    # An extension installed since the server started may be unknown to the open page.
+    return all(
+        any((f / name).is_dir() and (f / name).stat().st_ctime < started for f in folders)
+        for name in ("anywidget", "@jupyter-widgets")
+    )

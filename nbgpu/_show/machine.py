@@ -2,8 +2,8 @@
 
 import torch
 
-from nbgpu._machine import accelerator, host, platform
-from nbgpu._machine.gpus import Identity, Nvml, harmful
+from nbgpu._machine import accelerator, host
+from nbgpu._machine.gpus import Card, Nvml, harmful
 from nbgpu._units import format_bytes
 
 SMALL_SHARED_MEMORY = 1e9
@@ -28,7 +28,7 @@ def machine_text() -> str:
     return "\n".join(f"{label:<9}{words}" for label, words in rows)
 
 
-def _card(nvml: Nvml, card: Identity) -> str:
+def _card(nvml: Nvml, card: Card) -> str:
     reading = nvml.read(card)
     parts = [card.name]
     if reading.memory is not None and card.memory_total:
@@ -41,9 +41,9 @@ def _card(nvml: Nvml, card: Identity) -> str:
     return ", ".join(parts)
 
 
-def _problems(cards: list[Identity], ram: host.Space, shm: host.Space | None) -> list[str]:
+def _problems(cards: list[Card], ram: host.Space, shm: host.Space | None) -> list[str]:
     problems = []
-    if not cards and (platform.on_kaggle() or platform.on_colab()):
+    if not cards and (host.on_kaggle() or host.on_colab()):
         problems.append("This is a CPU runtime. Choose a GPU in the notebook's settings.")
     for card in cards:
         if card.problem:

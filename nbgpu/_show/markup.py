@@ -4,7 +4,7 @@ from base64 import b64encode
 from html import escape
 
 from nbgpu._show.chart import GREY
-from nbgpu._show.report import Report, Row
+from nbgpu._show.report import Report, VerdictRow
 from nbgpu._show.svg import WIDTH
 
 _ONE_LINE = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
@@ -71,7 +71,7 @@ def page(heading: str, *blocks: str) -> str:
     )
 
 
-def _row(row: Row, wrap: str) -> str:
+def _row(row: VerdictRow, wrap: str) -> str:
     code = f'<pre style="{_CODE}">{escape(row.code)}</pre>' if row.code else ""
     return (
         f'<div style="margin-top:3px"><b style="float:left">{escape(row.label)}</b>'

@@ -1,5 +1,7 @@
-"""What is said about a run, whichever way it is drawn."""
+"""What is said about a run, whichever way it is drawn, and its form as plain text."""
 
+import re
+import textwrap
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
@@ -17,10 +19,11 @@ _OUTCOMES = {
     "interrupted": "interrupted",
     "failed": "failed",
 }
+_INDENT = " " * 9
 
 
 @dataclass
-class Row:
+class VerdictRow:
     """A labelled line of the verdict: words, then perhaps code."""
 
     label: str
@@ -33,7 +36,7 @@ class Row:
 class Report:
     name: str | None
     headline: str
-    rows: list[Row]
+    rows: list[VerdictRow]
     details: str
 
 
@@ -69,34 +72,40 @@ def _gpu(recording: Recording) -> str:
     return "GPU not used" if recording.gpus or recording.on_other_gpu is not None else "no GPU"
 
 
-def _live_rows(findings: list[Finding]) -> list[Row]:
+def _live_rows(findings: list[Finding]) -> list[VerdictRow]:
     """Always one row, so that the chart does not jump when the cause becomes known."""
     if not findings:
-        return [Row("Cause", "measuring…")]
+        return [VerdictRow("Cause", "measuring…")]
     top = findings[0]
     where = f" ({top.file}, line {top.line})" if top.line else ""
-    return [Row(_label(top), top.message.removesuffix(".") + where)]
+    return [VerdictRow(_label(top), top.message.removesuffix(".") + where)]
 
 
-def _rank_row(rank: Recording) -> Row:
-    return Row(f"Rank {rank.rank}", f"{headline(rank)} · {_details(rank)[0]}")
+def _rank_row(rank: Recording) -> VerdictRow:
+    return VerdictRow(f"Rank {rank.rank}", f"{headline(rank)} · {_details(rank)[0]}")
 
 
-def _rows(recording: Recording, findings: list[Finding]) -> list[Row]:
+def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
     if not recording.loaders:
-        return [Row("Note", "No loader was used. Wrap the loop's iterable in nbgpu.track().")]
+        return [
+            VerdictRow("Note", "No loader was used. Wrap the loop's iterable in nbgpu.track().")
+        ]
     if not findings:
-        return [Row("Note", "Too short to judge: a verdict needs ten steps and half a second.")]
-    rows: list[Row] = []
+        return [
+            VerdictRow("Note", "Too short to judge: a verdict needs ten steps and half a second.")
+        ]
+    rows: list[VerdictRow] = []
     advised = set()
     for finding in findings:
         label = "Also" if rows else _label(finding)
         words = f"{finding.message} {finding.evidence}".strip()
-        rows.append(Row(label, words, finding.source, page(f"docs/verdicts.md#{finding.cause}")))
+        rows.append(
+            VerdictRow(label, words, finding.source, page(f"docs/verdicts.md#{finding.cause}"))
+        )
         if finding.advice and finding.advice not in advised:  # several causes can share a fix
             advised.add(finding.advice)
             gain = f"About {format_count(finding.speedup)}× faster. " if finding.speedup else ""
-            rows.append(Row("Fix", gain + finding.advice, _code(finding)))
+            rows.append(VerdictRow("Fix", gain + finding.advice, _code(finding)))
     return rows
 
 
@@ -156,3 +165,36 @@ def _epoch_seconds(recording: Recording) -> float | None:
     # The host runs ahead of a GPU, so the time so far has paid for fewer steps than were launched.
     per_batch *= tally.batches / max(1, tally.batches - recording.queued_steps)
     return tally.startup / tally.passes + per_batch * loader.pass_batches
+
+
+def report_text(report: Report) -> str:
+    lines = [_headline(report), f"({report.details})"]
+    for row in report.rows:
+        lines += textwrap.wrap(
+            row.words, 100, initial_indent=row.label.ljust(len(_INDENT)), subsequent_indent=_INDENT
+        )
+        lines += [f"{_INDENT}    {line}" for line in (row.code or "").splitlines()]
+    if link := next((row.link for row in report.rows if row.link), None):
+        lines.append("See".ljust(len(_INDENT)) + link)
+    return "\n".join(map(printable, lines))
+
+
+def status_line(report: Report) -> str:
+    return printable(" · ".join([_headline(report), *(row.words for row in report.rows)]))
+
+
+def table_text(rows: list[list[str]]) -> str:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows
+    )
+
+
+def _headline(report: Report) -> str:
+    return f"{report.name}: {report.headline}" if report.name else report.headline
+
+
+def printable(text: str) -> str:
+    """Control characters in a name or a line of source must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

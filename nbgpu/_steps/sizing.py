@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,17 +17,74 @@ from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 from nbgpu._sources.streams import Streams
-from nbgpu._steps.batches import resizer, training_loader
-from nbgpu._steps.found import Found
-from nbgpu._steps.trials import Bench, Trial
-from nbgpu._steps.workload import Step, borrowed, usual_ways
+from nbgpu._steps.batches import counted, resizer, training_loader
+from nbgpu._steps.trials import StepTimer, Trial
+from nbgpu._steps.workload import TrialStep, borrowed, usual_ways
+from nbgpu._units import format_bytes, format_count
 
+_PLAIN_LOOP = """\
+    for group in found.groups(train_dl):
+        for (x, y), share in group:
+            (loss_fn(model(x), y) * share).backward()
+        optimizer.step()
+        optimizer.zero_grad()"""
 LEVEL = 0.9  # this share of the best throughput is as good as the best
 SPARE_SAMPLES = 1.25  # a size is safe if one this much larger fits,
 GPU_SHARE = 0.85  # and it leaves the rest of the card's memory to fragmentation and validation
 RAM_SHARE = 0.25  # of what is free: running out of RAM kills the kernel, and cannot be tried
 SECONDS = {"cpu": 15.0, "gpu": 60.0}
 LARGEST = 2**16 - 1  # some CUDA kernels take no more
+
+
+@dataclass(frozen=True, repr=False)
+class Found:
+    """Each update takes `accumulation_steps` batches of `batch_size` samples."""
+
+    batch_size: int
+    accumulation_steps: int
+    trials: list[Trial]
+    _own: int
+    _note: str
+    _is_fastai: bool
+
+    def groups(self, loader: Any) -> Iterator[list[tuple[Any, float]]]:
+        """An epoch's updates, each a list of `(batch, share)`: weigh a mean loss by its share."""
+        group, samples = [], 0
+        for batch, count in counted(training_loader(loader, "find_batch_size(...).groups")):
+            group.append((batch, count))
+            samples += count
+            if samples >= self._update_size:
+                yield [(batch, count / samples) for batch, count in group]
+                group, samples = [], 0
+        if group:
+            yield [(batch, count / samples) for batch, count in group]
+
+    def callback(self) -> Any:
+        """fastai's `GradientAccumulation`, made to finish each epoch's short last group."""
+        return fastai_adapter().steps.WholeAccumulation(self._update_size)
+
+    @property
+    def _update_size(self) -> int:
+        return self.batch_size * self.accumulation_steps
+
+    def __repr__(self) -> str:
+        lines = ["batch size   samples/s   memory", *map(self._row, self.trials), self._note]
+        lines.append(f"Use {'bs' if self._is_fastai else 'batch_size'}={self.batch_size}.")
+        if self.accumulation_steps > 1:
+            lines[-1] += (
+                f" Accumulate {self.accumulation_steps} batches, for {self._update_size} samples "
+                "in each update (`found` is this result):"
+            )
+            fit = "    learn.fit(epochs, cbs=found.callback())"
+            lines.append(fit if self._is_fastai else _PLAIN_LOOP)
+        lines.append("Batch size changes training: check the learning rate and the final score.")
+        return "\n".join(lines)
+
+    def _row(self, trial: Trial) -> str:
+        size, rate, memory = trial
+        remarks = ["yours"] * (size == self._own) + ["chosen"] * (size == self.batch_size)
+        figures = f"{format_count(rate):>11} {format_bytes(memory or 0):>8}" if rate else None
+        return f"{size:10} {figures or 'out of memory':>20}  {', '.join(remarks)}".rstrip()
 
 
 @marked(IGNORED)
@@ -70,14 +129,14 @@ def find_batch_size(
             ways = usual_ways(make(2), loss_fn)
         if not model.training:
             model.train()
-        bench = Bench(Step(model, ways), make, next(model.parameters()).device)
-        stack.enter_context(peaks.left_out(bench.device))
-        trials, safe, note = _climb(bench, _ladder(loader, own, target))
+        timer = StepTimer(TrialStep(model, ways), make, next(model.parameters()).device)
+        stack.enter_context(peaks.left_out(timer.device))
+        trials, safe, note = _try_sizes(timer, _sizes_to_try(loader, own, target))
     rates = {t.batch_size: t.samples_per_second or 0.0 for t in safe}
     level = [size for size, rate in rates.items() if rate >= LEVEL * max(rates.values())]
     size = target if target and target in level else min(level)
     steps = math.ceil(target / size) if target else 1
-    return Found(size, steps, trials, own, f"Measured on {bench.device}; {note}.", is_learner)
+    return Found(size, steps, trials, own, f"Measured on {timer.device}; {note}.", is_learner)
 
 
 def _check(model: Any, loader: Any, loss_fn: Any, target: Any) -> None:
@@ -98,7 +157,7 @@ def _check(model: Any, loader: Any, loss_fn: Any, target: Any) -> None:
         raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
 
 
-def _ladder(loader: Any, own: int, target: int | None) -> list[int]:
+def _sizes_to_try(loader: Any, own: int, target: int | None) -> list[int]:
     """Sizes that about double, from 2: BatchNorm cannot train on one sample."""
     limit = LARGEST
     with suppress(AttributeError, NotImplementedError, TypeError):
@@ -115,32 +174,32 @@ def _part_of(target: int, size: int) -> int:
     return min(range(min(size, target), min(size, target) // 2, -1), key=lambda n: -target % n)
 
 
-def _climb(bench: Bench, sizes: list[int]) -> tuple[list[Trial], list[Trial], str]:
+def _try_sizes(timer: StepTimer, sizes: list[int]) -> tuple[list[Trial], list[Trial], str]:
     """Every trial, those that leave a margin, and why no larger size was tried."""
-    on_gpu = accelerator.is_cuda(bench.device)
+    on_gpu = accelerator.is_cuda(timer.device)
     room = math.inf
     if on_gpu:
-        room = device_memory(bench.device).free + accelerator.allocated_bytes(bench.device)
-    trials = [bench.run(sizes[0])]
+        room = device_memory(timer.device).free + accelerator.allocated_bytes(timer.device)
+    trials = [timer.run(sizes[0])]
     deadline = time.perf_counter() + SECONDS["gpu" if on_gpu else "cpu"]
     note = "larger sizes exceed the data or the target"
     for size in sizes[1:]:
-        if why := _why_stop(bench, trials, size, deadline):
+        if why := _why_stop(timer, trials, size, deadline):
             note = why
             break
-        trials.append(bench.run(size))
+        trials.append(timer.run(size))
     safe = [trial for trial in trials if trial.samples_per_second]
     if len(safe) < len(trials):
         note = "larger sizes run out of memory"
-        note += ", or the GPU has no kernel for them" if bench.lacked_kernel else ""
+        note += ", or the GPU has no kernel for them" if timer.lacked_kernel else ""
         failed = trials[-1].batch_size
         larger = math.ceil(safe[-1].batch_size * SPARE_SAMPLES) if safe else 1
         if larger < failed:
-            trials.insert(-1, bench.run(larger))
+            trials.insert(-1, timer.run(larger))
         fitted = [trial for trial in trials if trial.samples_per_second]
         if not fitted:
             raise NbgpuError(
-                f"Even one sample runs out of memory on {bench.device}. Free what else is there, "
+                f"Even one sample runs out of memory on {timer.device}. Free what else is there, "
                 "or use mixed precision, activation checkpointing, or a smaller model or input."
             )
         safe = [t for t in safe if t.batch_size * SPARE_SAMPLES <= fitted[-1].batch_size]
@@ -148,7 +207,7 @@ def _climb(bench: Bench, sizes: list[int]) -> tuple[list[Trial], list[Trial], st
     return trials, [t for t in safe if (t.memory or 0) <= GPU_SHARE * room] or safe[:1], note
 
 
-def _why_stop(bench: Bench, trials: list[Trial], size: int, deadline: float) -> str | None:
+def _why_stop(timer: StepTimer, trials: list[Trial], size: int, deadline: float) -> str | None:
     last, rate, _ = trials[-1]
     if rate is None:
         return "out of memory"
@@ -158,7 +217,7 @@ def _why_stop(bench: Bench, trials: list[Trial], size: int, deadline: float) -> 
         return "throughput has levelled off"
     if time.perf_counter() + 2 * size / rate > deadline:
         return "larger sizes would take too long to try"
-    grown = bench.host_peaks[-1] - bench.host_peaks[0]
+    grown = timer.host_peaks[-1] - timer.host_peaks[0]
     if grown * size / max(1, last - trials[0].batch_size) > RAM_SHARE * host.ram().free:
         return "larger sizes could exhaust the RAM"
     return None

@@ -1,24 +1,26 @@
-"""`nbgpu.train_together`."""
+"""`nbgpu.train_together`: several models on one loader, each with its own random state."""
 
 import copy
 import itertools
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-from nbgpu._batches import map_fields
+from nbgpu._batches import map_fields, same
 from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
 from nbgpu._feed.ahead.background import settle_all
 from nbgpu._feed.workers import stop
+from nbgpu._sources.streams import Streams, draw_seed
 from nbgpu._steps.batches import training_loader
-from nbgpu._steps.dice import Dice
 
 PATIENCE = 10  # losses in a row that are not finite; mixed precision recovers from a few
+_TORCH = 2  # the place of torch's CPU generator among the streams
+_MOST_SEEDS = 8
 
 
 class Histories(dict[Any, list[float]]):
@@ -57,17 +59,17 @@ def train_together(
     """
     loader = training_loader(loader, "train_together")
     _check(steps, loader, epochs)
-    field = _Field(steps)
+    models = _Models(steps)
     sampler: Any = getattr(loader, "sampler", None)
     try:
         for epoch in range(epochs):
             if epoch and hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(getattr(sampler, "epoch", epoch - 1) + 1)
-            if field.running:
-                field.run_epoch(loader)
+            if models.running:
+                models.run_epoch(loader)
     finally:
-        field.dice.finish()
-    return field.histories
+        models.random_states.finish()
+    return models.histories
 
 
 def _check(steps: Any, loader: Any, epochs: Any) -> None:
@@ -82,17 +84,21 @@ def _check(steps: Any, loader: Any, epochs: Any) -> None:
         raise NbgpuError("An iterator is empty after one epoch. Pass the loader itself, or a list.")
 
 
-class _Field:
+class _Models:
     """The models that are still running."""
 
     def __init__(self, steps: Mapping[Any, Callable[[Any], Any]]) -> None:
-        self.running, self.histories, self.dice = dict(steps), Histories(steps), Dice(steps)
+        self.running, self.histories, self.random_states = (
+            dict(steps),
+            Histories(steps),
+            RandomStates(steps),
+        )
         self._unread: dict[Any, Any] = {}
         self._errors = 0
 
     def run_epoch(self, loader: Any) -> None:
         with ExitStack() as stack:
-            with self.dice.starting_epoch():
+            with self.random_states.starting_epoch():
                 batches = iter(loader)
                 stack.callback(stop, batches)
                 first = list(itertools.islice(batches, 1))
@@ -110,7 +116,7 @@ class _Field:
         for name, step in list(self.running.items()):
             own = map_fields(_copied, batch)
             try:
-                with self.dice.turn(name):
+                with self.random_states.use(name):
                     self._unread[name] = _as_loss(step(own))
             except Exception as error:
                 self._errors += 1
@@ -155,3 +161,50 @@ def _as_loss(loss: Any) -> Any:
     with suppress(TypeError, ValueError, RuntimeError):
         return float(loss)
     raise NbgpuError(f"The step returned a {type(loss).__name__}. Return its loss, as one number.")
+
+
+class RandomStates:
+    """The global generators are the loader's, except during a model's step. All start alike."""
+
+    def __init__(self, models: Iterable[Hashable]) -> None:
+        self._streams = Streams()
+        self._start = self._streams.save()
+        self._states = {model: list(self._start) for model in models}
+
+    @contextmanager
+    def use(self, model: Hashable) -> Iterator[None]:
+        with self._streams.preserved():
+            self._streams.restore(self._states[model])
+            try:
+                yield
+            finally:
+                self._states[model] = self._streams.save()
+
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """Draws as many seeds from each model's stream as the loader does from its own.
+
+        A DataLoader draws one even if it does not shuffle, which shifts a lone model's dropout.
+        """
+        states = [torch.get_rng_state()]
+        yield
+        while len(states) < _MOST_SEEDS and not states[-1].equal(torch.get_rng_state()):
+            states.append(_after_seeds(states[-1], 1))
+        if states[-1].equal(torch.get_rng_state()):
+            for own in (self._start, *self._states.values()):
+                own[_TORCH] = _after_seeds(own[_TORCH], len(states) - 1)
+
+    def finish(self) -> None:
+        """Leaves each generator where the first model to use it did, so no call repeats a draw."""
+        final = self._streams.save()
+        for place, unused in enumerate(self._start):
+            used = (own[place] for own in self._states.values() if not same(own[place], unused))
+            final[place] = next(used, final[place])
+        self._streams.restore(final)
+
+
+def _after_seeds(state: torch.Tensor, count: int) -> torch.Tensor:
+    generator = torch.Generator().set_state(state)
+    for _ in range(count):
+        draw_seed(generator)
+    return generator.get_state()

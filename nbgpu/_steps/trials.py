@@ -41,7 +41,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return is_named or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-class Bench:
+class StepTimer:
     """`host_peaks` holds this process's most RAM in each trial, on a GPU too."""
 
     def __init__(

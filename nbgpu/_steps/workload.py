@@ -20,7 +20,7 @@ Loss = Callable[[nn.Module, Any], Any]
 _LABELS = {"label", "labels", "target", "targets", "y"}
 
 
-class Step:
+class TrialStep:
     """Forward, backward and an update by Adam, whose state is as large as any usual optimizer's."""
 
     def __init__(self, model: nn.Module, ways: list[Loss]) -> None:

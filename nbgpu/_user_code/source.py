@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 
-from nbgpu._machine.platform import shell
+from nbgpu._machine.host import shell
 
 _LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 _LIBRARY_STARTS = (*(f"{folder}{os.sep}" for folder in _LIBRARY_FOLDERS), "<frozen")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from nbgpu._explain import explain
-from nbgpu._record.ranks import merge
 from nbgpu._record.recording import Tally
 from nbgpu._run import Run
+from nbgpu._run.ranks import merge
 from tests.explain.recordings import recording, site, t4
 
 LAUNCHING = site("model", 50)

@@ -109,7 +109,7 @@ def test_a_missing_kernel_is_the_limit_only_once_a_size_has_run(message):
 
 
 def test_no_size_is_past_what_cuda_kernels_take():
-    assert sizing._ladder(DataLoader(range(10**6), 64), 64, None)[-1] == 65_535
+    assert sizing._sizes_to_try(DataLoader(range(10**6), 64), 64, None)[-1] == 65_535
 
 
 def test_it_refuses_when_nothing_fits():

@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
-from types import FrameType
+from types import CodeType, FrameType
 
 from nbgpu._record.lines.cpu_timer import CpuTimer
-from nbgpu._record.lines.stacks import Place, locate
+from nbgpu._record.lines.stacks import Place, is_truth_test, locate
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED
-from nbgpu._record.lines.truth_tests import TruthTests
 from nbgpu._user_code.source import Stack, capture
 
 # Not round numbers, so that they do not keep step with a loop.
@@ -161,3 +160,28 @@ def add_time(times: Times, loader: int | None, place: Place, cpu: float, blocked
     seconds = times.setdefault((loader, place), [0.0, 0.0])
     seconds[0] += cpu
     seconds[1] += blocked
+
+
+class TruthTests:
+    """Finds the time in tests such as `if loss.isnan():`, which spin until the GPU has the value.
+
+    Python handles a signal only at a call or a loop's end, so the timer's handler sees a later
+    line. The polling thread has `seen` the test itself, which has let go of the GIL.
+    """
+
+    def __init__(self) -> None:
+        self.seen: Stack = []
+        self._after_tests: set[tuple[str, int, int]] = set()
+
+    def correct(self, stack: Stack) -> Stack:
+        """The stack that a sample stands for: where it has followed a test before, the one seen."""
+        if not (seen := self.seen):
+            return stack
+        place = _instruction(*stack[0][:2])
+        if is_truth_test(*seen[0][:2]):
+            self._after_tests.add(place)
+        return seen if place in self._after_tests else stack
+
+
+def _instruction(code: CodeType, offset: int) -> tuple[str, int, int]:
+    return code.co_filename, code.co_firstlineno, offset
