@@ -56,7 +56,7 @@ def main():
             half = nbgpu.cache(Blocks(length), ram=nbytes // 2)
             for _ in range(2):
                 epoch(half, 2)
-            share = half._items.tiers.count("RAM") / length
+            share = half._store.tiers.count("RAM") / length
             targets.check("half the data: hit rate of epoch 2", share, at_least=0.49)
             del half
             gc.collect()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import nbgpu
 from benchmarks.common import Targets, side_by_side
 from benchmarks.photos import Photos
-from nbgpu._feed.tune.trials import Setting
+from nbgpu._items.workers import WorkerSettings as Setting
 
 
 class Remote(TensorDataset):

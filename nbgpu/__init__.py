@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from nbgpu._errors import NbgpuError
     from nbgpu._explain import Finding
     from nbgpu._fastai.callback import GpuMonitorCallback as GpuMonitorCallback
-    from nbgpu._feed.cache import cache
-    from nbgpu._feed.echo import echo
-    from nbgpu._feed.prefetch import prefetch
-    from nbgpu._feed.preload import preload
-    from nbgpu._feed.speed_up import speed_up
-    from nbgpu._feed.tune import tune
+    from nbgpu._fixes.cache import cache
+    from nbgpu._fixes.echo import echo
+    from nbgpu._fixes.prefetch import prefetch
+    from nbgpu._fixes.preload import preload
+    from nbgpu._fixes.speed_up import speed_up
+    from nbgpu._fixes.tune import tune
     from nbgpu._run import Run, compare, load_run, runs, track, watch
     from nbgpu._steps.sizing import find_batch_size
     from nbgpu._steps.together import train_together
@@ -48,19 +48,19 @@ _HOMES = {
     "GpuMonitorCallback": "_fastai.callback",
     "NbgpuError": "_errors",
     "Run": "_run",
-    "cache": "_feed.cache",
+    "cache": "_fixes.cache",
     "compare": "_run",
-    "echo": "_feed.echo",
+    "echo": "_fixes.echo",
     "find_batch_size": "_steps.sizing",
     "load": "_datasets",
     "load_run": "_run",
-    "prefetch": "_feed.prefetch",
-    "preload": "_feed.preload",
+    "prefetch": "_fixes.prefetch",
+    "preload": "_fixes.preload",
     "runs": "_run",
-    "speed_up": "_feed.speed_up",
+    "speed_up": "_fixes.speed_up",
     "track": "_run",
     "train_together": "_steps.together",
-    "tune": "_feed.tune",
+    "tune": "_fixes.tune",
     "watch": "_run",
 }
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nbgpu._machine.accelerator import is_cuda
+
 
 class Node(NamedTuple):
     """A container without its contents. In `children`, None stands for a leaf."""
@@ -101,7 +103,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def _moved(device: torch.device, leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         # A copy to the host that does not block would be read before it has arrived.
-        return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device, non_blocking=is_cuda(device))
     return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
 
@@ -140,13 +142,16 @@ def as_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
-def same(a: Any, b: Any) -> bool:
-    """Equal in structure, types and values, on whichever device. NaN equals NaN."""
+def same(a: Any, b: Any, *, tolerance: float = 0) -> bool:
+    """Equal in structure, types and values, on whichever device. NaN equals NaN.
+
+    Arrays of floats may differ by `tolerance` times their largest value.
+    """
     (ours, structure), (theirs, other) = flatten(a), flatten(b)
-    return structure == other and all(map(_same_leaf, ours, theirs))
+    return structure == other and all(map(partial(_same_leaf, tolerance), ours, theirs))
 
 
-def _same_leaf(a: Any, b: Any) -> bool:
+def _same_leaf(tolerance: float, a: Any, b: Any) -> bool:
     # A row of a mapped file keeps the class `memmap` even once it is copied out.
     if type(a) is not type(b) and {type(a), type(b)} != {np.ndarray, np.memmap}:
         return False
@@ -154,12 +159,15 @@ def _same_leaf(a: Any, b: Any) -> bool:
         a, b = (as_tensor(t).cpu().to_dense() for t in (a, b))
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return False
-        return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+        is_equal = torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+        return is_equal or (a.is_floating_point() and _is_close(a, b, tolerance))
     if hasattr(type(a), "__array_interface__") or hasattr(type(a), "__array__"):  # PIL, pandas
         a, b = np.asarray(a), np.asarray(b)
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return False
-        return same(a.tolist(), b.tolist()) if a.dtype.hasobject else a.tobytes() == b.tobytes()
+        if a.dtype.hasobject:
+            return same(a.tolist(), b.tolist())
+        return a.tobytes() == b.tobytes() or (a.dtype.kind == "f" and _is_close(a, b, tolerance))
     if a is b or isinstance(a, str | bytes | int):
         return bool(a == b)
     with suppress(RuntimeError, ValueError):  # it may compare the arrays inside it
@@ -167,10 +175,14 @@ def _same_leaf(a: Any, b: Any) -> bool:
             return True
     if hasattr(a, "__dict__") or getattr(a, "__slots__", None):
         with suppress(RecursionError, TypeError):  # pickles of equal tensors would differ
-            return same(object.__getstate__(a), object.__getstate__(b))
+            return same(object.__getstate__(a), object.__getstate__(b), tolerance=tolerance)
     with suppress(AttributeError, TypeError, pickle.PicklingError):
         return pickle.dumps(a) == pickle.dumps(b)
     return True  # nothing tells them apart
+
+
+def _is_close(a: Any, b: Any, tolerance: float) -> bool:
+    return tolerance > 0 and bool(abs(a - b).max() <= tolerance * abs(a).max())
 
 
 def _open(value: Any) -> tuple[tuple[Any, ...] | None, Any] | None:

@@ -62,7 +62,7 @@ def small_heap():
 @pytest.fixture
 def few_rereads(monkeypatch):
     """For tests that compare every item themselves, so `preload` need not check 200 readings."""
-    monkeypatch.setattr("nbgpu._sources.guard.REREADS", 24)
+    monkeypatch.setattr("nbgpu._items.reader.REREADS", 24)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -36,7 +36,7 @@ def shell():
 
 
 def test_without_widgets_it_lists_sizes_and_code(shell, mounted, capsys, monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.budget.device_memory", lambda _: Space(0, 10**8))
+    monkeypatch.setattr("nbgpu._stores.budget.device_memory", lambda _: Space(0, 10**8))
     picker.pick(shell, "")
     text = capsys.readouterr().out
     assert text.startswith("100 MB of ")

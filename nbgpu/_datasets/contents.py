@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbgpu._feed.budget import ensure_fits
+from nbgpu._stores.budget import ensure_fits
 
 Array = np.ndarray[Any, Any]
 

@@ -13,8 +13,8 @@ from nbgpu._datasets.files import Files, some
 from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.tiny_pngs import decode_together
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.progress import Progress
 from nbgpu._machine.host import usable_cores
+from nbgpu._progress import Progress
 
 _PROBED = 16  # files looked at before allocating, to learn the size and whether there is colour
 _STEP = 32

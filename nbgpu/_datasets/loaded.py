@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
+from nbgpu._adapters.datasets import PreloadedDataset, from_tensors
+from nbgpu._adapters.registry import fastai
 from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import some
 from nbgpu._errors import NbgpuError, is_count
-from nbgpu._feed.loader import Loader
-from nbgpu._feed.resident import Resident, from_tensors
 from nbgpu._machine.peaks import empty_data
-from nbgpu._sources.lookup import fastai_adapter
 from nbgpu._units import format_bytes, plural
 
 
@@ -24,14 +24,16 @@ class Loaded:
 
     def __init__(self, contents: Contents, request: Request) -> None:
         resident = {name: _resident(split, request) for name, split in contents.splits.items()}
-        self.train: Resident | None = resident.get("train")
-        self.valid: Resident | None = resident.get("valid")
-        self.test: Resident | None = resident.get("test")
+        self.train: PreloadedDataset | None = resident.get("train")
+        self.valid: PreloadedDataset | None = resident.get("valid")
+        self.test: PreloadedDataset | None = resident.get("test")
         self.classes: list[str] | None = contents.classes
         self._source = request.source
         self._summary = _summary(contents, request)
 
-    def loaders(self, batch_size: int = 64, **options: Any) -> tuple[Loader, Loader | None]:
+    def loaders(
+        self, batch_size: int = 64, **options: Any
+    ) -> tuple[DataLoader[Any], DataLoader[Any] | None]:
         """The training loader, shuffled afresh each epoch, and the validation one or None.
 
         `options` are `DataLoader`'s keywords, for the training loader.
@@ -50,7 +52,7 @@ class Loaded:
                 f"{self._source} has no labels to train on. Sort its images into a folder for "
                 "each class, or name its column of labels with label=."
             )
-        return fastai_adapter().loaded_dls(train, self.valid, self.classes, bs, batch_tfms)
+        return fastai().loaded_dls(train, self.valid, self.classes, bs, batch_tfms)
 
     def release(self) -> None:
         """Give the memory back."""
@@ -61,13 +63,13 @@ class Loaded:
     def __repr__(self) -> str:
         return self._summary
 
-    def _training_set(self) -> Resident:
+    def _training_set(self) -> PreloadedDataset:
         if self.train is None:
             raise NbgpuError(f"{self._source} is only a test split. Use .test.loader(batch_size).")
         return self.train
 
 
-def _resident(split: Split, request: Request) -> Resident:
+def _resident(split: Split, request: Request) -> PreloadedDataset:
     x = _placed(split.x, request.device)
     labels = None if split.labels is None else _placed(split.labels, request.device)
     return from_tensors(x, labels, scaled=x.dtype == torch.uint8)

@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import interpolate
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split, chunk_rows
+from nbgpu._engine.order import permutation
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.order import permutation
 from nbgpu._units import plural
 
 

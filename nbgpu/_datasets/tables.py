@@ -14,8 +14,8 @@ from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.labels import numbered
 from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.progress import Progress
 from nbgpu._machine.devices import device_memory
+from nbgpu._progress import Progress
 
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
 

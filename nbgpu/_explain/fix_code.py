@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nbgpu._explain import thresholds
 from nbgpu._explain.costs import FeedCosts
 from nbgpu._explain.finding import Edit
-from nbgpu._feed.choose import Fix
+from nbgpu._fixes.choose import Fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Binding, seconds_in
 from nbgpu._user_code import edits

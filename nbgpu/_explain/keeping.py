@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from nbgpu._explain import known_mistakes
 from nbgpu._explain.costs import FeedCosts
-from nbgpu._feed.budget import Budget, ranks_per_machine
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Recording, Site
+from nbgpu._stores.budget import Budget, ranks_per_machine
 
 _NEVER_BATCHED = {"audiomentations", "fastai.vision.augment", "imgaug", "kornia"}
 _AUGMENTERS = {"albumentations", *_NEVER_BATCHED}

@@ -9,7 +9,7 @@ from nbgpu._explain.costs import Costs, FeedCosts
 from nbgpu._explain.finding import Edit
 from nbgpu._explain.fix_code import Choice, builds, write_code
 from nbgpu._explain.keeping import Pool, Pools, is_random, size_of
-from nbgpu._feed.choose import LABELS_MOVE_TOO, Fix, Situation, choose_fix
+from nbgpu._fixes.choose import LABELS_MOVE_TOO, Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Site, seconds_in
 from nbgpu._units import format_bytes

@@ -1,32 +1,32 @@
-"""fastai's adapter. Lower layers reach these names through `_sources.lookup`."""
+"""fastai's adapter. These names are what `_adapters.registry.Fastai` asks for."""
 
 from typing import Any
 
 from nbgpu._errors import NbgpuError
 
 try:
-    from fastai.data.load import DataLoader
+    from fastai.data.core import DataLoaders as group_class
+    from fastai.data.load import DataLoader as loader_class
+    from fastai.learner import Learner as learner_class
 except ModuleNotFoundError as error:
     raise NbgpuError(
         f"This needs fastai, which cannot be imported ({error}). Run: pip install fastai"
     ) from error
 
-from nbgpu._fastai import caching, feeding, steps, tuning
-from nbgpu._fastai.loaders import is_loader, loaders_of
-from nbgpu._fastai.preloading import preload
-from nbgpu._fastai.sources import source_for
+from nbgpu._fastai.adapter import FastaiView as view_of
+from nbgpu._fastai.adapter import regrouped
+from nbgpu._fastai.steps import WholeAccumulation as accumulation
+from nbgpu._fastai.steps import losses
 
 __all__ = [
-    "DataLoader",
-    "caching",
-    "feeding",
-    "is_loader",
+    "accumulation",
+    "group_class",
+    "learner_class",
     "loaded_dls",
-    "loaders_of",
-    "preload",
-    "source_for",
-    "steps",
-    "tuning",
+    "loader_class",
+    "losses",
+    "regrouped",
+    "view_of",
 ]
 
 

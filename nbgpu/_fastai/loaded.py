@@ -21,12 +21,15 @@ from fastcore.foundation import L
 from fasttransform import Transform
 from PIL import Image
 
+from nbgpu._adapters.datasets import PreloadedDataset
 from nbgpu._batches import as_tensor
 from nbgpu._datasets import image_file
+from nbgpu._engine.view import Feed
 from nbgpu._errors import NbgpuError
-from nbgpu._fastai.resident import serve_tensors
-from nbgpu._feed.preload import preload
-from nbgpu._feed.resident import Resident
+from nbgpu._fastai.adapter import FastaiView
+from nbgpu._fixes.preload import preload
+from nbgpu._stores.preload.store import Preloaded, PreloadedData
+from nbgpu._stores.preload.table import Column, Layout, Table
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -109,14 +112,14 @@ class LoadedDataLoaders(DataLoaders):  # type: ignore[misc]
     """Also takes a whole split, such as `data.test`, as the items of `test_dl`."""
 
     def test_dl(self, test_items: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(test_items, Resident):
+        if not isinstance(test_items, PreloadedDataset):
             return super().test_dl(test_items, *arguments, **options)
         tensors = test_items.tensors
         rows = [Row(tensors, index) for index in range(len(test_items))]
         dl = super().test_dl(rows, *arguments, **options)
         if any(map(_is_crop, dl.after_item.fs)):
             return dl
-        return serve_tensors(dl, *tensors[: len(dl.tls)])
+        return _served(dl, *tensors[: len(dl.tls)])
 
 
 def _is_crop(transform: Any) -> bool:
@@ -125,7 +128,11 @@ def _is_crop(transform: Any) -> bool:
 
 
 def loaded_dls(
-    train: Resident, valid: Resident | None, classes: list[str] | None, bs: int, batch_tfms: Any
+    train: PreloadedDataset,
+    valid: PreloadedDataset | None,
+    classes: list[str] | None,
+    bs: int,
+    batch_tfms: Any,
 ) -> DataLoaders:
     x, labels = train.tensors
     held_out = (
@@ -139,7 +146,7 @@ def loaded_dls(
     if not crops:
         dls = _ordinary(splits, classes, bs, [], rest, x.device)
         dls.loaders = [
-            serve_tensors(dl, *tensors) if dl.n else dl
+            _served(dl, *tensors) if dl.n else dl
             for dl, tensors in zip(dls.loaders, splits, strict=True)
         ]
         return dls
@@ -173,3 +180,11 @@ def _ordinary(
         device=device,
     )
     return LoadedDataLoaders(*dls.loaders, device=device)
+
+
+def _served(dl: Any, *tensors: torch.Tensor) -> Any:
+    """A copy of `dl` that gathers its batches from `tensors`, which are its items, row for row."""
+    item, device = dl.do_item(0), tensors[0].device
+    layout = Layout(item)
+    table = Table([*map(Column, tensors)], layout, Layout(dl.do_batch([item]), layout), device)
+    return FastaiView(dl).rebuild(Feed(Preloaded(PreloadedData(table, device))))

@@ -1,32 +1,42 @@
 """The source adapters for fastai's loaders."""
 
 import copy
+import sys
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastai.data.load import DataLoader, SkipItemException, fa_collate
-from fastcore.imports import noop
-from fasttransform import Pipeline
+from fasttransform import Pipeline, retain_types
 from PIL.Image import Image
 
 from nbgpu._batches import flatten
 from nbgpu._errors import NbgpuError
-from nbgpu._fastai.gathering import is_tabular
-from nbgpu._fastai.loaders import ordinary_class, ordinary_copy
-from nbgpu._sources.pipelines import type_name
-from nbgpu._sources.probe import Probe
-from nbgpu._sources.source import Source, file_in
-from nbgpu._sources.torch_source import adapter_offered_by
+from nbgpu._fastai.copying import ordinary_class, ordinary_copy
+from nbgpu._items.pipelines import type_name
+from nbgpu._items.probe import Probe
+from nbgpu._items.source import Collate, Item, Source, file_in
 
 _RESIZE = "fastai.vision.augment.Resize"
 
 
-def source_for(dl: Any) -> Source:
-    return TabularSource(dl) if is_tabular(dl) else ItemSource(dl)
+def is_tabular(dl: object) -> bool:
+    return isinstance(dl, getattr(sys.modules.get("fastai.tabular.core"), "TabDataLoader", ()))
+
+
+def stack_of(dl: Any) -> Collate | None:
+    """The loader's collation, if that only stacks each field."""
+    if is_tabular(dl):
+        return cast(Collate, fa_collate)
+    batching = ("__iter__", "create_batches", "create_batch", "do_batch", "chunkify", "sample")
+    is_plain = _inherits(dl, *batching) and _does_nothing(dl, "before_batch")
+    return _stacked if dl.bs is not None and is_plain else None
 
 
 class ItemSource(Source):
     """A loader that reads a dataset, and puts each item through `after_item`."""
+
+    _steps: Sequence[object] = ()
 
     def __init__(self, dl: Any) -> None:
         if not dl.indexed or dl.n is None or not _inherits(dl, "create_item", "do_item"):
@@ -34,33 +44,27 @@ class ItemSource(Source):
                 f"A {type(dl).__name__} makes its items as it goes, so they may differ on each "
                 "pass. Only a loader over numbered items can be preloaded: use it as it is."
             )
-        self._dl = ordinary_copy(dl)
-        self._dl.after_batch = noop  # no part of an item, and its tensors may be on the GPU
-        self.dataset, self.after_item = dl.dataset, copy.copy(self._dl.after_item)
+        self.dataset, self.after_item = dl.dataset, copy.copy(ordinary_copy(dl).after_item)
         if isinstance(self.after_item, Pipeline):  # as at the start of an epoch
             self.after_item.split_idx = getattr(dl.dataset, "split_idx", None)
-        batching = ("__iter__", "create_batches", "create_batch", "do_batch", "chunkify", "sample")
-        if dl.bs is not None and _inherits(dl, *batching) and _does_nothing(dl, "before_batch"):
-            self.stack = self._dl.do_batch
+            self._steps = self.after_item.fs
+        self.steps, self.is_plain = self.after_item, _does_nothing(dl, "after_item")
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> Item:
         try:
             return self.after_item(self.dataset[index])
         except SkipItemException:
             return None
 
-    def examine(self, probe: Probe) -> None:
-        """`Resize` draws a place for its crop even where there is nothing to crop."""
-        if isinstance(self.after_item, Pipeline):
-            steps = self.after_item.fs
+    def examine(self) -> None:
+        """Keeps `Resize` from drawing a place for its crop, if nothing then draws at all."""
+        if _RESIZE in map(type_name, steps := self._steps):
             self.after_item.fs = [
-                partial(_resize, step) if type_name(step) == _RESIZE else step for step in steps
+                partial(_resize, s) if type_name(s) == _RESIZE else s for s in steps
             ]
-            if any(map(probe.draws, probe.sample)):
-                self.after_item.fs = steps
-
-    def own_adapter(self) -> Any:
-        return adapter_offered_by(self.dataset) if _does_nothing(self._dl, "after_item") else None
+            with (probe := Probe(self)).quietly():
+                if any(map(probe.draws, probe.sample)):
+                    self.after_item.fs = steps
 
     def file(self, index: int) -> str | None:
         lists = getattr(self.dataset, "tls", None) or [self.dataset]
@@ -78,17 +82,26 @@ class TabularSource(Source):
                 f"This {type(dl).__name__} transforms each batch's DataFrame before it becomes "
                 "tensors. Make that step one of the table's procs, or use the loader as it is."
             )
-        self._tensors = [tensor.cpu() for tensor in reader(dl.dataset)]
-        self.stack = fa_collate
+        self._reader = reader
+        self.examine()
 
-    def read(self, index: int) -> Any:
+    def examine(self) -> None:
+        self._tensors = [tensor.cpu() for tensor in self._reader(self.dataset)]
+
+    def read(self, index: int) -> Item:
         return tuple(tensor[index] for tensor in self._tensors)
 
     def arrays(self) -> list[Any]:
         return self._tensors
 
 
-def _resize(step: Any, item: Any, split_idx: int | None) -> Any:
+def _stacked(items: list[Item]) -> Any:
+    """What `do_batch` does, without holding on to a loader."""
+    return retain_types(fa_collate(items), items[0])
+
+
+def _resize(step: Any, item: Item, split_idx: int | None) -> Item:
+    """Resizes without a draw where there is nothing to crop. Its name is in disk caches' keys."""
     width, height = step.size
     images = [part for part in flatten(item)[0] if isinstance(part, Image)]
     fits = images and all(image.width * height == image.height * width for image in images)

@@ -7,9 +7,9 @@ import torch
 from fastai.callback.core import CancelBatchException
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Learner
 from fastai.torch_core import default_device, find_bs, to_float
 
+from nbgpu._machine.accelerator import autocast
 from nbgpu._steps.workload import Loss
 
 
@@ -29,11 +29,7 @@ class WholeAccumulation(GradientAccumulation):  # type: ignore[misc]
         self.count = 0
 
 
-def is_learner(value: Any) -> bool:
-    return isinstance(value, Learner)
-
-
-def prepared(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Loss]:
+def losses(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Loss]:
     """Moves a borrowed model as `fit` would, and gives the ways to get its loss.
 
     Callbacks log and save, so they run only if there is no loss without them, as for text models.
@@ -54,7 +50,7 @@ def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any
     if hasattr(model, "reset"):  # a recurrent state has the last batch's size
         model.reset()
     trial._split(batch)
-    with torch.autocast("cuda", dtype, enabled=bool(modes) and torch.cuda.is_available()):
+    with autocast(dtype, enabled=bool(modes)):
         for callback in callbacks:
             callback("before_batch")
         trial.pred = model(*trial.xb)

@@ -93,3 +93,52 @@ empty_cache = torch.cuda.empty_cache
 allocated_bytes = torch.cuda.memory_allocated
 peak_bytes = torch.cuda.max_memory_allocated
 reset_peak = torch.cuda.reset_peak_memory_stats
+
+
+def release_memory(device: torch.device) -> None:
+    """Gives the driver back what torch has cached on this device."""
+    if is_cuda(device):
+        empty_cache()
+
+
+def synchronize() -> None:
+    """Waits for the current card's work, if there is any."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+class _MpsGenerator:
+    """Apple's default generator, which torch offers only through functions."""
+
+    def get_state(self) -> torch.Tensor:
+        return torch.mps.get_rng_state()
+
+    def set_state(self, state: torch.Tensor) -> None:
+        torch.mps.set_rng_state(state)
+
+    def manual_seed(self, seed: int) -> None:
+        torch.mps.manual_seed(seed)
+
+
+_MPS_GENERATOR = _MpsGenerator()
+
+
+def default_generators() -> list[object]:
+    """Those of the GPUs that this process can draw on without starting CUDA."""
+    if torch.cuda.is_initialized():
+        return list(torch.cuda.default_generators)
+    return [_MPS_GENERATOR] if torch.backends.mps.is_available() else []
+
+
+def default_generator() -> torch.Generator:
+    """The one that a DataLoader draws from, which follows `torch.set_default_device`."""
+    device = torch.get_default_device()
+    if is_cuda(device):
+        torch.cuda.init()
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+def autocast(dtype: torch.dtype, *, enabled: bool) -> torch.autocast:
+    """Mixed precision on CUDA, if there is a card."""
+    return torch.autocast("cuda", dtype, enabled=enabled and torch.cuda.is_available())

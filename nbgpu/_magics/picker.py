@@ -17,9 +17,9 @@ from nbgpu._datasets import load
 from nbgpu._datasets.loaded import Loaded
 from nbgpu._datasets.offers import Offer, offer, offers
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.budget import budget_on
 from nbgpu._machine import host
 from nbgpu._machine.devices import resolve_device
+from nbgpu._stores.budget import budget_on
 from nbgpu._units import format_bytes
 
 _SAMPLES = 8

@@ -9,17 +9,22 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, default_convert
 
+from nbgpu._adapters.datasets import FixedDataset
+from nbgpu._adapters.registry import view_of
+from nbgpu._adapters.torch_source import restack
 from nbgpu._batches import arrays_in
-from nbgpu._feed.ahead.draws import is_in_lockstep
-from nbgpu._feed.loader import Loader
-from nbgpu._feed.resident_loader import ResidentLoader
+from nbgpu._engine.epoch import workers_of
+from nbgpu._engine.view import LoaderView, fixes_on
+from nbgpu._items.source import unwrap
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recording import LoaderNote
 from nbgpu._record.torch_private import LoaderIterator, iterator_facts
+from nbgpu._stores.preload.plan import KeepsRecordings
+from nbgpu._stores.preload.store import Preloaded
 from nbgpu._user_code.bindings import find_binding
 
 _NETWORK_FILE_SYSTEMS = ("fuse.", "nfs", "cifs", "smb", "9p", "lustre")
-_PLAIN_COLLATES = (None, default_collate, default_convert)
+_PLAIN_COLLATES = (None, default_collate, default_convert, restack)
 _DRIVE = ("/content/drive/", "/content/gdrive/")
 
 
@@ -30,45 +35,40 @@ def describe(loader: Any) -> LoaderNote:
         return LoaderNote("iterable", pass_batches=_length(loader), streamed=True)
     if isinstance(loader, LoaderIterator):
         dataset, workers = iterator_facts(loader)
-        note = LoaderNote("torch", workers=workers)
-    elif isinstance(loader, DataLoader | Loader):
-        dataset = loader.dataset
-        note = LoaderNote(
-            "nbgpu" if isinstance(loader, Loader) else "torch",
-            pass_samples=_length(loader.sampler),
-            batch_size=loader.batch_size,
-            workers=getattr(loader, "num_workers", 0),
-            persistent=getattr(loader, "persistent_workers", False),
-            pinned=getattr(loader, "pin_memory", False),
-            own_collate=getattr(loader, "collate_fn", None) not in _PLAIN_COLLATES,
-            by_item=isinstance(loader, ResidentLoader) and loader._is_by_item,
-        )
-        if isinstance(loader, DataLoader):
-            note.own_iter = type(loader).__iter__ is not DataLoader.__iter__
-            note.dataset_binding = next(filter(None, map(find_binding, _layers(dataset))), None)
-    elif hasattr(loader, "fake_l"):
-        dataset = loader.dataset
-        note = LoaderNote(
-            "fastai",
-            pass_samples=loader.n,
-            batch_size=loader.bs,
-            workers=loader.fake_l.num_workers,
-            pinned=loader.pin_memory,
-        )
+        note = LoaderNote("torch", workers=workers, fixes=fixes_on(dataset))
     else:
-        dataset, note = loader.dataset, LoaderNote("iterable")
+        dataset, note = loader.dataset, _loader_note(view_of(loader))
     note.dataset = type(dataset).__name__
-    note.fixes, note.in_lockstep = _fixes(loader), is_in_lockstep(loader)
-    note.echoes = loader._passes if hasattr(type(loader), "_passes") else 1
     note.streamed = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
-    note.length = _length(dataset)
+    # Asking a fixed dataset for its length would have it check its source.
+    note.length = _length(dataset._store if isinstance(dataset, FixedDataset) else dataset)
     if note.streamed:
         note.pass_samples = None  # and len(loader) would arm torch's warning about its length
     else:
         note.pass_batches = _length(loader)
     note.folder = _network_folder(dataset)
-    if hasattr(type(base := _layers(dataset)[-1]), "_stored_bytes"):
+    if isinstance(base := unwrap(dataset)[0], KeepsRecordings):
         note.stored_bytes = base._stored_bytes
+    return note
+
+
+def _loader_note(view: LoaderView) -> LoaderNote:
+    loader, feed = view.loader, view.feed
+    note = LoaderNote(view.kind, batch_size=view.batch_size, workers=workers_of(view))
+    note.fixes, note.in_lockstep, note.echoes = view.fixes, view.in_lockstep, feed.passes or 1
+    note.pinned = getattr(loader, "pin_memory", False)
+    if view.kind == "fastai":
+        note.pass_samples = loader.n
+        return note
+    note.pass_samples = _length(getattr(loader, "sampler", None))
+    note.persistent = getattr(loader, "persistent_workers", False)
+    note.own_collate = getattr(loader, "collate_fn", None) not in _PLAIN_COLLATES
+    note.by_item = isinstance(feed.store, Preloaded) and not view.gathers
+    if feed.device or feed.passes:
+        note.kind = "nbgpu"
+    elif isinstance(loader, DataLoader):
+        note.kind, note.own_iter = "torch", view.has_own_iter or view.in_lockstep
+        note.dataset_binding = next(filter(None, map(find_binding, _layers(view.dataset))), None)
     return note
 
 
@@ -78,12 +78,6 @@ def count_samples(note: LoaderNote, seen: int, batch: Any) -> int:
         return min(note.batch_size, note.pass_samples - seen)
     rows = _rows(batch)
     return min(rows, note.batch_size) if note.batch_size else rows
-
-
-def _fixes(loader: Any) -> list[str]:
-    """nbgpu's loaders and datasets name the fixes that they stand for in `_fixes`."""
-    parts = [loader, *_layers(getattr(loader, "dataset", None))]
-    return sorted({fix for part in parts if hasattr(type(part), "_fixes") for fix in part._fixes})
 
 
 def _layers(dataset: Any) -> list[Any]:

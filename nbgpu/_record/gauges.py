@@ -9,11 +9,11 @@ from time import monotonic
 import psutil
 import torch
 
-from nbgpu._feed.budget import budget_on
 from nbgpu._machine import accelerator, host
 from nbgpu._machine.gpus import Nvml, harmful, same_card
 from nbgpu._record.device import Device
 from nbgpu._record.recording import Gpu, GpuMemory, Machine, Point, mean_level
+from nbgpu._stores.budget import budget_on
 
 # NVML's utilization may cover as little as the last sixth of a second.
 _UTILIZATION_PERIOD = 0.1

@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
-from nbgpu._feed.loader import Loader
+from nbgpu._adapters.iterables import FixedIterable
+from nbgpu._adapters.registry import fastai_if_in_use
 from nbgpu._record.ledger import Pass
 from nbgpu._record.patches import Patches
 from nbgpu._record.torch_private import LoaderIterator, uncompiled
-from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 from nbgpu._user_code.bindings import note_origin
 
 Batch = TypeVar("Batch")
@@ -59,8 +59,8 @@ class LoaderHooks:
         """Hooks the loader classes that are there, and those that are defined from now on."""
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
-            fastais = [fastai_adapter().DataLoader] if fastai_in_use() else []
-            for base in (DataLoader, Loader, Tracked, *fastais):
+            fastais = [fastai.loader_class] if (fastai := fastai_if_in_use()) else []
+            for base in (DataLoader, FixedIterable, Tracked, *fastais):
                 self._patches.override(base, "__init_subclass__", partial(self._hook_new, base))
                 self._hook_class(base, base)
 

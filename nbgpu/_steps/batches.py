@@ -12,24 +12,21 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from nbgpu._adapters.registry import Loaders, view_of
 from nbgpu._batches import arrays_in, bytes_in, copied, flatten, unflatten
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.workers import as_it_is, changed, stop
-from nbgpu._feed.wrapping import ensure_loader, is_fastai
-from nbgpu._sources.parts import Parts
-from nbgpu._sources.streams import quietly
+from nbgpu._items.replica import Replica, quietly
+from nbgpu._items.workers import as_it_is, stop, with_settings
 
 _BATCHES, _SECONDS = 4, 2.0  # how much is read, in search of a batch of long samples
 
 
-def training_loader(source: Any, caller: str) -> Any:
-    loader = source.train if is_fastai(source) and hasattr(type(source), "train") else source
-    ensure_loader(loader, caller)
-    return loader
+def training_loader(source: object, caller: str) -> Any:
+    return Loaders.checked(source, caller).views[0].loader
 
 
-def stated_size(loader: Any) -> int | None:
-    size = getattr(loader, "bs" if is_fastai(loader) else "batch_size", None)
+def stated_size(loader: object) -> int | None:
+    size = view_of(loader).batch_size
     return size if isinstance(size, int) else None
 
 
@@ -38,11 +35,13 @@ def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
     if isinstance(loader, Iterator):
         raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
     if _collates_itself(loader):  # only its collate_fn knows how samples are laid out
-        items = _largest(changed(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is))
+        items = _largest(
+            with_settings(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is)
+        )
         if isinstance(items, list):
             return partial(_collated, items, loader.collate_fn), loader.batch_size
     is_torch = isinstance(loader, DataLoader)
-    batch = _largest(changed(loader, persistent_workers=False) if is_torch else loader)
+    batch = _largest(with_settings(loader, persistent_workers=False) if is_torch else loader)
     rows = _rows(batch, stated_size(loader))
     return partial(_repeated, batch, rows), stated_size(loader) or rows
 
@@ -63,10 +62,8 @@ def _collates_itself(loader: Any) -> bool:
 
 def _largest(loader: Any) -> Any:
     deadline = time.perf_counter() + _SECONDS
-    with quietly(Parts(loader)), ExitStack() as undo:
-        if is_fastai(loader):  # it replaces its generator on every pass
-            undo.callback(setattr, loader, "rng", loader.rng)
-        batches = iter(loader)
+    with quietly(loader), ExitStack() as undo:
+        batches = iter(Replica(loader).root)
         undo.callback(stop, batches)
         read = []
         for batch in itertools.islice(batches, _BATCHES):

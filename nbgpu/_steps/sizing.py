@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbgpu._adapters.registry import fastai, fastai_if_in_use
 from nbgpu._errors import NbgpuError, is_count
+from nbgpu._items.rng import Generators
 from nbgpu._machine import accelerator, host, peaks
 from nbgpu._machine.devices import device_memory
 from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
-from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
-from nbgpu._sources.streams import Streams
 from nbgpu._steps.batches import counted, resizer, training_loader
 from nbgpu._steps.trials import StepTimer, Trial
 from nbgpu._steps.workload import TrialStep, borrowed, usual_ways
@@ -61,7 +61,7 @@ class Found:
 
     def callback(self) -> Any:
         """fastai's `GradientAccumulation`, made to finish each epoch's short last group."""
-        return fastai_adapter().steps.WholeAccumulation(self._update_size)
+        return fastai().accumulation(self._update_size)
 
     @property
     def _update_size(self) -> int:
@@ -107,7 +107,7 @@ def find_batch_size(
         `batch_size`, `accumulation_steps` and `trials`. It prints as a table.
     """
     model: Any = model_or_learner
-    is_learner = fastai_in_use() and fastai_adapter().steps.is_learner(model)
+    is_learner = fastai_if_in_use() is not None and isinstance(model, fastai().learner_class)
     if is_learner:
         loader = model.dls if loader is None else loader
         model, loss_fn = model.model, model.loss_func if loss_fn is None else loss_fn
@@ -117,14 +117,14 @@ def find_batch_size(
         for context in (one_off(), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         stack.callback(accelerator.empty_cache)
-        stack.enter_context(Streams().preserved())
+        stack.enter_context(Generators().preserved())
         make, own = resizer(loader)
         # Compiling anew for each size would take minutes.
         model = stack.enter_context(borrowed(getattr(model, "_orig_mod", model)))
         if isinstance(loss_fn, nn.Module):
             loss_fn = stack.enter_context(borrowed(loss_fn))
         if is_learner:
-            ways = fastai_adapter().steps.prepared(model_or_learner, model, loss_fn)
+            ways = fastai().losses(model_or_learner, model, loss_fn)
         else:
             ways = usual_ways(make(2), loss_fn)
         if not model.training:

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from nbgpu._batches import map_fields, same
+from nbgpu._engine.background import settle_all
 from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
-from nbgpu._feed.ahead.background import settle_all
-from nbgpu._feed.workers import stop
-from nbgpu._sources.streams import Streams, draw_seed
+from nbgpu._items.rng import Generators, draw_seed
+from nbgpu._items.workers import stop
 from nbgpu._steps.batches import training_loader
 
 PATIENCE = 10  # losses in a row that are not finite; mixed precision recovers from a few
-_TORCH = 2  # the place of torch's CPU generator among the streams
 _MOST_SEEDS = 8
 
 
@@ -167,18 +166,18 @@ class RandomStates:
     """The global generators are the loader's, except during a model's step. All start alike."""
 
     def __init__(self, models: Iterable[Hashable]) -> None:
-        self._streams = Streams()
-        self._start = self._streams.save()
-        self._states = {model: list(self._start) for model in models}
+        self._generators = Generators()
+        self._start = self._generators.save()
+        self._states = {model: dict(self._start) for model in models}
 
     @contextmanager
     def use(self, model: Hashable) -> Iterator[None]:
-        with self._streams.preserved():
-            self._streams.restore(self._states[model])
+        with self._generators.preserved():
+            self._generators.restore(self._states[model])
             try:
                 yield
             finally:
-                self._states[model] = self._streams.save()
+                self._states[model] = self._generators.save()
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
@@ -192,15 +191,17 @@ class RandomStates:
             states.append(_after_seeds(states[-1], 1))
         if states[-1].equal(torch.get_rng_state()):
             for own in (self._start, *self._states.values()):
-                own[_TORCH] = _after_seeds(own[_TORCH], len(states) - 1)
+                own[torch.default_generator] = _after_seeds(
+                    own[torch.default_generator], len(states) - 1
+                )
 
     def finish(self) -> None:
         """Leaves each generator where the first model to use it did, so no call repeats a draw."""
-        final = self._streams.save()
-        for place, unused in enumerate(self._start):
-            used = (own[place] for own in self._states.values() if not same(own[place], unused))
-            final[place] = next(used, final[place])
-        self._streams.restore(final)
+        final = self._generators.save()
+        for key, unused in self._start.items():
+            used = (own[key] for own in self._states.values() if not same(own[key], unused))
+            final[key] = next(used, final[key])
+        self._generators.restore(final)
 
 
 def _after_seeds(state: torch.Tensor, count: int) -> torch.Tensor:

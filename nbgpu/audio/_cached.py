@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
-from nbgpu._feed.cache.codec import Names
-from nbgpu._feed.cache.memo import Job, fetch
-from nbgpu._feed.cache.options import Options
-from nbgpu._feed.cache.tiers import Tiers
+from nbgpu._items.parts import Internal
+from nbgpu._stores.cache.codec import Names
+from nbgpu._stores.cache.memo import Job, fetch
+from nbgpu._stores.cache.options import Options
+from nbgpu._stores.cache.tiers import Tiers
 from nbgpu.audio._codes import encode
 from nbgpu.audio._recordings import Recordings
 
@@ -20,7 +21,9 @@ class _NoRoom(Exception):
     """The recording would not be kept, so only the clip is worth decoding."""
 
 
-class CachedRecordings:
+class CachedRecordings(Internal):
+    """Reads frames from a cache of whole recordings."""
+
     def __init__(self, recordings: Recordings, dtype: torch.dtype, options: Options) -> None:
         self._recordings, self._dtype = recordings, dtype
         settings = _FORMAT, recordings.rate, recordings.channels, dtype, options.key

@@ -11,16 +11,19 @@ import torch
 from torch.utils.data import Dataset
 
 from nbgpu._errors import NbgpuError
+from nbgpu._items.probe import Probe
+from nbgpu._stores.cache.options import Options
+from nbgpu._stores.preload.plan import KeepsRecordings
 from nbgpu._units import format_bytes, format_seconds, plural
-from nbgpu.audio._adapter import ClipAdapter
 from nbgpu.audio._cached import CachedRecordings
 from nbgpu.audio._checks import as_count, as_list, as_number, as_path, one_of
 from nbgpu.audio._labels import encode_labels
 from nbgpu.audio._recordings import Recordings
+from nbgpu.audio._resident import ClipPlan
 from nbgpu.audio._windows import Windows, padded
 
 
-class Clips(Dataset[Any]):
+class Clips(Dataset[Any], KeepsRecordings):
     """Clips of equal length from long recordings. Only the clip is decoded.
 
     An item is `(clip, label, weight, start)`, less the fields not asked for; a clip with no
@@ -44,8 +47,6 @@ class Clips(Dataset[Any]):
         keep: "files" reads from disk; "bytes" holds the files in RAM, shared by all workers.
         exact: Have `cache` and `preload` keep float32 samples, in twice the memory of 16 bits.
     """
-
-    _nbgpu_adapter = ClipAdapter  # where `preload` and `cache` look
 
     def __init__(
         self,
@@ -154,13 +155,24 @@ class Clips(Dataset[Any]):
         return int(recordings.lengths.sum()) * recordings.channels * self._dtype.itemsize
 
     @property
-    def _fixes(self) -> tuple[str, ...]:
-        return ("cache",) if self._cache else ()
+    def _fix(self) -> str | None:
+        return "cache" if self._cache else None
 
-    @property
-    def _is_plain(self) -> bool:
-        """Whether items are as this class makes them, and not a subclass's own."""
-        return type(self).__getitem__ is Clips.__getitem__ and type(self).__len__ is Clips.__len__
+    def _preload_plan(self, probe: Probe, device: torch.device, rows: Any) -> ClipPlan | None:
+        if (type(self).__getitem__, type(self).__len__) != (Clips.__getitem__, Clips.__len__):
+            return None  # a subclass makes items of its own
+        clips = self if rows is None else self._with(_windows=self._windows.select(rows))
+        return ClipPlan(probe, device, clips)
+
+    def _cached(self, options: Options) -> "Clips":
+        if options.gpu != 0:
+            raise NbgpuError(
+                "Clips are cached in RAM and on disk. Leave gpu= out, or put the recordings on "
+                "the GPU with nbgpu.preload(clips)."
+            )
+        if self._cache and self._cache.tiers.options == options:
+            return self
+        return self._with(_cache=CachedRecordings(self._recordings, self._dtype, options))
 
     def _cut(self, recording: int, first: int, stop: int) -> torch.Tensor:
         count = min(stop, int(self._recordings.lengths[recording])) - first

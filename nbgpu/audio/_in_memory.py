@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.budget import ensure_fits
-from nbgpu._feed.progress import Progress
+from nbgpu._progress import Progress
+from nbgpu._stores.budget import ensure_fits
 
 
 class Contents:

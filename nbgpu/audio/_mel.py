@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from nbgpu._batches import flatten, unflatten
+from nbgpu._compact import OnDevice
 from nbgpu._errors import NbgpuError
-from nbgpu._feed.storage.compact import OnDevice
 from nbgpu.audio._checks import as_count, as_number, one_of
 
 _SILENCE = 1e-10  # both libraries' floor: -100 dB

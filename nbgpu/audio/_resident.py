@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from nbgpu._feed.plan import Plan
-from nbgpu._feed.reading import read_all
-from nbgpu._feed.storage import Store
-from nbgpu._feed.storage.fields import layouts
-from nbgpu._feed.storage.table import Column, Rows, Table
+from nbgpu._items.probe import Probe
+from nbgpu._items.reader import ItemReader
 from nbgpu._machine.peaks import empty_data
-from nbgpu._sources.probe import Probe
-from nbgpu._sources.source import Source
+from nbgpu._stores.preload.filling import read_all
+from nbgpu._stores.preload.plan import Plan, Storage
+from nbgpu._stores.preload.table import Column, Rows, Table
+from nbgpu._stores.preload.table_writer import layouts
 from nbgpu.audio._codes import encode
 
 if TYPE_CHECKING:
@@ -20,6 +19,15 @@ if TYPE_CHECKING:
 
 _RUN_FRAMES = 1_000_000  # handed over by a worker at once
 _FRAMES_PER_SECOND = 20e6  # roughly how fast ogg decodes
+
+
+class _ClipReader(ItemReader):
+    """Splits nothing and reads nothing again: the storage cuts each clip afresh."""
+
+    def __init__(self, probe: Probe, clips: "Clips") -> None:
+        super().__init__(probe, freeze=True)
+        self.freeze, self.can_be_checked = False, False
+        self.is_random = clips._windows.is_random or clips.transform is not None
 
 
 class ClipPlan(Plan):
@@ -30,27 +38,23 @@ class ClipPlan(Plan):
         "Print the clips to see what each way takes."
     )
 
-    def __init__(self, source: Source, device: torch.device, clips: "Clips") -> None:
-        self.probe, self.device, self.freeze, self.split = Probe(source), device, False, None
-        self._source, self._clips = source, clips
+    def __init__(self, probe: Probe, device: torch.device, clips: "Clips") -> None:
+        super().__init__(probe, device)
+        self.reader, self._clips = _ClipReader(probe, clips), clips
         self._pieces, self._owners = clips._windows.pieces(clips._recordings.lengths)
         self._bounds = np.cumsum([0, *(piece.stop - piece.first for piece in self._pieces)])
         self._shape = clips._recordings.channels, int(self._bounds[-1])
         self.cached_bytes = clips._stored_bytes
         # Clips that are finished one by one stay in RAM, where workers can reach them.
-        self._gathers = source.stack is not None and clips.transform is None
+        self._gathers = self.source.stack is not None and clips.transform is None
         self._place = device if self._gathers else torch.device("cpu")
-
-    @property
-    def is_random(self) -> bool:
-        return self._clips._windows.is_random or self._clips.transform is not None
 
     @property
     def needs(self) -> tuple[torch.device, int]:
         labels = sum(column[0].nbytes for column in self._clips._columns) * len(self._clips)
         return self._place, self._shape[0] * self._shape[1] * self._clips._dtype.itemsize + labels
 
-    def fill(self) -> Store:
+    def fill(self) -> Storage:
         codes = empty_data(self._shape, self._clips._dtype, self._place)
         try:
             with self.probe.quietly():
@@ -62,7 +66,7 @@ class ClipPlan(Plan):
         firsts = np.array([piece.first for piece in self._pieces], np.int64)
         origins = (self._bounds[:-1] - firsts)[self._owners]
         tape = Tape(self._clips, codes, origins, scales[self._owners])
-        return ClipTable(tape, self._source.stack) if self._gathers and len(tape) else tape
+        return ClipTable(tape, self.source.stack) if self._gathers and len(tape) else tape
 
     def _decode_into(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
         count, frames = len(self._pieces), self._shape[1]
@@ -91,7 +95,7 @@ class ClipPlan(Plan):
 
 
 class Tape:
-    """A store of recordings laid end to end and already padded, so that a clip is a plain slice.
+    """Recordings laid end to end and already padded, so that a clip is a plain slice.
 
     For each clip, `origins` is the place on the tape of its recording's frame 0.
     """
@@ -109,6 +113,9 @@ class Tape:
 
     def __len__(self) -> int:
         return len(self.origins)
+
+    def holds(self, row: int, fixed: object) -> bool:
+        return True
 
     def item(self, row: int) -> Any:
         first = self.clips._windows.draw(row)

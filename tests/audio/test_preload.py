@@ -143,7 +143,7 @@ def test_workers_that_decode_keep_the_order(flock, monkeypatch):
 
 
 def test_what_does_not_fit_is_refused_before_decoding(wavs, monkeypatch, decoded_frames):
-    monkeypatch.setattr("nbgpu._feed.budget.device_memory", lambda _: Space(0, 100_000))
+    monkeypatch.setattr("nbgpu._stores.budget.device_memory", lambda _: Space(0, 100_000))
     with pytest.raises(nbgpu.NbgpuError, match=r"needs 384 kB.*sample_rate="):
         preload(Clips(wavs, seconds=1))
     assert not decoded_frames

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import nbgpu
 from nbgpu._batches import arrays_in, same
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.cache.options import parse_size
 from nbgpu._machine import host
+from nbgpu._stores.cache.options import parse_size
 from tests.cache.helpers import Numbers, row, shared_bytes
 from tests.feed.helpers import epochs
 
@@ -63,8 +63,8 @@ def small_machine(monkeypatch):
     machine, before = SimpleNamespace(others=0), shared_bytes()
     used = lambda: machine.others + shared_bytes() - before  # noqa: E731
     monkeypatch.setattr(host, "ram", lambda: host.Space(used(), 20_000_000))
-    monkeypatch.setattr("nbgpu._feed.cache.budgets.ram_pool._allowance", 0)
-    monkeypatch.setattr("nbgpu._feed.cache.budgets.ram_pool._shelves", WeakSet())
+    monkeypatch.setattr("nbgpu._stores.cache.room.ram_pool._allowance", 0)
+    monkeypatch.setattr("nbgpu._stores.cache.room.ram_pool._files", WeakSet())
     return machine
 
 

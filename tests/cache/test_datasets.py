@@ -112,7 +112,7 @@ def test_probing_leaves_no_trace(paths):
 def test_it_is_a_dataset_like_the_original():
     original = Numbers(6)
     cached = nbgpu.cache(original)
-    assert (len(cached), cached.width, cached._fixes) == (6, original.width, ("cache",))
+    assert (len(cached), cached.width) == (6, original.width)
     for index in (-1, np.int64(5), torch.tensor(5)):
         assert same(cached[index], original[5])
     assert row(cached, "RAM") == (2, 1)
@@ -268,4 +268,4 @@ def test_the_watch_sees_it():
     loader = nbgpu.cache(DataLoader(Numbers(40), 4))
     with nbgpu.watch(show=False) as run:
         list(loader)
-    assert (run.steps, loader._fixes) == (10, ("cache",))
+    assert (run.steps, run._read().loaders[0].fixes) == (10, ["cache"])

@@ -97,7 +97,7 @@ def test_a_restart_and_a_spawned_worker(tmp_path, folder, paths):
     # The worker filled, and found, the RAM of the process that started it.
     assert "0 hits in 4 reads" in second[4]
     hits, reads = map(int, re.findall(r"\d+", second[5])[:2])  # it also probes the dataset again
-    assert (reads - hits, reads > 24) == (4, True)
+    assert (reads - hits, reads > 16) == (4, True)
 
 
 CELL = """

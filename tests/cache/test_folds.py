@@ -12,7 +12,7 @@ from torchvision import transforms
 
 import nbgpu
 from nbgpu._batches import same
-from nbgpu._sources.parts import Parts
+from nbgpu._items.parts import Parts
 from tests.cache.helpers import row, shared_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
@@ -34,7 +34,7 @@ class Photos(Dataset):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("preloaded", [False, True])
 def test_each_file_is_read_once_for_all_folds(paths, log, workers, preloaded, monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.reading._PARALLEL_SECONDS", 0)
+    monkeypatch.setattr("nbgpu._stores.preload.filling._PARALLEL_SECONDS", 0)
 
     @nbgpu.cache
     def read_once(path):
@@ -109,4 +109,4 @@ def test_a_cached_reader_does_not_lead_to_the_notebooks_other_variables():
     read("a.png")
     dataset = Photos([], read)
     dataset.owner = weakref.proxy(Photos([], None))  # dead already
-    assert Parts(dataset).datasets == [dataset]
+    assert [part for part in Parts(dataset) if isinstance(part, Dataset)] == [dataset]

@@ -32,8 +32,8 @@ import nbgpu
 from nbgpu import NbgpuError
 from nbgpu._batches import arrays_in, same
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.cache.codec import Names
-from nbgpu._feed.cache.memo import Job, fetch
+from nbgpu._stores.cache.codec import Names
+from nbgpu._stores.cache.memo import Job, fetch
 from tests.cache.helpers import row
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import nbgpu
 from nbgpu._datasets import disk_cache, image_stack, layout
-from nbgpu._feed import budget
 from nbgpu._machine.host import Space
+from nbgpu._stores import budget
 from tests.datasets.helpers import greys, load, load_warned, refusal, served, write
 
 PETS = {"cat/a.png": 1, "dog/a.png": 2}

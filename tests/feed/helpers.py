@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
+from nbgpu._adapters.registry import view_of
+
 
 def seed(value):
     random.seed(value)
@@ -63,3 +65,7 @@ def write_pictures(root, count=24, shape=lambda index: (12, 12, 3)):
         path.parent.mkdir(exist_ok=True, parents=True)
         Image.fromarray(pixels(index, shape(index))).save(path)
     return paths
+
+
+def fixes_of(loader):
+    return view_of(loader).fixes

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import nbgpu
 from nbgpu._batches import same
-from nbgpu._sources.deferring import Deferred
+from nbgpu._items.split.deferring import Deferred
 from tests.feed.helpers import Items, assert_same
 
 

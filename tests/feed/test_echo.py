@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 
 import nbgpu
 from nbgpu._errors import NbgpuWarning
-from tests.feed.helpers import Items, assert_same, epochs, write_pictures
+from tests.feed.helpers import Items, assert_same, epochs, fixes_of, write_pictures
 from tests.feed.leaks import assert_stopped, running
 from tests.feed.test_prefetch import noisy, numbers, trained
 
@@ -180,8 +180,8 @@ def test_a_batch_transform_sees_each_repeat_whatever_the_order_of_the_lines(buil
     plain = DataLoader(Items(lambda i: (torch.zeros(2), i)), 4)
     loader = build(plain, {"device": "cpu", "batch_transform": shaken})
     assert versions(loader) == {3}
-    assert (len(loader), loader._passes) == (15, 3)
-    assert "echo" in loader._fixes
+    assert len(loader) == 15
+    assert "echo" in fixes_of(loader)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

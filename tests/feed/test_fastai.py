@@ -15,6 +15,7 @@ from fastai.vision import all as vision
 from torchvision import datasets, transforms
 
 import nbgpu
+from nbgpu._record.describe import describe
 from tests.feed.helpers import assert_same, epochs, seed, write_pictures
 
 pytestmark = pytest.mark.filterwarnings("error::nbgpu._errors.NbgpuWarning")
@@ -110,7 +111,7 @@ def test_seeded_epochs_equal_the_originals_without_the_files(paths, name):
 def test_a_resize_with_nothing_to_crop_is_stored_whole(tmp_path):
     original = from_folder(write_pictures(tmp_path, 40), num_workers=2)
     preloaded = nbgpu.preload(original)
-    assert preloaded.train.fake_l.num_workers == 0
+    assert describe(preloaded.train).workers == 0
     assert_same(epochs(preloaded.train), epochs(original.train))
 
 
@@ -187,7 +188,7 @@ def test_running_again_transforms_once_and_release_frees_both_splits(paths):
     for _ in range(2):
         dls = nbgpu.preload(dls, batch_transform=lambda batch: (batch[0] * 2, batch[1]))
     assert_same(dls.valid.one_batch()[0], x * 2)
-    stored = [weakref.ref(dl._holding.store) for dl in dls.loaders]
+    stored = [weakref.ref(dl._nbgpu_feed.store.data.storage) for dl in dls.loaders]
     dls.release()
     assert [store() for store in stored] == [None, None]
     with pytest.raises(nbgpu.NbgpuError, match="released"):
@@ -199,7 +200,7 @@ def test_deleting_frees_and_pickling_leaves_the_data_out(paths):
     dls = nbgpu.preload(from_folder(paths))
     assert b"nbgpu._" not in cloudpickle.dumps(dls.valid)
     assert_same(list(pickle.loads(cloudpickle.dumps(dls.valid))), list(dls.valid))
-    stored = weakref.ref(dls.valid._holding.store)
+    stored = weakref.ref(dls.valid._nbgpu_feed.store.data.storage)
     del dls
     gc.collect()
     assert stored() is None

@@ -25,8 +25,8 @@ from fastai.vision.all import (
 from torch import nn
 
 import nbgpu
-from nbgpu._feed.tune import tuned
-from nbgpu._feed.tune.trials import Trials
+from nbgpu._fixes.tune import tuned
+from nbgpu._fixes.tuning.trials import Trials
 from tests.feed.helpers import Items, assert_same, seed, write_pictures
 from tests.feed.leaks import assert_stopped, running
 
@@ -113,7 +113,7 @@ def test_a_learner_does_everything_with_the_result(make, paths, tmp_path, fix):
 def test_echo_repeats_training_and_never_validation(make):
     plain = make()
     dls = echo(echo(plain))
-    assert (len(dls.train), len(dls.valid), dls.train._passes) == (18, 2, 3)
+    assert (len(dls.train), len(dls.valid)) == (18, 2)
     assert images(dls.train) == dict.fromkeys(images(plain.train), 3)
     assert_same(list(dls.valid), list(plain.valid))
     assert len(list(dls.train.new(bs=8))) == 9

@@ -98,14 +98,6 @@ def test_lightning_gets_the_shuffles_of_a_plain_loop(fix, options):
     assert seen_by_lightning(second) == in_a_loop
 
 
-@pytest.mark.parametrize("fix", ["prefetch", "preload"])
-def test_lightnings_missing_sampler_is_named(monkeypatch, fix):
-    pytest.importorskip("lightning")
-    monkeypatch.setattr("nbgpu._feed.ahead.rank_count", lambda: 2)
-    with pytest.warns(UserWarning, match="Every rank reads"):
-        list(getattr(nbgpu, fix)(DataLoader(DATA), device="cpu"))
-
-
 def test_accelerate_still_knows_the_last_batch():
     from accelerate import Accelerator
 

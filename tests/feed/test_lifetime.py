@@ -16,9 +16,9 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import nbgpu
-from nbgpu._feed.budget import Budget
-from nbgpu._feed.resident import from_tensors
+from nbgpu._adapters.datasets import from_tensors
 from nbgpu._machine import host
+from nbgpu._stores.budget import Budget
 from tests.feed.helpers import Items, assert_same, epochs, write_pictures
 
 
@@ -53,10 +53,10 @@ def test_deleting_or_releasing_frees_the_memory():
 
 def test_folds_share_one_copy_and_release_only_themselves():
     whole = nbgpu.preload(rows())
-    whole._holding.probe.source.read = None  # nothing may be read from here on
+    whole._store.source.read = None  # nothing may be read from here on
     for fold in ([3, 1, 4], np.array([15, 9])):
         loader = nbgpu.preload(data.DataLoader(data.Subset(whole, fold), 4))
-        assert loader.dataset._holding is whole._holding
+        assert loader.dataset._store.data is whole._store.data
         assert next(iter(loader))[1].tolist() == list(fold)
         loader.release()
     inner = nbgpu.preload(data.Subset(nbgpu.preload(data.Subset(whole, range(10, 20))), [-1, 2]))

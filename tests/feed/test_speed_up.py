@@ -10,10 +10,12 @@ from fastai.vision import all as vision
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import nbgpu
-from nbgpu._feed import speed_up, survey
-from nbgpu._feed.budget import Budget
-from nbgpu._feed.choose import Situation, choose_fix
-from tests.feed.helpers import Items, assert_same, epochs, seed, write_pictures
+from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._fixes import speed_up
+from nbgpu._fixes.choose import Situation, choose_fix
+from nbgpu._items.probe import Probe
+from nbgpu._stores.budget import Budget
+from tests.feed.helpers import Items, assert_same, epochs, fixes_of, seed, write_pictures
 
 NOT_KEPT = {"preloaded_bytes": None, "cached_bytes": None}
 
@@ -64,14 +66,14 @@ def test_data_that_fits_is_preloaded_by_the_code_that_is_printed(capsys):
     train_dl = DataLoader(Items(slow), 6, shuffle=True)
     fast = nbgpu.speed_up(train_dl)
     assert code_in(capsys) == ["train_dl = nbgpu.preload(train_dl)"]
-    assert fast._fixes == fast.dataset._fixes == ("preload",)
+    assert fixes_of(fast) == fixes_of(DataLoader(fast.dataset)) == ["preload"]
     assert_same(epochs(fast), epochs(train_dl))
     assert nbgpu.speed_up(fast) is fast
     assert "preloaded already" in capsys.readouterr().out
 
 
 def test_data_that_half_fits_is_cached(capsys, monkeypatch):
-    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(20_000, 100_000))
+    monkeypatch.setattr(speed_up, "budget_on", lambda _: Budget(20_000, 100_000))
     loader = DataLoader(Items(slow), 6, shuffle=True)
     fast = nbgpu.speed_up(loader)
     out = capsys.readouterr().out
@@ -82,7 +84,7 @@ def test_data_that_half_fits_is_cached(capsys, monkeypatch):
 
 def test_a_cache_is_sized_by_the_floats_that_it_keeps(capsys, monkeypatch):
     """`preload` would keep these in 20 kB."""
-    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(30_000, 100_000))
+    monkeypatch.setattr(speed_up, "budget_on", lambda _: Budget(30_000, 100_000))
     images = Items(lambda index: time.sleep(0.002) or torch.full((1000,), float(index)))
     nbgpu.speed_up(DataLoader(images, 6))
     assert not [line for line in code_in(capsys) if "cache" in line]
@@ -99,8 +101,7 @@ def test_a_fix_that_refuses_gives_way_to_the_next(capsys):
         return 1 / 0 if index == broken else slow(index)
 
     broken = None
-    probed = survey.Plan(survey.TorchSource(Items(slow)), torch.device("cpu"), freeze=False)
-    broken = min(set(range(20)) - set(probed.probe.sample))
+    broken = min(set(range(20)) - set(Probe(TorchSource(Items(slow))).sample))
     loader = DataLoader(Items(one_is_broken), 4, sampler=[i for i in range(20) if i != broken])
     fast = nbgpu.speed_up(loader)
     out = capsys.readouterr().out
@@ -175,14 +176,14 @@ def test_a_dataset_is_cached(capsys):
 
 def test_a_fold_of_preloaded_data_needs_no_room(monkeypatch):
     whole = nbgpu.preload(Items(slow))
-    monkeypatch.setattr(survey, "budget_on", lambda _: Budget(0, 100_000))
+    monkeypatch.setattr(speed_up, "budget_on", lambda _: Budget(0, 100_000))
     fold = nbgpu.speed_up(DataLoader(Subset(whole, range(10)), 4))
-    assert fold.dataset._holding is whole._holding
+    assert fold.dataset._store.data is whole._store.data
 
 
 def test_it_goes_beneath_other_fixes():
     fast = nbgpu.speed_up(nbgpu.echo(DataLoader(Items(slow), 5), passes=2))
-    assert (fast._fixes, len(list(fast))) == (("echo", "preload"), 8)
+    assert (fixes_of(fast), len(list(fast))) == (["echo", "preload"], 8)
 
 
 @pytest.mark.parametrize("first", [lambda dls: dls, nbgpu.prefetch])
@@ -195,6 +196,6 @@ def test_fastai(tmp_path, capsys, first):
     fast = nbgpu.speed_up(first(from_folder()))
     assert code_in(capsys) == ["dls = nbgpu.preload(dls)"]
     for ours, theirs in zip(fast.loaders, from_folder().loaders, strict=True):
-        assert "preload" in ours._fixes
+        assert "preload" in fixes_of(ours)
         assert_same(epochs(ours), epochs(theirs))
     assert nbgpu.speed_up(fast) is fast

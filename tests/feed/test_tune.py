@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 
 import nbgpu
 from nbgpu._errors import NbgpuWarning
-from nbgpu._feed.tune import choices, search, tuned
-from nbgpu._feed.tune.trials import Trials
+from nbgpu._fixes.tune import tuned
+from nbgpu._fixes.tuning import choices, search
+from nbgpu._fixes.tuning.trials import Trials
+from nbgpu._items.workers import WorkerSettings
 from nbgpu._machine.host import Space
-from tests.feed.helpers import Items, assert_same, epochs, seed
+from tests.feed.helpers import Items, assert_same, epochs, fixes_of, seed
 from tests.feed.leaks import assert_stopped, running
 
 pytestmark = [
@@ -58,7 +60,7 @@ def test_blocked_reads_get_workers_and_the_same_batches(capsys):
     before = running()
     loader = nbgpu.tune(plain, seconds=3)
     assert_stopped(before)
-    assert type(loader) is DataLoader
+    assert isinstance(loader, DataLoader)
     assert loader.num_workers >= 2
     assert plain.num_workers == 0
     assert (loader.batch_size, loader.sampler, len(loader)) == (2, plain.sampler, 32)
@@ -102,9 +104,10 @@ def test_slow_batches_are_tried_in_part():
         reads.value += 1
         return blocked(index)
 
-    trials = Trials(DataLoader(Items(counted, 5000), 500), None, needs_whole=False)
+    loader = DataLoader(Items(counted, 5000), 500)
+    trials = Trials(loader, lambda: loader, None, needs_whole=False)
     trials.shorten(0.02)
-    seconds = trials.epoch_seconds(search.Setting(0, None, False, False), 0.2)
+    seconds = trials.epoch_seconds(WorkerSettings(0, None, False, False), 0.2)
     assert reads.value < 100
     assert seconds >= 99  # 5,000 sleeps of 20 ms
 
@@ -118,7 +121,7 @@ def test_the_search_lands_near_the_best(costs, best, own):
 
     costs(cost)
     loader = tuned(DataLoader(range(9), num_workers=own), 10)
-    assert cost(search.Setting.of(loader)) <= 1.1
+    assert cost(WorkerSettings.of(loader)) <= 1.1
 
 
 def test_noise_is_no_reason_to_change(costs, capsys):
@@ -143,7 +146,11 @@ def test_everything_else_is_kept(costs):
     sampler = DistributedSampler(range(20), num_replicas=2, rank=0)
     kept = {"sampler": sampler, "collate_fn": tuple, "worker_init_fn": abs, "drop_last": True}
     loader = tuned(Mine(range(20), 3, **kept), 10)
-    assert (type(loader), loader.num_workers, loader.persistent_workers) == (Mine, 2, True)
+    assert (isinstance(loader, Mine), loader.num_workers, loader.persistent_workers) == (
+        True,
+        2,
+        True,
+    )
     assert all(getattr(loader, name) is value for name, value in kept.items())
     for epoch in range(2):
         sampler.set_epoch(epoch)
@@ -167,7 +174,7 @@ def test_persistent_workers_survive_a_notebooks_interrupt(costs):
     assert set(map(int, loader)) == workers
 
 
-def test_a_dataset_with_set_epoch_gets_no_persistent_workers(costs):
+def test_persistent_workers_are_restarted_by_set_epoch(costs):
     class Curriculum(Items):
         def set_epoch(self, epoch):
             self.make = lambda index: epoch
@@ -258,7 +265,7 @@ def test_a_sampler_with_weights_on_the_gpu_does_not_rule_workers_out(costs):
 def test_it_goes_beneath_other_fixes(costs):
     costs(more_is_better)
     loader = tuned(nbgpu.prefetch(nbgpu.echo(DataLoader(range(8), 2), passes=2)), 10)
-    assert (loader.num_workers, len(list(loader)), loader._fixes) == (2, 8, ("prefetch", "echo"))
+    assert (loader.num_workers, len(list(loader)), fixes_of(loader)) == (2, 8, ["echo", "prefetch"])
     resident = nbgpu.preload(DataLoader(torch.ones(8, 2), 2))
     assert nbgpu.tune(resident) is resident
 

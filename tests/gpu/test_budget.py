@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import nbgpu
 from nbgpu._explain.keeping import gpu_budget
-from nbgpu._feed.budget import budget_on
+from nbgpu._stores.budget import budget_on
 from tests.cache.helpers import row
 from tests.feed.helpers import Items
 
@@ -66,7 +66,7 @@ def test_load_refuses_it_too(tmp_path):
     ids=["auto", "too-much", "speed_up"],
 )
 def test_the_next_step_still_fits(fix, monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.speed_up._TUNING_SECONDS", 0.1)
+    monkeypatch.setattr("nbgpu._fixes.speed_up._TUNING_SECONDS", 0.1)
     step(150)
     batches = iter(fix(loader_of(80)))
     (x,) = next(batches)

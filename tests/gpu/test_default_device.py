@@ -23,7 +23,7 @@ each_fix = pytest.mark.parametrize("fix", FIXES.values(), ids=FIXES)
 
 @pytest.fixture(autouse=True)
 def on_cuda_by_default(monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.speed_up._TUNING_SECONDS", 0.1)
+    monkeypatch.setattr("nbgpu._fixes.speed_up._TUNING_SECONDS", 0.1)
     torch.set_default_device("cuda")
     yield
     torch.set_default_device(None)

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import nbgpu
-from nbgpu._feed.prefetch import Prefetched
+from nbgpu._adapters.iterables import FixedIterable
+from nbgpu._engine.view import Feed
 
 pytestmark = pytest.mark.gpu
 BATCHES = 24
@@ -47,7 +48,10 @@ def test_nor_when_the_loop_has_a_stream_of_its_own():
 
 
 def test_nor_when_the_device_has_no_index_as_fastais_to_leaves_it():
-    assert read_late(Prefetched(numbered(), torch.device("cuda"))) == EXPECTED
+    assert (
+        read_late(FixedIterable(numbered(), Feed(prefetch=True, device=torch.device("cuda"))))
+        == EXPECTED
+    )
 
 
 def test_nor_when_a_batch_transform_drops_its_input():

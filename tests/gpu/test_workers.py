@@ -95,14 +95,14 @@ def test_a_dataset_may_hold_a_gpu_generator_that_its_items_do_not_use(fix):
 
 
 def test_preload_reads_in_workers_after_cuda_has_started(monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.reading._workers_for", lambda probe, seconds: 2)
+    monkeypatch.setattr("nbgpu._stores.preload.filling._workers_for", lambda probe, seconds: 2)
     readers = nbgpu.preload(Items(lambda index: os.getpid()), freeze=True).tensors[0]
     assert readers.is_cuda
     assert os.getpid() not in readers.tolist()
 
 
 def test_a_collate_fn_that_uses_the_gpu_gets_no_workers_unasked(monkeypatch):
-    monkeypatch.setattr("nbgpu._feed.resident.usable_cores", lambda: 3)
+    monkeypatch.setattr("nbgpu._adapters.datasets.usable_cores", lambda: 3)
     dataset = nbgpu.preload(Noisy(lambda index: np.ones(4)))
     assert dataset.loader(4, collate_fn=list).num_workers == 2
     assert dataset.loader(4, collate_fn=lambda items: torch.ones(1).cuda()).num_workers == 0

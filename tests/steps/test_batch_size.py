@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import nbgpu
 from nbgpu._batches import same
+from nbgpu._items.rng import Generators
 from nbgpu._machine import host
-from nbgpu._sources.streams import Streams
 from nbgpu._steps import sizing
 from tests.steps.helpers import data, limited, net
 
@@ -146,7 +146,7 @@ def test_everything_is_as_before(ending):
             (model.state_dict(), optimizer.state_dict(), model.calls),
             [(id(w), w.data_ptr(), id(w.grad), w.grad) for w in model.parameters()],
             [module.training for module in model.modules()],
-            Streams([loader.generator]).mark(),
+            [*Generators([loader.generator]).mark().values()],
             (threading.active_count(), len(multiprocessing.active_children())),
         ]
 
@@ -276,9 +276,9 @@ class Endless(IterableDataset):
 def test_other_loaders(make):
     loader = make()
     model = limited(net(), 40)
-    before = Streams([]).mark()
+    before = Generators([]).mark()
     assert nbgpu.find_batch_size(model, loader, cross_entropy).batch_size == 32
-    assert Streams([]).mark() == before
+    assert Generators([]).mark() == before
     assert getattr(loader, "_iterator", None) is None
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import nbgpu
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuWarning
-from nbgpu._sources.streams import Streams
+from nbgpu._items.rng import Generators
 from tests.feed.helpers import seed
 from tests.steps.helpers import data, net
 
@@ -170,9 +170,9 @@ def test_an_interrupt_leaves_no_worker():
 
 
 def test_steps_that_draw_nothing_leave_the_streams_alone():
-    before = Streams([]).mark()
+    before = Generators([]).mark()
     nbgpu.train_together({"a": float}, [1, 2])
-    assert Streams([]).mark() == before
+    assert Generators([]).mark() == before
 
 
 def test_a_distributed_sampler_moves_on_from_its_epoch():

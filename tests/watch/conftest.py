@@ -6,7 +6,8 @@ import torch
 from torch.utils.data import dataloader
 
 import nbgpu
-from nbgpu._feed.loader import Loader
+from nbgpu._adapters.iterables import FixedIterable
+from nbgpu._adapters.torch_loader import FixedLoader
 from nbgpu._record.hooks import Tracked
 
 
@@ -19,7 +20,8 @@ def hookable():
         vars(dataloader._MultiProcessingDataLoaderIter).get("_next_index"),
         dataloader._MultiProcessingDataLoaderIter._try_get_data,
         vars(dataloader.DataLoader).get("__init_subclass__"),
-        Loader.__iter__,
+        FixedIterable.__iter__,
+        FixedLoader.__iter__,
         Tracked.__iter__,
         torch.autograd._engine_run_backward,
         signal.getsignal(signal.SIGURG),

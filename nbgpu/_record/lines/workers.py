@@ -16,9 +16,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from nbgpu._items.rng import Generators
 from nbgpu._record.lines.sampler import LineSampler, Times, add_time
 from nbgpu._record.lines.stacks import Place
-from nbgpu._record.randomness import generator_states
 
 _REPORT_PERIOD = 0.25
 _PLACES_PER_DATAGRAM = 50
@@ -84,7 +84,7 @@ class _Reporter:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._lock = threading.Lock()
         self._tasks = 0
-        self._states: int | None = None
+        self._states: object = None
         self._random: bool | None = None
         threading.Thread(target=self._run, name="nbgpu", daemon=True).start()
         multiprocessing.util.Finalize(None, self._last_report, exitpriority=0)
@@ -92,7 +92,7 @@ class _Reporter:
     def next_task(self) -> None:
         self._tasks += 1
         if self._tasks <= 4 and not self._random:
-            states = generator_states()
+            states = Generators(gpus=False).mark()
             if self._states is not None:
                 self._random = states != self._states
             self._states = states

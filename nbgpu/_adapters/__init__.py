@@ -1,0 +1,1 @@
+"""Fits each kind of loader and dataset to the engine."""

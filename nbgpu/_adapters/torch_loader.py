@@ -1,0 +1,319 @@
+"""The adapter for torch's `DataLoader`.
+
+A fixed loader is a real one, of a subclass of the user's class. So assignments to it take effect,
+and trainers treat it as they would the original.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, default_collate
+
+from nbgpu._adapters.datasets import FixedDataset, dataset_over
+from nbgpu._adapters.torch_source import TorchSource, restack
+from nbgpu._batches import to_device
+from nbgpu._engine.epoch import run_epoch, workers_of
+from nbgpu._engine.order import as_indices, whole_epoch
+from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading, Order
+from nbgpu._errors import NbgpuError
+from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.parts import Parts
+from nbgpu._items.rng import Generators, draw_seed
+from nbgpu._items.source import Item, unwrap
+from nbgpu._items.workers import (
+    Indexed,
+    WorkerSettings,
+    seed_own_generators,
+    start_worker,
+    stop,
+    with_settings,
+)
+from nbgpu._stores.base import Batch
+from nbgpu._stores.cache.store import Cached
+from nbgpu._stores.preload.store import Preloaded
+
+
+class FixedLoader(DataLoader[Any]):
+    """Each has a class of its own, with its feed: Lightning rebuilds a loader from its class."""
+
+    _ordinary: ClassVar[type[DataLoader[Any]]]
+    _feed: ClassVar[Feed]  # less the store, which is the dataset's, so that `del` frees it at once
+    _has_store: ClassVar[bool]
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers an epoch really uses."""
+        is_built = vars(self).get("_DataLoader__initialized")
+        return workers_of(TorchView(self)) if is_built else int(vars(self)["num_workers"])
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        vars(self)["num_workers"] = count
+
+    def release(self) -> None:
+        """Frees the memory now, and stops any workers. A cache fills again in later epochs."""
+        self._iterator = None
+        unwrap(self.dataset)[0].release()
+
+    def __iter__(self) -> Any:
+        _follow_the_original(self)
+        return run_epoch(TorchView(self))
+
+    def __len__(self) -> int:
+        return TorchView(self).length() * (self._feed.passes or 1)
+
+    def __getattr__(self, name: str) -> bool:
+        if name == "_is_accelerate_prepared":  # `prepare` asks this first
+            return _stays_under_accelerate(TorchView(self))
+        raise AttributeError(f"This loader has no attribute {name!r}")
+
+    def __copy__(self) -> "FixedLoader":
+        view = TorchView(self)
+        return _fixed(self._ordinary, _settings(self), view.feed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        feed = TorchView(self).feed
+        settings = _settings(self) | ({} if feed.store is None else {"dataset": None})
+        return _fixed, (self._ordinary, settings, feed)
+
+    def __repr__(self) -> str:
+        view = TorchView(self)
+        if "cache" in view.fixes:
+            return fixed_repr(view.feed, repr(unwrap(self.dataset)[0]))
+        return fixed_repr(view.feed, f"<loader of {view.length():,} batches from {self.dataset!r}>")
+
+
+class ServesAsTorch(LoaderView):
+    """What the views of torch's loaders and of other iterables share."""
+
+    def to_device(self, batch: Batch) -> Batch:
+        return batch if self.device is None else to_device(batch, self.device)
+
+    def transform(self, batch: Batch) -> Batch:
+        for owner in (self.feed.store, self.feed):
+            if owner is not None and owner.batch_transform is not None:
+                batch = owner.batch_transform(batch)
+        return batch
+
+    def _study(self, loader: Any) -> None:
+        batches = getattr(loader, "batch_sampler", False)
+        collate = getattr(loader, "collate_fn", default_collate)
+        self.may_regroup = batches is False or type(batches) is BatchSampler
+        if collate in (default_collate, restack) and batches is not None:
+            self.stack = collate
+
+
+class TorchView(ServesAsTorch):
+    kind = "torch"
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader, self.feed, self._class = loader, Feed(), type(loader)
+        if isinstance(loader, FixedLoader):
+            has_store = loader._has_store and isinstance(loader.dataset, FixedDataset)
+            self.feed = replace(loader._feed, store=self.dataset._store if has_store else None)
+            self._class = loader._ordinary
+        self.batch_size, self.worker_init = loader.batch_size, loader.worker_init_fn
+        self.workers = vars(loader).get("num_workers", 0)
+        self.batches_items = loader.batch_sampler is not None
+        subclasses = self._class.__mro__[: -len(DataLoader.__mro__)]
+        self.has_own_iter = any("__iter__" in vars(kind) for kind in subclasses)
+        self._study(loader)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.device is None and not self.feed.passes
+
+    def length(self) -> int:
+        return len(self._plain())
+
+    def source(self) -> TorchSource:
+        if self.has_own_iter:
+            raise NbgpuError(
+                f"{self._class.__name__} has an __iter__ of its own, which would be lost. Pass its "
+                "dataset instead, and build the loader on the result."
+            )
+        return TorchSource(self.dataset, self._plain())
+
+    def recipe(self) -> list[object]:
+        return [self.dataset, self.loader.collate_fn]
+
+    def collate(self, items: list[Item]) -> Batch:
+        return self.loader.collate_fn(items)
+
+    def rebuild(
+        self, feed: Feed, *, dataset: object = None, workers: WorkerSettings | None = None
+    ) -> DataLoader[Any]:
+        loader, store = self.loader, feed.store
+        if workers:
+            loader = with_settings(self._plain(), **workers._asdict())
+        if feed == Feed() and dataset is None and not isinstance(self.loader, FixedLoader):
+            return loader
+        settings = _settings(loader) | ({} if dataset is None else {"dataset": dataset})
+        if store is not None and store is not self.feed.store and dataset is None:
+            settings["dataset"] = None
+            if store.source is not None and store.source.reads_batches:  # now it is item by item
+                settings["collate_fn"] = restack
+            if loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler):
+                settings["batch_sampler"] = loader.sampler
+        made = _fixed(self._class, settings, feed)
+        is_users = not isinstance(self.loader, FixedLoader)
+        original = (self.loader, _settings(self.loader)) if is_users else self.state.original
+        TorchView(made).state.original = original
+        return made
+
+    def open(self, loading: Loading) -> Iterator[Batch]:
+        loader, state = self.as_torch(loading), self.state
+        if not (loader.num_workers and loader.persistent_workers):
+            return iter(loader)
+        running, is_ours = vars(self.loader).get("_iterator"), self.feed.restarts_workers
+        if running and (state.version != loading.version or (is_ours and self._has_changed())):
+            stop(running, persistent=True)
+            running = None
+        if running and is_ours:
+            draw_seed(loader.generator)  # as it did when its workers were started every epoch
+        elif state.has_started and not (running or is_ours):  # it would draw none now
+            loader = with_settings(loader, generator=_spare_generator())
+        if is_ours and not running:
+            self._watch()
+        loader._iterator, state.version, state.has_started = running, loading.version, True
+        batches = iter(loader)
+        vars(self.loader)["_iterator"] = loader._iterator
+        return batches
+
+    def order(self) -> Order:
+        loader, state = self.loader, self.state
+        batches = iter(loader.batch_sampler)
+        # A DataLoader draws a seed for its workers here, unless they are running already.
+        if not (state.has_started and loader.persistent_workers) or self.feed.restarts_workers:
+            draw_seed(loader.generator)
+        state.has_started = True
+        order = _order(
+            loader.batch_sampler, iter(loader.batch_sampler) if self.workers else batches
+        )
+        # With workers it also shuffles now, and else when the first batch is asked for.
+        return itertools.chain([*itertools.islice(order, 1 if self.workers else 0)], order)
+
+    def as_torch(self, loading: Loading) -> DataLoader[Any]:
+        loader, changes = self._plain(), dict[str, Any]()
+        init = loader.worker_init_fn
+        if loading.workers is not None:
+            changes |= {"num_workers": loading.workers, "multiprocessing_context": "fork"}
+        if loading.read:
+            init = partial(seed_own_generators, None, init) if loading.workers else init
+            changes["dataset"] = Indexed(loading.read, self.dataset)
+            changes["worker_init_fn"] = partial(start_worker, self.dataset, init)
+        if loading.collate:
+            changes["collate_fn"] = loading.collate
+        return with_settings(loader, **changes) if changes else loader
+
+    def parts_run_here(self, workers: int) -> Iterable[object]:
+        return sampling_parts(self.loader) if workers else Parts(self._plain())
+
+    def _plain(self) -> DataLoader[Any]:
+        """The loader without its fixes. It has the same attributes, and not copies of them."""
+        if not isinstance(self.loader, FixedLoader):
+            return self.loader  # type: ignore[no-any-return]
+        plain: DataLoader[Any] = object.__new__(self._class)
+        object.__setattr__(plain, "__dict__", vars(self.loader))
+        return plain
+
+    def _watch(self) -> None:
+        """Starts to watch all that new workers take with them."""
+        fingerprint, settings = Fingerprint(hashing=False), vars(self.loader)
+        for name in ("collate_fn", "worker_init_fn", "num_workers"):
+            fingerprint.add(fingerprint.changes.get(self.loader, settings, name, None))
+        fingerprint.add_source(TorchSource(self.dataset)).finish()
+        self.state.changes = fingerprint.changes
+        self.state.changes.start()
+
+    def _has_changed(self) -> bool:
+        return bool(self.state.changes and self.state.changes.thorough())
+
+
+def fixed_repr(feed: Feed, text: str) -> str:
+    """`text`, within what `echo` and `prefetch` add to it."""
+    text = f"<echoing {feed.passes} times from {text}>" if feed.passes else text
+    return f"<prefetching to {feed.device} from {text}>" if feed.prefetch else text
+
+
+def sampling_parts(loader: object) -> Iterator[object]:
+    """The samplers' generators and code, without the dataset that they refer to."""
+    for sampler in (getattr(loader, name, None) for name in ("sampler", "batch_sampler")):
+        yield getattr(type(sampler), "__iter__", None)
+        yield from getattr(sampler, "__dict__", {}).values()
+
+
+def _fixed(ordinary: type, settings: dict[str, Any], feed: Feed) -> FixedLoader:
+    """A loader of a new class. If `settings` has no dataset, it gets one over the feed's store."""
+    members = {"_ordinary": ordinary, "_feed": replace(feed, store=None)}
+    members |= {"_has_store": feed.store is not None, "__module__": ordinary.__module__}
+    bases = (FixedLoader,) if ordinary is DataLoader else (FixedLoader, ordinary)
+    made: FixedLoader = object.__new__(type(ordinary.__name__, bases, members))
+    vars(made).update(settings, _iterator=None)
+    if feed.store is not None and settings["dataset"] is None:
+        vars(made)["dataset"] = dataset_over(feed.store)
+    return made
+
+
+def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Its attributes, less the arguments that Lightning has noted: it would rebuild from those."""
+    left_out = ("__pl_", "__dataset", "_iterator", "_nbgpu_state")
+    return {name: value for name, value in vars(loader).items() if not name.startswith(left_out)}
+
+
+def _follow_the_original(loader: FixedLoader) -> None:
+    """Takes up what has been assigned to the user's own loader since it was fixed."""
+    state: LoaderState = TorchView(loader).state
+    if state.original:
+        original, before = state.original
+        now = _settings(original)
+        vars(loader).update({k: v for k, v in now.items() if k not in before or v is not before[k]})
+        state.original = original, now
+
+
+def _order(sampler: Any, batches: Iterator[Any]) -> Order:
+    if (order := whole_epoch(sampler)) is not None:
+        yield order, sampler.batch_size
+    else:
+        yield from ((indices, len(indices)) for indices in map(as_indices, batches))
+
+
+def _spare_generator() -> torch.Generator:
+    with Generators().preserved():
+        return torch.Generator(torch.get_default_device()).manual_seed(draw_seed())
+
+
+def _stays_under_accelerate(view: TorchView) -> bool:
+    """Whether `Accelerator.prepare` should leave a fixed loader as it is.
+
+    Else it builds a loader of its own on the same dataset. That one is sharded, and tells gradient
+    accumulation where an epoch ends, but it runs none of the feed's steps.
+    """
+    feed, store, state = view.feed, view.feed.store, sys.modules.get("accelerate.state")
+    is_sharded = state and state.PartialState._shared_state.get("num_processes", 1) > 1
+    accumulates = state and state.GradientState._shared_state.get("plugin_kwargs", {})
+    alters = feed.passes or feed.batch_transform or (store is not None and store.batch_transform)
+    if alters and is_sharded:
+        raise NbgpuError(
+            "Accelerate shards a loader by building a new one, which would lose echo and "
+            "batch_transform=. Apply those to the result: nbgpu.prefetch(accelerator.prepare("
+            "loader), batch_transform=...), or nbgpu.echo(accelerator.prepare(loader), ...)."
+        )
+    is_faster = (
+        feed.prefetch or isinstance(store, Preloaded) or (isinstance(store, Cached) and store.gpu)
+    )
+    needs_its_own = is_sharded or (accumulates and accumulates.get("num_steps", 1) > 1)
+    if alters or (is_faster and not needs_its_own):
+        return True
+    changes: dict[str, object] = {"num_workers": workers_of(view)}
+    if isinstance(store, Preloaded) and not store.has_host_work:
+        changes["pin_memory"] = False
+    if feed.restarts_workers:
+        changes["persistent_workers"] = False  # nothing would restart them
+    vars(view.loader).update(_settings(with_settings(view._plain(), **changes)))
+    return False

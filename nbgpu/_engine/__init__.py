@@ -1,0 +1,1 @@
+"""Runs an epoch of any loader under any fixes."""

@@ -1,0 +1,59 @@
+"""One pass of a loader's batches, from its store if it has one."""
+
+from collections.abc import Iterator
+
+import torch
+
+from nbgpu._batches import to_device
+from nbgpu._engine.order import in_batches
+from nbgpu._engine.view import LoaderView, Loading, Order
+from nbgpu._items.workers import can_fork
+from nbgpu._stores.base import Batch
+from nbgpu._stores.cache.store import Cached
+from nbgpu._stores.preload.store import Preloaded
+from nbgpu._stores.preload.table import Table
+
+
+def loading_for(view: LoaderView, workers: int | None = None) -> Loading:
+    """How the loader reads its items one by one. `workers` replaces its own number."""
+    store = view.feed.store
+    if isinstance(store, Preloaded):
+        may_fork = store.has_host_work and can_fork() and not view.gathers
+        return Loading(store.read, None, view.workers if may_fork else 0, store.data.version)
+    return Loading(None if store is None else store.read, workers=workers)
+
+
+def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
+    """Starts a pass. Its batches are not yet moved or transformed."""
+    store = view.feed.store
+    if isinstance(store, Preloaded) and view.gathers:
+        return gather(view, store, view.order())
+    tier = store.gpu if isinstance(store, Cached) else None
+    if isinstance(store, Cached) and tier and (rows := tier.start_epoch(store, view.stack)):
+        return map(tier.join, view.open(Loading(rows.read, rows.collate, workers, rows)))
+    return view.open(loading_for(view, workers))
+
+
+def gather(view: LoaderView, store: Preloaded, order: Order) -> Iterator[Batch]:
+    """Batches from a table, with one gather for each field."""
+    # A loader with workers would not see a change in the midst of an epoch either.
+    follows, data = not view.workers, store.data
+    for indices, size in order:
+        for start, rows in enumerate(
+            in_batches(table_of(store).place(store.rows_of(indices)), size)
+        ):
+            if follows and data.has_changed():
+                yield _from_source(view, store, indices[start * size :][:size])
+            else:
+                yield table_of(store).batch(rows)  # no variable holds the table past a release
+
+
+def table_of(store: Preloaded) -> Table:
+    table = store.data.storage
+    assert isinstance(table, Table)
+    return table
+
+
+def _from_source(view: LoaderView, store: Preloaded, indices: torch.Tensor) -> Batch:
+    assert view.stack
+    return to_device(view.stack([*map(store.read, indices.tolist())]), store.data.device)

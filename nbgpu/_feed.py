@@ -1,0 +1,60 @@
+"""Keeps importable the paths under which release 0.1.0 pickled models and datasets."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from nbgpu._adapters import datasets
+from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._items.bytecode import FIRST_HOMES
+from nbgpu._stores.cache.options import Options
+from nbgpu._stores.cache.store import Cached
+from nbgpu._stores.cache.tiers import Tiers
+from nbgpu._stores.preload.store import Preloaded, PreloadedData
+
+
+class Holding:
+    """Only its attributes are needed."""
+
+
+class Resident(datasets.PreloadedDataset):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        data = PreloadedData(state["_holding"]._store, state["_holding"].device)
+        super().__init__(
+            Preloaded(data, state["_batch_transform"], state["_rows"], state["_subset"])
+        )
+
+
+def _restored(dataset: object, options: Options, name: str) -> datasets.CachedDataset:
+    return datasets.CachedDataset(Cached(TorchSource(dataset), Tiers(name, options)))
+
+
+CachedLoader = DataLoader  # its dataset has the cache
+_HOMES = {first: [now] for now, first in FIRST_HOMES.items() if now.startswith("nbgpu")} | {
+    f"nbgpu._feed.{first}": [f"nbgpu.{name}" for name in now.split()]
+    for first, now in {
+        "augment": "",
+        "augment.field": "_stores.preload.augmented",
+        "augment.ops": "_stores.preload.image_ops",
+        "augment.steps": "_stores.preload.batched_steps",
+        "cache": "",
+        "cache.dataset": "_feed",
+        "cache.function": "_fixes.cached_function",
+        "cache.options": "_stores.cache.options",
+        "holding": "_feed",
+        "resident": "_feed",
+        "storage": "",
+        "storage.fields": "_stores.preload.table_writer",
+        "storage.packed": "_stores.preload.packed _items.packing",
+        "storage.raw": "_compact",
+        "storage.table": "_stores.preload.table",
+    }.items()
+}
+_HOMES["nbgpu._sources.torch_source"] = ["nbgpu._adapters.torch_source"]
+for _first, _homes in sorted(_HOMES.items()):
+    _module = sys.modules[_first] = ModuleType(_first)
+    for _home in _homes:
+        vars(_module).update({k: v for k, v in vars(import_module(_home)).items() if k[:2] != "__"})

@@ -1,1 +1,0 @@
-"""The fixes: ways of feeding a device faster."""

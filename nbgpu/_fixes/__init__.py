@@ -1,0 +1,1 @@
+"""The public fixes. Each sets a part of a loader's `Feed`, and names no framework."""

@@ -1,0 +1,130 @@
+"""`nbgpu.preload`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+import torch
+
+from nbgpu._adapters.datasets import PreloadedDataset
+from nbgpu._adapters.registry import Loaders, is_loader
+from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._engine.view import LoaderView
+from nbgpu._fixes.arguments import AnyLoader, check_batch_transform
+from nbgpu._items.source import unwrap
+from nbgpu._machine.devices import DeviceLike, resolve_device
+from nbgpu._stores.base import BatchTransform, ItemStore
+from nbgpu._stores.preload.plan import Plan, ensure_all_fit, plan_for
+from nbgpu._stores.preload.store import Preloaded, PreloadedData
+
+
+@overload
+def preload(
+    source: AnyLoader,
+    *,
+    device: DeviceLike = None,
+    batch_transform: BatchTransform | None = None,
+    freeze: bool = False,
+) -> AnyLoader: ...
+@overload
+def preload(
+    source: object,
+    *,
+    device: DeviceLike = None,
+    batch_transform: BatchTransform | None = None,
+    freeze: bool = False,
+) -> Any: ...
+def preload(
+    source: object,
+    *,
+    device: DeviceLike = None,
+    batch_transform: BatchTransform | None = None,
+    freeze: bool = False,
+) -> Any:
+    """Reads data once and keeps it on the device, until `release()` or until it is deleted.
+
+    Args:
+        source: A `Dataset`, a loader or a group of loaders, or tensors or arrays.
+        device: Where batches are served. By default a usable CUDA device, else the CPU.
+        batch_transform: Called with each batch on the device; what it returns is served.
+        freeze: Keep one draw of each item, where random steps would otherwise stay fresh.
+
+    Returns:
+        The same kind of thing for a loader or a group of them, and else a dataset that has
+        `tensors` and `loader(batch_size, ...)`.
+
+    Raises:
+        NbgpuError: The data will not fit, an item cannot be read, or its randomness cannot be
+            parted from its fixed work.
+    """
+    check_batch_transform(batch_transform)
+    if is_loader(source):
+        loaders = Loaders(source)
+        place = resolve_device(loaders.device if device is None else device)
+        wanted = None if device is None and loaders.device is None else place
+        plans = [
+            plan_for(view.source(), place, freeze=freeze) if kept is None else kept
+            for view in loaders.views
+            for kept in [kept_already(view.feed.store, view.dataset, wanted, freeze)]
+        ]
+        return preloaded(loaders, plans, batch_transform)
+    store = kept_already(None, source, None if device is None else resolve_device(device), freeze)
+    if store is None:
+        store = Preloaded(PreloadedData.of(TorchSource(source), resolve_device(device), freeze))
+    store = _with_transform(store, batch_transform)
+    is_same = isinstance(source, PreloadedDataset) and store is source._store
+    return source if is_same else PreloadedDataset(store)
+
+
+def kept_already(
+    store: ItemStore | None, dataset: object, device: torch.device | None, freeze: bool
+) -> Preloaded | None:
+    """For preloaded data or a `Subset` of it, a store on the same memory, if that will do."""
+    parent, rows = unwrap(dataset)
+    if not isinstance(store, Preloaded):
+        store = parent._store if isinstance(parent, PreloadedDataset) else None
+    if not (
+        isinstance(store, Preloaded) and store.data.serves(device or store.data.device, freeze)
+    ):
+        return None
+    if rows is None or not isinstance(parent, PreloadedDataset):
+        return store
+    stored = parent._store.rows_of(torch.from_numpy(rows))
+    return Preloaded(store.data, store.batch_transform, stored, dataset)
+
+
+def preloaded(
+    loaders: Loaders, plans: Sequence[Plan | Preloaded], transform: BatchTransform | None = None
+) -> Any:
+    """Carries out a plan for each loader, unless it has a store already."""
+    ensure_all_fit([plan for plan in plans if isinstance(plan, Plan)])
+    filled: dict[int, Preloaded] = {}
+    try:
+        for number, plan in enumerate(plans):
+            if isinstance(plan, Plan):
+                filled[number] = Preloaded(PreloadedData.filled(plan))
+    except BaseException:
+        for store in filled.values():  # a notebook keeps the traceback, and with it these
+            store.release()
+        raise
+    stores = [plan if isinstance(plan, Preloaded) else filled[n] for n, plan in enumerate(plans)]
+    return loaders.rebuild(
+        [_served(v, s, transform) for v, s in zip(loaders.views, stores, strict=True)]
+    )
+
+
+def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None) -> Any:
+    earlier = view.feed.store
+    if transform is None and store.batch_transform is None and earlier is not None:
+        transform = earlier.batch_transform
+    store = _with_transform(store, transform)
+    if store is earlier:
+        return view.loader
+    return view.rebuild(replace(view.feed, store=store, device=store.data.device))
+
+
+def _with_transform(store: Preloaded, transform: BatchTransform | None) -> Preloaded:
+    """A cell that is run again passes its transform again: it replaces the last, not adds to it."""
+    if transform is None or transform is store.batch_transform:
+        return store
+    return Preloaded(store.data, transform, store.rows, store.subset)

@@ -1,0 +1,1 @@
+"""The search for a loader's best worker settings."""

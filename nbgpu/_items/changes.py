@@ -1,0 +1,296 @@
+"""The one change detector: has anything that a `Fingerprint` reached been changed since?
+
+Names and short containers are compared in microseconds, so at every reading. Long containers,
+arrays, tables and the files that they list are compared in full, as often as their cost allows.
+"""
+
+import operator
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._compact import axis_order, raw_bytes
+from nbgpu._items.bytecode import is_users_class
+from nbgpu._items.file_tracking import looks_like_path, stamp
+from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes
+from nbgpu._items.rng import is_generator
+
+Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
+
+CHECKING_SHARE = 0.02  # of the time that passes
+FILE = "A file"
+_HEAD_START = 0.1  # seconds of checking that are allowed before any have been earned
+_FREE_SECONDS = 0.003  # the cheapest comparisons are made in every epoch, up to this
+_SHORTEST_PATIENCE = 0.001
+_SMALL_ARRAY = 4096  # values
+_LARGE_TENSOR = 8_000_000  # bytes
+_MAX_ENTRIES = 4_000_000  # copied from one container and those inside it, at 8 bytes each
+_LISTING_SECONDS = 0.2  # for a first look at files, which on a network may take minutes
+
+
+class Allowance:
+    """The time that a check may take: 2% of the time that passes, and a little to start with."""
+
+    def __init__(self) -> None:
+        self._credit, self._since = _HEAD_START, time.perf_counter()
+
+    def is_left(self) -> bool:
+        now = time.perf_counter()
+        self._credit = min(_HEAD_START, self._credit + CHECKING_SHARE * (now - self._since))
+        self._since = now
+        return self._credit > 0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._credit -= time.perf_counter() - started
+
+
+@dataclass(frozen=True)
+class Change:
+    """What has changed, by name. A removal sets it to None, as people do to free memory."""
+
+    name: str
+    is_removal: bool = False
+
+
+@dataclass(eq=False)
+class _Comparison:
+    """A slow check of one piece of data against what it was."""
+
+    name: str
+    is_same: Callable[[], bool]
+    seconds: float = 0.0
+
+
+class Changes(Internal):
+    """Tell it what to watch, then `start`. `ignored` is what reading an item changes by itself."""
+
+    def __init__(self, ignored: Ignored = ()) -> None:
+        self._ignored, self._muted, self._name = ignored, 0, "The dataset"
+        self._bindings: list[tuple[str, Callable[[str], object], str]] = []
+        self._values: list[tuple[str, Callable[[], object]]] = []
+        self._held: list[Callable[[], Iterable[object]]] = []
+        self._data: list[tuple[str, Any]] = []
+        self._paths: list[str | PurePath] = []
+
+    def get(self, owner: object, space: Mapping[str, Any], name: str, default: object) -> Any:
+        """`space[name]`, which is watched from now on, as an attribute or a global of `owner`."""
+        if not self._muted and (id(owner), name) not in self._ignored:
+            kind = owner if isinstance(owner, type) else type(owner)
+            self._name = name if owner is space else f"{kind.__name__}.{name}"
+            self._bindings.append((self._name, space.get, name))
+        return space.get(name, default)
+
+    def watch_names(self, owner: object, left_out: Collection[str] = ()) -> None:
+        """Watches for attributes being added or deleted."""
+        names = vars(owner).keys()
+        ignored = {key[1] for key in self._ignored if type(key) is tuple and key[0] == id(owner)}
+        name = f"An attribute of {type(owner).__name__}"
+        self.watch_value(partial(operator.sub, names, {*left_out, *ignored}), name)
+
+    def watch_value(self, value: Callable[[], object], name: str = "") -> None:
+        """Watches what `value` gives. Without a name, it goes by the last one that was got."""
+        if not self._muted:
+            self._name = name or self._name
+            self._values.append((self._name, value))
+
+    def watch_objects(
+        self, objects: Callable[[], Iterable[object]], name: str = "", owner: object = None
+    ) -> None:
+        """Watches a few objects for being replaced."""
+        if not self._muted and id(owner) not in self._ignored:
+            self._held.append(objects)
+            self.watch_value(lambda: [*map(id, objects())], name)
+
+    def watch(self, data: Any) -> None:
+        """Watches a container, an array or a pandas table for edits in place."""
+        if self._muted or id(data) in self._ignored:
+            return
+        if isinstance(data, torch.Tensor):
+            self.watch_value(partial(_version, data))
+        elif isinstance(data, np.ndarray):
+            step = 1 if data.size <= _SMALL_ARRAY else data.size // 16 + 1
+            self.watch_value(lambda: data.flat[::step].tobytes())
+        elif hasattr(data, "iloc") or len(data) > SHORT:
+            self.watch_value(lambda: getattr(data, "shape", None) or len(data))
+        else:
+            is_dict = isinstance(data, dict)
+            self.watch_objects((lambda: (*data, *data.values())) if is_dict else data.__iter__)
+            return
+        self._data.append((self._name, data))
+
+    def watch_file(self, entry: object) -> None:
+        """Watches the file that an entry of a list names, if it does."""
+        if not self._muted and isinstance(entry, str | PurePath):
+            self._paths.append(entry)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For the entries of a long container, which `watch` covers far more cheaply."""
+        self._muted += 1
+        try:
+            yield
+        finally:
+            self._muted -= 1
+
+    def start(self) -> None:
+        """Takes everything as it is now to be unchanged."""
+        self._comparisons: list[_Comparison] = []
+        for name, data in self._data:
+            for part in _columns(data) if hasattr(data, "iloc") else [lambda data=data: data]:
+                self._compare(name, partial(_unchanged, part, self._paths))
+        self._compare(FILE, partial(_files_unchanged, self._paths))
+        self._data, self._paths, self._allowance = [], [], Allowance()
+        seconds = sum(each.seconds for each in self._comparisons)
+        self._patience = max(seconds / CHECKING_SHARE, _SHORTEST_PATIENCE)
+        self._compared = time.perf_counter()
+        self.absorb()
+
+    def absorb(self) -> None:
+        """Accepts what a reading has just set, such as a file that it opened on first use."""
+        self._objects = [get(name) for _, get, name in self._bindings]
+        self._before = [value() for _, value in self._values]
+        self._kept = [[*objects()] for objects in self._held]  # so that no id is used again
+
+    def quick(self) -> Change | None:
+        """A change that shows without going through the data."""
+        objects = [get(name) for _, get, name in self._bindings]
+        if not all(map(operator.is_, objects, self._objects)):
+            for (name, *_), now, was in zip(self._bindings, objects, self._objects, strict=True):
+                if now is not was and not _is_as_good(now, was):
+                    return Change(name, is_removal=now is None)
+        for (name, value), was in zip(self._values, self._before, strict=True):
+            if value() != was:
+                return Change(name)
+        return None
+
+    def poll(self) -> Change | None:
+        """For each reading: a quick look, and a thorough one when enough time has passed."""
+        is_due = time.perf_counter() - self._compared > self._patience
+        return self.thorough() if is_due else self.quick()
+
+    def thorough(self) -> Change | None:
+        """For each epoch: every cheap comparison, and the costly ones in turn."""
+        if change := self.quick():
+            return change
+        free, costly = _FREE_SECONDS, []
+        for comparison in sorted(self._comparisons, key=lambda each: each.seconds):
+            if (free := free - comparison.seconds) < 0:
+                costly.append(comparison)
+            elif not comparison.is_same():
+                return Change(comparison.name)
+        for comparison in [each for each in self._comparisons if each in costly]:
+            if self._allowance.is_left():
+                with self._allowance.spending():
+                    if not comparison.is_same():
+                        return Change(comparison.name)
+                self._comparisons.remove(comparison)
+                self._comparisons.append(comparison)  # the others go first next time
+        self._compared = time.perf_counter()
+        return None
+
+    def _compare(self, name: str, prepare: Callable[[], list[Callable[[], bool]]]) -> None:
+        for is_same in prepare():
+            started = time.thread_time()
+            is_same()
+            self._comparisons.append(_Comparison(name, is_same, time.thread_time() - started))
+
+
+def _columns(table: Any) -> list[Callable[[], object]]:
+    """For each axis and each column of a pandas table, a function that gives its values now."""
+    axes = [partial(lambda axis: table.axes[axis].to_numpy(), axis) for axis in range(table.ndim)]
+    if table.ndim == 1:
+        return [*axes, table.to_numpy]
+    places = range(table.shape[1])
+    return [*axes, *(partial(lambda place: table.iloc[:, place].to_numpy(), n) for n in places)]
+
+
+def _unchanged(read: Callable[[], Any], paths: list[str | PurePath]) -> list[Callable[[], bool]]:
+    """Checks that what `read` gives is as it is now, to any depth. Adds its texts to `paths`."""
+    data = read()
+    if isinstance(data, np.ndarray) and data.dtype.kind in "OTU":
+        entries = data.ravel().tolist()
+        return [lambda: _equal(read().ravel().tolist(), entries), *_unchanged(entries.copy, paths)]
+    if isinstance(data, np.ndarray | torch.Tensor):
+        checksum = _checksum(data)
+        return [lambda: _checksum(read()) == checksum]
+    containers, arrays = _mutable_parts(data, paths)
+    copies = [container.copy() for container in containers]
+    checksums = [*map(_checksum, arrays)]
+    return [partial(_equal, containers, copies), lambda: [*map(_checksum, arrays)] == checksums]
+
+
+def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any], list[Any]]:
+    """The lists, dicts and sets in `data`, and its arrays."""
+    containers, arrays, found, seen, room = [], [], [data], set(), _MAX_ENTRIES
+    for part in found:
+        if isinstance(part, np.ndarray | torch.Tensor):
+            arrays.append(part)
+        elif isinstance(part, list | tuple | dict | set):
+            if (room := room - len(part)) < 0 and part is not data:
+                break
+            if not isinstance(part, tuple):
+                if id(part) in seen:
+                    continue
+                seen.add(id(part))
+                containers.append(part)
+            entries = part.values() if isinstance(part, dict) else part
+            found += [entry for entry in entries if type(entry) not in (int, float)]
+        elif isinstance(part, str | PurePath):
+            paths.append(part)
+        elif has_attributes(part) and is_users_class(type(part)):
+            found.append(vars(part))
+    return containers, arrays
+
+
+def _files_unchanged(texts: list[str | PurePath]) -> list[Callable[[], bool]]:
+    """Checks the files among these texts. One that has been removed is no change."""
+    stamps, deadline = {}, time.perf_counter() + _LISTING_SECONDS
+    for path in filter(looks_like_path, map(str, texts)):
+        if time.perf_counter() > deadline:
+            break
+        if (found := stamp(path)) and found[0]:  # a folder has no size
+            stamps[path] = found
+    return [lambda: all(stamp(path) in (was, None) for path, was in stamps.items())]
+
+
+def _is_as_good(new: object, old: object) -> bool:
+    """Whether one value can replace another. What is kept has drawn from no generator."""
+    is_equal = isinstance(new, SCALARS) and type(new) is type(old) and new == old
+    return is_equal or (is_generator(new) and is_generator(old))
+
+
+def _equal(ours: list[Any], theirs: list[Any]) -> bool:
+    """Entries that are the same object are not looked into, which makes this fast."""
+    try:
+        return ours == theirs
+    except (RuntimeError, TypeError, ValueError):  # an array was replaced by another
+        return False
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _checksum(array: Any) -> int | None:
+    if isinstance(array, torch.Tensor):
+        # torch counts a tensor's edits, except those through NumPy or `.data`.
+        is_plain = array.is_cpu and array.layout == torch.strided and not array.is_nested
+        if not is_plain or (array.nbytes > _LARGE_TENSOR and array.untyped_storage().resizable()):
+            return _version(array)
+        return zlib.crc32(raw_bytes(array.permute(axis_order(array.stride()))).data)
+    if array.dtype.hasobject:
+        return zlib.crc32(array.tobytes())
+    return zlib.crc32(raw_bytes(array.transpose(axis_order(array.strides))).data)

@@ -1,0 +1,229 @@
+"""The one item reader: it parts the fixed work of an item from the random, and checks on it.
+
+`preload`, `cache` and `echo` all keep `fixed(index)` and serve `finish(kept, index)`.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from nbgpu._batches import copied
+from nbgpu._errors import NbgpuError
+from nbgpu._items.blame import random_line
+from nbgpu._items.changes import Allowance
+from nbgpu._items.file_tracking import misses_a_file
+from nbgpu._items.packing import Packer, decoded
+from nbgpu._items.parts import Internal
+from nbgpu._items.probe import SAMPLE_SIZE, Probe
+from nbgpu._items.rng import Generators, entropy_watch
+from nbgpu._items.source import Item, Read
+from nbgpu._items.split.base import Split, Whole
+from nbgpu._items.split.deferring import DeferringSplit, first_random_steps
+from nbgpu._items.split.pausing import PausingSplit
+from nbgpu._marks import IGNORED, marked
+from nbgpu._one_off import one_off
+
+REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times out of twenty
+REREAD_SECONDS = 1.0
+MISSING = object()  # in place of an item that is not kept
+Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
+_FEWEST_CHECKED, _MOST_CHECKED = 2, 16  # items in an epoch; between the two, 1 in 100
+_GOLDEN = 0.618  # a stride of this share of the items spreads any run of checks evenly
+_CACHE_THE_FIXED_PART = (
+    "put the fixed part (reading, decoding) in a function, and wrap that in nbgpu.cache"
+)
+
+
+class RandomItemsError(NbgpuError):
+    """Keeping the items would freeze something that has to change from epoch to epoch."""
+
+
+class ItemReader(Internal):
+    """Reads `probe.source` in two parts, or raises `RandomItemsError`, which lists `ways_out`.
+
+    With `freeze`, all of an item counts as fixed. `saves_time` may vouch for a split whose fixed
+    part seems only to look things up.
+    """
+
+    @marked(IGNORED)
+    def __init__(
+        self,
+        probe: Probe,
+        ways_out: Sequence[str] = (),
+        *,
+        freeze: bool = False,
+        saves_time: Callable[[Split], bool] = lambda _: False,
+    ) -> None:
+        self.source, self.freeze, self.ways_out = probe.source, freeze, ways_out
+        self.cuts: dict[int, int] = {}  # the first random step of each pipeline, by its id
+        self.can_be_checked = not freeze  # whether a new reading should equal what was kept
+        self.is_suspect = False  # whether it may be random in a way that no generator shows
+        with probe.quietly():
+            split = Whole(probe.copy) if freeze else self._find_split(probe, saves_time)
+        self.split = split.on(self.source, probe.replica.to_originals)
+        self.is_random = not isinstance(split, Whole)
+        self.scratch = probe.scratch()
+        self._allowance, self._turns = Allowance(), _rotation(len(self.source))
+        self._workers_checked: object = None
+
+    def fixed(self, index: int) -> Item:
+        """The part of an item that may be kept."""
+        return self.split.fixed(index)
+
+    def finish(self, kept: Item, index: int) -> Item:
+        """An item, from its fixed part."""
+        try:
+            return self.split.rest(kept)
+        except Exception:
+            if not self.scratch:
+                raise
+        # The rest may need a file that the fixed part opens, once in each process.
+        return self.source.read(index)
+
+    def can_read(self) -> bool:
+        """False once the user has deleted what the source reads from, to free its memory."""
+        with suppress(Exception), (probe := Probe(self.source)).quietly():
+            probe.read(0)
+            return True
+        return False
+
+    def split_of(self, probe: Probe) -> Split:
+        """The same split, on a probe's replica."""
+        return self.split.on(probe.copy, probe.replica.to_copies)
+
+    def rehearsal(self, kept: Read) -> Read:
+        """Reads items as an epoch would from `kept`, but leaves the user's objects alone."""
+        probe = Probe(self.source, spares_iterators=False)
+        split, packer = self.split_of(probe), Packer(probe.replica.to_copies)
+
+        def read(index: int) -> Item:
+            if (part := kept(index)) is MISSING:
+                return split.rest(split.fixed(index))
+            return split.rest(packer.copy(part)) if self.is_random else part
+
+        return read
+
+    def check_workers(self, excused: Callable[[], object] = bool) -> None:
+        """Refuses items that the source's workers would make otherwise, unless that is excused."""
+        source = self.source
+        setup = bool(source.workers), source.worker_init
+        if not self.can_be_checked or source.workers == 0 or setup == self._workers_checked:
+            return
+        probe = Probe(source)
+        with probe.quietly():
+            if probe.differs_in_workers(excused):
+                raise RandomItemsError(
+                    f"This {source.name}'s items depend on the worker that makes them: on its id "
+                    "or seed, or on what worker_init_fn sets. Keeping them would freeze or lose "
+                    "that. Set such values in the dataset itself, draw from the global generators "
+                    f"(torch seeds them in each worker), or {_CACHE_THE_FIXED_PART}."
+                )
+        self._workers_checked = setup
+
+    @marked(IGNORED)
+    def check_by_rereading(self, probe: Probe, holds: Holds | None = None) -> None:
+        """Reads many items again, to find randomness that no generator shows."""
+        split, deadline = self.split_of(probe), time.perf_counter() + REREAD_SECONDS
+        ours, theirs = Packer(probe.replica.to_copies), Packer(probe.replica.to_originals)
+        indices = itertools.islice(itertools.cycle(probe.spread(REREADS)), REREADS)
+        with probe.quietly():
+            for count, index in enumerate(indices):
+                if count >= 2 * SAMPLE_SIZE and time.perf_counter() > deadline:
+                    break
+                is_same = True
+                if holds:
+                    part = decoded(probe.read(index, split.fixed))
+                    is_same = holds(index, theirs.copy(part) if self.is_random else part)
+                if not holds or (self.is_random and count % 4 == 0):
+                    is_same &= probe.agrees(index, lambda i: split.rest(ours.copy(split.fixed(i))))
+                if not is_same:
+                    raise self.refusal(probe, index, "differs between readings")
+
+    @marked(IGNORED)
+    def stale_item(self, holds: Holds, indices: Sequence[int] = ()) -> int | None:
+        """An item that the source no longer gives as it was kept, among the next few in turn.
+
+        This is the net under the change detector. It takes at most 2% of the time.
+        """
+        length = len(self.source)
+        if not self.can_be_checked or not (length and (indices or self._allowance.is_left())):
+            return None
+        count = min(max(length // 100, _FEWEST_CHECKED), _MOST_CHECKED, length)
+        turns = itertools.takewhile(lambda _: self._allowance.is_left(), range(count))
+        with one_off():
+            with self._allowance.spending():
+                probe = Probe(self.source)
+                fixed, packer = self.split_of(probe).fixed, Packer(probe.replica.to_originals)
+                states = (generators := Generators(gpus=False)).save()
+            for index in indices or (next(self._turns) % length for _ in turns):
+                # An item that cannot be read is no mismatch: its file may have been removed.
+                with self._allowance.spending(), suppress(NbgpuError):
+                    part = probe.read(index, lambda index: decoded(fixed(index)))
+                    if not holds(index, packer.copy(part) if self.is_random else part):
+                        is_stale = not misses_a_file(partial(probe.read, index, fixed))
+                        generators.restore(states)  # it may have turned random
+                        if is_stale:
+                            return index
+        return None
+
+    def refusal(self, probe: Probe, index: int, symptom: str) -> RandomItemsError:
+        name = self.source.name
+        where = random_line(probe, index) or f"{name}.__getitem__"
+        ways_out = "".join(f"\n  - {way}" for way in (_CACHE_THE_FIXED_PART, *self.ways_out))
+        return RandomItemsError(
+            f"Item {index} of this {name} {symptom}, in\n\n    {where}\n\n"
+            "No fixed work before that point could be split off and kept, and keeping whole items "
+            f"would freeze what has to change. Ways out:{ways_out}"
+        )
+
+    def _find_split(self, probe: Probe, saves_time: Callable[[Split], bool]) -> Split:
+        """A split that gives the sample's items. Whether other items draw is the caller's to see."""
+        with entropy_watch() as hidden:
+            random = [index for index in probe.sample if probe.draws(index)]
+        self.is_suspect = bool(hidden) or probe.fingerprint.may_hide_draws
+        split = self._random_split(probe, random[0], saves_time) if random else Whole(probe.copy)
+        if not (random and split):
+            probe.generators.seed(len(probe.source))  # unlike any item's, for `initial_seed`
+            kept = {i: probe.read(i, lambda i: copied(probe.copy.read(i))) for i in probe.sample}
+            for index in probe.sample:
+                if not probe.agrees(index, None if random else kept.__getitem__):
+                    raise self.refusal(probe, index, "differs between readings, under equal seeds")
+        if not split:
+            raise self.refusal(probe, random[0], "draws random numbers")
+        if probe.counts_reads(split.fixed):
+            raise self.refusal(probe, probe.sample[0], "depends on how many items have been read")
+        if probe.follows_clock():
+            raise self.refusal(probe, probe.sample[0], "changes with the clock")
+        return split
+
+    def _random_split(
+        self, probe: Probe, random: int, saves_time: Callable[[Split], bool]
+    ) -> Split | None:
+        starts, packer = first_random_steps(probe), Packer(probe.replica.to_copies)
+        self.cuts = {id(probe.replica.to_originals[key]): start for key, start in starts.items()}
+        candidates: list[Callable[[], Split]] = [
+            partial(DeferringSplit, probe.copy, starts, probe.replica.to_originals),
+            partial(PausingSplit.learnt, probe, starts),
+            partial(PausingSplit.learnt, probe, {}),
+        ]
+        for make in candidates:
+            with suppress(Exception):  # the source read well just now, so this split is at fault
+                split = make()
+                probe.generators.seed(len(probe.source))
+                before = probe.generators.mark()
+                kept = {index: packer.copy(decoded(split.fixed(index))) for index in probe.sample}
+                is_right = probe.generators.mark() == before and all(
+                    probe.agrees(index, lambda i, s=split, k=kept: s.rest(k[i])) for index in kept
+                )
+                if is_right and (split.saves_work(random) or saves_time(split)):
+                    return split
+        return None
+
+
+def _rotation(length: int) -> Iterator[int]:
+    """Every index once before any comes again, in strides that cross the whole source."""
+    stride = next(n for n in itertools.count(int(length * _GOLDEN)) if math.gcd(n, length) <= 1)
+    return itertools.count(0, stride)

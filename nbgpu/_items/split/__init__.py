@@ -1,0 +1,1 @@
+"""Ways of splitting the reading of an item at its first random draw."""

@@ -1,1 +1,0 @@
-"""One protocol for a source of data, and an adapter for each kind."""

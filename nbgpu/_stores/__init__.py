@@ -1,0 +1,1 @@
+"""Where items are kept between epochs, and the room that there is for them."""

@@ -1,0 +1,61 @@
+"""What the engine needs of a place that keeps a dataset's items."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu._items.parts import Internal
+from nbgpu._items.source import Item, Read, Source
+from nbgpu._items.workers import WorkerInit
+
+Batch = Any  # whatever the user's loader gives
+BatchTransform = Callable[[Batch], Batch]
+
+
+class ItemStore(Internal, ABC):
+    """Serves a source's items from what it has kept of them, and follows the source's changes."""
+
+    fix: str
+    batch_transform: BatchTransform | None = None
+
+    @property
+    @abstractmethod
+    def source(self) -> Source | None:
+        """None if there is nothing to follow, as for data from `load`."""
+
+    @property
+    @abstractmethod
+    def is_random(self) -> bool:
+        """Whether random steps are left to run at each reading."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Catches up with the source, as an epoch starts."""
+
+    @abstractmethod
+    def read(self, index: int) -> Item:
+        """An item as a `collate_fn` expects it, in any process."""
+
+    @abstractmethod
+    def rehearsal(self) -> Read:
+        """A `read` for trials, which leaves the user's objects and this store as they are."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def start_epoch(self, workers: int, worker_init: WorkerInit | None) -> None:
+        """`check`, for a loader whose items would be made by these workers."""
+        if (source := self.source) is not None:
+            source.workers, source.worker_init = workers, worker_init
+        self.check()
+
+
+class MayBeFixed:
+    """A dataset that can have a fix on it, whichever loader it is given to."""
+
+    @property
+    def _fix(self) -> str | None:
+        return None

@@ -1,0 +1,237 @@
+"""A cached dataset's items, of which the fixed part is kept and the random rest is run afresh."""
+
+import copy
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from nbgpu._batches import same
+from nbgpu._errors import NbgpuError
+from nbgpu._items.file_tracking import tracked_readers
+from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.probe import Probe
+from nbgpu._items.reader import MISSING, ItemReader
+from nbgpu._items.replica import Replica
+from nbgpu._items.source import Item, Read, Source
+from nbgpu._items.split.pausing import PausingSplit
+from nbgpu._items.traits import KEY_VERSION
+from nbgpu._stores.base import ItemStore
+from nbgpu._stores.cache.codec import Decoder, Encoder, Names
+from nbgpu._stores.cache.gpu_tier import GpuTier
+from nbgpu._stores.cache.identity import Identity
+from nbgpu._stores.cache.memo import Job, NotFixed, fetch, key_of, look_up
+from nbgpu._stores.cache.options import Options
+from nbgpu._stores.cache.tiers import Tiers
+
+_WAYS_OUT = ("take the random step out of the dataset, and apply it to each batch",)
+_ROUNDING = 1e-4  # a record may have been computed on another kind of processor
+_OUTDATED = b"outdated"  # a record under this key says that the items' keys have moved on
+
+
+class Cached(ItemStore):
+    """Probes its source on first use, unless it is given a `reader` that has."""
+
+    fix = "cache"
+    gpu: GpuTier | None = None
+    reader: ItemReader
+    _identity: Identity
+    _names: Names
+    _reads = 0  # at the last check
+    _outdated = b""  # the facts after the last mismatch, which a read-only folder cannot record
+
+    def __init__(self, source: Source, tiers: Tiers, reader: ItemReader | None = None) -> None:
+        if callable(tiers.options.key):
+            raise NbgpuError("For a dataset or a loader, key= is a name, such as key='v2'.")
+        self._source, self.tiers = source, tiers
+        self._facts = b""  # what the items' keys start with; empty until the source is probed
+        if reader:
+            self._plan(None, reader)
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @property
+    def is_random(self) -> bool:
+        return not self._facts or self.reader.is_random
+
+    @property
+    def version(self) -> object:
+        """Changes whenever the items that were kept no longer count."""
+        return self._facts, id(self.tiers.ram), len(self)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __repr__(self) -> str:
+        return self.tiers.table(self._source.name, *([self.gpu.row()] if self.gpu else []))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled, it goes without its items. A spawned worker finds them by the name."""
+        gpu = self.gpu and (self.gpu.device, self.gpu.budget)
+        return _restored, (self._source, self.tiers.options, self.tiers.name, gpu)
+
+    def check(self) -> None:
+        if self.refresh(thorough=True) or get_worker_info():
+            return
+        self.reader.check_workers(excused=self._identity.changes.quick)  # it makes other keys there
+        was_read, self._reads = self.tiers.reads != self._reads, self.tiers.reads
+        index = self.reader.stale_item(self._holds) if was_read else None
+        self._identity.changes.absorb()
+        if index is not None:
+            self._outdate(index)
+            self._plan(self._identity)
+
+    def refresh(self, *, thorough: bool = False) -> bool:
+        """Follows the user's changes, as to `dataset.transform`. True if it probed the source."""
+        if not self._facts:
+            self._plan(None)
+            return True
+        last = self._identity
+        if not last.is_outdated(thorough=thorough):
+            return False
+        if get_worker_info() and (identity := self._identify(last)).digest == last.digest:
+            self._identity = identity  # `worker_init_fn` has set something that alters no item
+            return False
+        self._plan(last)
+        is_other = self._identity.digest != last.digest
+        if is_other and self.tiers.count("RAM full") and not get_worker_info():
+            self.tiers.clear()  # or the old items would keep the new ones out for good
+        return True
+
+    def read(self, index: int) -> Item:
+        return self.read_marked(index)[0]
+
+    def read_marked(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
+        """The item, and whether it is the same every time."""
+        kept, is_fixed = self.fixed_part(index, wants_ram=wants_ram)
+        if not self.reader.is_random:
+            return kept, is_fixed
+        try:
+            return self.reader.finish(kept, index), False
+        finally:
+            self._identity.changes.absorb()
+
+    def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
+        """What is kept of an item, and whether it could be."""
+        self.refresh()
+        outcome = "computed"
+        try:
+            kept, outcome = fetch(self.tiers, self._job(index, wants_ram))
+            return kept, True
+        except NotFixed as surprise:
+            self.tiers.warn(
+                "random",
+                f"Item {index} of this {self._source.name} draws random numbers where most do not, "
+                "so nbgpu.cache makes such items afresh each time. To keep their fixed part, put "
+                "it in a function and wrap that in nbgpu.cache.",
+            )
+            return surprise.result, False
+        finally:
+            if outcome == "computed":
+                self._identity.changes.absorb()
+
+    def rehearsal(self) -> Read:
+        self.refresh()
+        return self.reader.rehearsal(self._kept)
+
+    def release(self) -> None:
+        self.tiers.clear()
+        if self.gpu:
+            self.gpu.release()
+
+    def over(self, dataset: object) -> "Cached":
+        """The same cache for a copy of the dataset. Keys tell their items apart, if they differ."""
+        source = copy.copy(self._source)
+        source.dataset = dataset
+        return Cached(source, self.tiers)
+
+    def _job(self, index: int, wants_ram: bool = True) -> Job:
+        index = int(index) + (len(self) if index < 0 else 0)
+        return Job(
+            partial(self._fixed, index),
+            [self._facts, index.to_bytes(8, "little")],
+            self._names,
+            self._identity.generators,
+            other_files=self._identity.files,
+            wants_ram=wants_ram,
+            is_probed=True,
+        )
+
+    def _kept(self, index: int) -> Item:
+        found = look_up(self.tiers, self._job(index))
+        return found.result if found else MISSING
+
+    def _holds(self, index: int, fixed: Item) -> bool:
+        if self.gpu and not self.gpu.holds(index, fixed):
+            return False
+        kept = self._kept(index)
+        return kept is MISSING or same(kept, self._through_storage(fixed), tolerance=_ROUNDING)
+
+    def _plan(self, last: Identity | None, reader: ItemReader | None = None) -> None:
+        self._facts, source = b"", self._source
+        if reader is None:
+            source.examine()
+            reader = ItemReader(Probe(source), _WAYS_OUT)
+        self.reader, reader.ways_out = reader, _WAYS_OUT
+        if reader.is_suspect:
+            reader.check_by_rereading(Probe(source))
+        self._identity = identity = self._identify(last)
+        if not get_worker_info():
+            reader.check_workers(excused=identity.changes.quick)
+        # Only a split reading may point to the dataset's parts: an item is a copy throughout.
+        self._names = identity.names if reader.is_random else identity.class_names
+        self._fixed, split = reader.fixed, reader.split
+        if self.tiers.disk is not None and (tracked := tracked_readers(identity.builtins)):
+            replica = Replica(source, tracked, private=False)
+            self._fixed = split.on(replica.root, replica.to_copies).fixed
+            self._names.alias(replica.to_originals, keep=replica)
+        # A paused reading refers to its functions by number.
+        functions = split.function_names if isinstance(split, PausingSplit) else None
+        layout = (type(split).__name__, functions, KEY_VERSION) if reader.is_random else None
+        facts = identity.digest + repr(layout).encode()
+        while any(self.tiers.records(key_of([facts, _OUTDATED]))):
+            facts += _OUTDATED
+        is_moved_on = last and last.digest == identity.digest and self._outdated.startswith(facts)
+        self._facts = self._outdated if is_moved_on else facts
+        if self.tiers.disk is not None and not get_worker_info():
+            self._check_the_folder()
+
+    def _check_the_folder(self) -> None:
+        """Compares a few records with the source, for changes that no key or stamp shows."""
+        last = len(self) - 1
+        found = {i: look_up(self.tiers, self._job(i)) for i in {0, last // 2, last} if last >= 0}
+        # Release 0.1.0 kept no checksums of files, and its records are trusted for an epoch.
+        indices = [index for index, hit in found.items() if hit and not hit.is_unchecked]
+        if indices and (index := self.reader.stale_item(self._holds, indices)) is not None:
+            self._outdate(index)
+
+    def _outdate(self, index: int) -> None:
+        """Moves on to new keys, here and in every process that later finds the same records."""
+        self.tiers.warn(
+            "stale",
+            f"Item {index} of this {self._source.name} is no longer what nbgpu.cache has kept, so "
+            "all items are made again. Something has changed that its code does not name.",
+        )
+        if self.tiers.count("RAM full"):
+            self.tiers.clear()
+        self.tiers.keep(key_of([self._facts, _OUTDATED]), [_OUTDATED], {}, disk=True, ram=True)
+        self._facts = self._outdated = self._facts + _OUTDATED
+
+    def _identify(self, last: Identity | None) -> Identity:
+        fingerprint = Fingerprint(self.reader.cuts, ignored=self.reader.scratch)
+        fingerprint.add_source(self._source, self.tiers.options.key)
+        return Identity(fingerprint, self.tiers, last, warns=self.tiers.disk is not None)
+
+    def _through_storage(self, fixed: Item) -> Item:
+        with suppress(Exception):  # then it is not kept either, and `fetch` says so
+            return Decoder(Encoder(fixed, {}, self._names).record(), self._names).item()
+        return fixed
+
+
+def _restored(source: Source, options: Options, name: str, gpu: Any = None) -> Cached:
+    store = Cached(source, Tiers(name, options))
+    store.gpu = gpu and GpuTier(*gpu)
+    return store

@@ -1,0 +1,69 @@
+"""Reading a whole source once, in forked workers where that pays."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from nbgpu._items.packing import Packer
+from nbgpu._items.probe import Probe
+from nbgpu._items.workers import Indexed, as_it_is, can_fork, stop
+from nbgpu._machine.host import usable_cores
+from nbgpu._progress import Progress
+
+_MAX_WORKERS = 16
+_PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
+
+
+def read_all(
+    read: Callable[[range], Any],
+    write: Callable[[range, Any], None],
+    probe: Probe,
+    *,
+    count: int,
+    step: int,
+    seconds: float,
+    unit: str,
+) -> None:
+    """`write(run, read(run))` for each run of `step` numbers, in order.
+
+    `seconds` is about how long one process would read for.
+    """
+    runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
+    packer, workers = Packer(), _workers_for(probe, seconds)
+    with ExitStack() as stack:
+        results: Any = [None] * len(runs)
+        if workers:
+            results = _started(partial(_in_worker, read, probe, packer), runs, workers)
+            stack.callback(stop, results)
+        progress = stack.enter_context(Progress(total=count, desc="Preloading", unit=f" {unit}"))
+        for run, packed in zip(runs, results, strict=True):
+            # What fails in a worker is done again here, where it raises with its own traceback.
+            write(run, read(run) if packed is None else packer.loads(packed))
+            progress.update(len(run))
+
+
+def _workers_for(probe: Probe, seconds: float) -> int:
+    worthwhile = seconds > _PARALLEL_SECONDS and usable_cores() > 1
+    safe = can_fork() and not probe.parts.holds_open_files()
+    return min(usable_cores(), _MAX_WORKERS) if worthwhile and safe else 0
+
+
+def _started(read: Callable[[Any], bytes | None], runs: list[range], workers: int) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # torch's count of the cores ignores containers
+        options: Any = {"num_workers": workers, "multiprocessing_context": "fork"}
+        return iter(DataLoader(Indexed(read), None, sampler=runs, collate_fn=as_it_is, **options))
+
+
+def _in_worker(
+    read: Callable[[range], Any], probe: Probe, packer: Packer, run: range
+) -> bytes | None:
+    probe.generators.seed_worker(run.start * _MAX_WORKERS)
+    try:
+        # Bytes travel through a pipe. Tensors would need /dev/shm, which may be tiny.
+        return packer.dumps(read(run))
+    except Exception:
+        return None

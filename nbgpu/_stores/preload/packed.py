@@ -1,0 +1,84 @@
+"""Items of any shape and type, as bytes in RAM.
+
+Forked workers share these bytes, whereas reference counts would make each copy a list of objects.
+"""
+
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._batches import same
+from nbgpu._errors import NbgpuError
+from nbgpu._items.packing import Packer
+from nbgpu._items.source import Item
+from nbgpu._stores.budget import ensure_fits
+
+
+class Packed:
+    """Storage on the host: blocks of bytes, and each item's block, start and stop."""
+
+    device = torch.device("cpu")
+    tensors: tuple[torch.Tensor, ...] = ()
+
+    def __init__(self, blocks: list[bytes], places: np.ndarray[Any, Any], packer: Packer) -> None:
+        self._blocks, self._places, self._packer = blocks, places, packer
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def item(self, row: int) -> Item:
+        block, start, stop = self._places[row].tolist()
+        return self._packer.loads(memoryview(self._blocks[block])[start:stop])
+
+    def holds(self, row: int, fixed: Item) -> bool:
+        return same(self.item(row), fixed)
+
+
+class PackedWriter:
+    """Sizes packed storage from a sample, and fills it a run of items at a time."""
+
+    device = Packed.device
+
+    def __init__(self, sample: list[Item], packer: Packer, length: int) -> None:
+        self._packer = packer
+        self._blocks: list[bytes] = []
+        self._places: list[np.ndarray[Any, Any]] = []
+        sampled = sum(len(self.prepare(item)) for item in sample)
+        self._allowed = self.nbytes = sampled * length // max(1, len(sample))
+
+    def prepare(self, item: Item) -> bytes:
+        try:
+            return self._packer.dumps(item)
+        except (AttributeError, TypeError, pickle.PicklingError) as error:
+            raise NbgpuError(
+                f"An item holds something that cannot be copied ({error}). Return the data "
+                "itself from the dataset, and not a handle or a generator."
+            ) from error
+
+    def pack(self, items: list[bytes]) -> tuple[bytes, list[int]]:
+        return b"".join(items), [len(item) for item in items]
+
+    def write(self, start: int, pack: tuple[bytes, list[int]]) -> None:
+        block, sizes = pack
+        self._allowed -= len(block)
+        if self._allowed < 0:  # the items are larger than the sample's
+            self._allowed = max(len(block), self.nbytes // 20)
+            way_out = (
+                f"Items grow larger than the first ones sampled. Use the first {start:,} only."
+            )
+            ensure_fits(self._allowed, self.device, "the rest of this data", way_out)
+        stops = np.cumsum(sizes)
+        self._places.append(
+            np.stack([np.full_like(stops, len(self._blocks)), stops - sizes, stops], 1)
+        )
+        self._blocks.append(block)
+
+    def finish(self) -> Packed:
+        places = np.concatenate([np.empty((0, 3), np.int64), *self._places])
+        return Packed(self._blocks, places, self._packer)
+
+    def discard(self) -> None:
+        self._blocks.clear()
+        self._places.clear()

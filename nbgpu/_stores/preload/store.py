@@ -1,0 +1,223 @@
+"""Preloaded data: shared by its subsets, kept true to its source, and released at once."""
+
+import copy
+import warnings
+from typing import Any, Self
+
+import torch
+from torch.utils.data import get_worker_info
+
+from nbgpu._batches import to_device
+from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._items.changes import Change, Changes
+from nbgpu._items.parts import Internal
+from nbgpu._items.reader import ItemReader
+from nbgpu._items.source import Item, Read, Source
+from nbgpu._machine.accelerator import release_memory
+from nbgpu._stores.base import BatchTransform, ItemStore
+from nbgpu._stores.budget import CPU
+from nbgpu._stores.preload.packed import Packed
+from nbgpu._stores.preload.plan import Plan, Storage, ensure_all_fit, plan_for
+from nbgpu._stores.preload.table import Rows, Table
+from nbgpu._units import format_bytes
+
+
+class PreloadedData(Internal):
+    """`device` is where batches go, which for storage on the host may be somewhere else."""
+
+    reader: ItemReader | None = None
+    _changes: Changes | None = None
+    _has_warned = False
+
+    def __init__(self, storage: Storage, device: torch.device) -> None:
+        self._storage: Storage | None = storage
+        self.device, self.length, self.version = device, len(storage), 0
+
+    @classmethod
+    def filled(cls, plan: Plan) -> Self:
+        data = cls(plan.fill(), plan.device)
+        data.reader, data._changes = plan.reader, plan.watch()
+        return data
+
+    @classmethod
+    def of(cls, source: Source, device: torch.device, freeze: bool) -> Self:
+        plan = plan_for(source, device, freeze=freeze)
+        ensure_all_fit([plan])
+        return cls.filled(plan)
+
+    @property
+    def storage(self) -> Storage:
+        if self._storage is None and self.reader:  # reading it again was interrupted
+            self._read_again(plan_for(self.reader.source, self.device, freeze=self.reader.freeze))
+        if self._storage is None:
+            raise NbgpuError("This data was released. Run the line that loaded it again.")
+        return self._storage
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether each item has random steps left that run on the host."""
+        return isinstance(self._storage, Packed) and bool(self.reader and self.reader.is_random)
+
+    def serves(self, device: torch.device, freeze: bool) -> bool:
+        """Whether preloading again, with these options, would only make a copy of this."""
+        would_freeze = freeze and self.reader is not None and self.reader.is_random
+        return self._storage is not None and device == self.device and not would_freeze
+
+    def item(self, row: int) -> Item:
+        kept = self.storage.item(row)
+        if not (self.reader and self.is_unfinished):
+            return kept
+        try:
+            return self.reader.finish(kept, row)
+        finally:
+            if self._changes:
+                self._changes.absorb()
+
+    def has_changed(self) -> bool:
+        """Whether the source has changed in the midst of an epoch, which must then read from it."""
+        change = self._change(thorough=False)
+        if not change or (change.is_removal and not self._can_read()):
+            return False
+        if not (self._has_warned or get_worker_info()):
+            self._warn(change)
+        return True
+
+    def refresh(self, *, thorough: bool) -> None:
+        """Reads the source again if it no longer gives what was kept."""
+        if not (self.reader and self._changes) or get_worker_info():
+            return
+        change = self._change(thorough=thorough)
+        if thorough and not change and not self.reader.source.shares(self.storage.tensors):
+            index = self.reader.stale_item(self.storage.holds)
+            self._changes.absorb()
+            change = None if index is None else Change(f"Item {index}")
+        if change and change.is_removal and not self._can_read():
+            self._changes = None  # the user has freed the original's memory
+        elif change:
+            if not self._has_warned:
+                self._warn(change)
+            self._read_again(plan_for(self.reader.source, self.device, freeze=self.reader.freeze))
+        elif thorough:
+            self.reader.check_workers()
+
+    def release(self) -> None:
+        self.reader = self._changes = None
+        self._drop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy no longer follows the source. Recompiled code cannot be pickled, so is made anew."""
+        if self.reader and self.is_unfinished:
+            return PreloadedData.of, (self.reader.source, self.device, False)
+        return PreloadedData, (self.storage, self.device)
+
+    def __copy__(self) -> "PreloadedData":
+        made = object.__new__(PreloadedData)
+        vars(made).update(vars(self))
+        return made
+
+    def _change(self, *, thorough: bool) -> Change | None:
+        if not self._changes:
+            return None
+        change = self._changes.thorough() if thorough else self._changes.poll()
+        if not change and isinstance(table := self.storage, Table) and not table.follow_steps():
+            return Change("A random step")
+        return change
+
+    def _can_read(self) -> bool:
+        return self.reader is not None and self.reader.can_read()
+
+    def _warn(self, change: Change) -> None:
+        message = f"{change.name} has changed since preloading, so the data is read again."
+        warnings.warn(message, NbgpuWarning, stacklevel=2)
+        self._has_warned = True
+
+    def _read_again(self, plan: Plan) -> None:
+        self._drop()  # first, since there may not be room for both
+        ensure_all_fit([plan])
+        storage = plan.fill()
+        self.reader, self._changes, self._has_warned = plan.reader, plan.watch(), False
+        self._storage, self.length = storage, len(storage)
+
+    def _drop(self) -> None:
+        self._storage = None
+        self.version += 1
+        release_memory(self.device)
+
+
+class Preloaded(ItemStore):
+    """Preloaded data as a dataset sees it. With `rows`, it stands for `subset`, a part of it."""
+
+    fix = "preload"
+
+    def __init__(
+        self,
+        data: PreloadedData,
+        batch_transform: BatchTransform | None = None,
+        rows: Rows | None = None,
+        subset: object = None,
+    ) -> None:
+        self.data, self.batch_transform, self.rows, self.subset = (
+            data,
+            batch_transform,
+            rows,
+            subset,
+        )
+
+    @property
+    def source(self) -> Source | None:
+        return self.data.reader.source if self.data.reader else None
+
+    @property
+    def is_random(self) -> bool:
+        return self.data.reader is not None and self.data.reader.is_random
+
+    @property
+    def has_host_work(self) -> bool:
+        """Whether workers can read the items: they can neither read nor pin a GPU's."""
+        return self.data.storage.device == CPU
+
+    def __len__(self) -> int:
+        return self.data.length if self.rows is None else len(self.rows)
+
+    def __repr__(self) -> str:
+        try:
+            storage = self.data.storage
+        except NbgpuError:
+            return "<preloaded dataset, released>"
+        nbytes = sum(tensor.nbytes for tensor in storage.tensors)
+        size = f", {format_bytes(nbytes)}" if nbytes else ""
+        return f"<preloaded dataset of {len(self):,} items on {storage.device}{size}>"
+
+    def check(self) -> None:
+        self.data.refresh(thorough=True)
+
+    def read(self, index: int) -> Item:
+        if (source := self.source) is not None and self.data.has_changed():
+            return source.read(index if self.rows is None else int(self.rows[index]))
+        item = self.data.item(self.row(index))
+        return item if self.has_host_work else to_device(item, CPU)
+
+    def rehearsal(self) -> Read:
+        if not (self.data.reader and self.data.is_unfinished):
+            return self.read
+        read = self.data.reader.rehearsal(self.data.storage.item)
+        return lambda index: read(self.row(index))
+
+    def release(self) -> None:
+        if self.rows is not None:  # the next fold needs the parent's copy
+            self.data, self.subset = copy.copy(self.data), None
+        self.data.release()
+
+    def row(self, index: int) -> int:
+        """Where an item is stored."""
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self):,} items")
+        return int(index % len(self) if self.rows is None else self.rows[index])
+
+    def rows_of(self, indices: torch.Tensor) -> Rows:
+        """Where items are stored, checked here: on a GPU a bad index ends the process's use of it."""
+        low, high = map(int, indices.aminmax()) if len(indices) else (0, 0)
+        for index in (high, low) if len(indices) else ():
+            self.row(index)
+        indices = indices % len(self) if low < 0 else indices
+        return indices if self.rows is None else self.rows[indices]
