@@ -7,7 +7,7 @@ from functools import cached_property
 from nbgpu._explain import thresholds
 from nbgpu._explain.idle import Losses, divide_idle_time, steady_seconds
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in, total
+from nbgpu._record.recording import LoaderNote, Recording, Site, Tally, seconds_in
 
 
 @dataclass
@@ -20,7 +20,7 @@ class FeedCosts:
     losses: Losses
 
     def __post_init__(self) -> None:
-        self.tally = total([t for note in self.notes for t in (note.training, note.validation)])
+        self.tally = sum((note.training + note.validation for note in self.notes), Tally())
         self.main = max(self.notes, key=lambda n: n.training.batches or n.validation.batches / 1e6)
         self.fetch_sites = [site for site in self.sites if site.stage in stages.FETCH_STAGES]
         self.worker_sites = [site for site in self.fetch_sites if site.in_worker]

@@ -9,7 +9,7 @@ from nbgpu._explain.finding import Finding
 from nbgpu._explain.idle import warmup_seconds
 from nbgpu._machine.gpus import harmful
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Point, Recording, seconds_in
+from nbgpu._record.recording import Point, Recording, mean_level, seconds_in
 from nbgpu._units import format_bytes, format_seconds
 
 
@@ -122,7 +122,7 @@ def throttled(costs: Costs) -> Iterator[Finding]:
 def memory_pressure(costs: Costs) -> Iterator[Finding]:
     """Its share is the time that the kernel counts as stalled; a leak costs little at first."""
     recording, points = costs.recording, costs.recording.points
-    stalled = recording.mean_level("memory_stall") or 0.0
+    stalled = mean_level(points, "memory_stall") or 0.0
     swap, shm = _levels(points, "swap"), _levels(points, "shm")
     shm_total = recording.machine.shm_total or 0
     filling = any("cache" in note.fixes for note in recording.loaders) or recording.one_off_seconds

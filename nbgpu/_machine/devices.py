@@ -40,11 +40,6 @@ def device_memory(device: torch.device) -> host.Space:
     if device.type != "cuda":
         return host.ram()
     free, total = torch.cuda.mem_get_info(device)
-    limit = int(total * _allowed_share(device))
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     within_reach = min(limit, free + torch.cuda.memory_reserved(device))
     return host.Space(limit - within_reach + torch.cuda.memory_allocated(device), limit)
-
-
-def _allowed_share(device: torch.device) -> float:
-    """What `torch.cuda.set_per_process_memory_fraction` has left this process."""
-    return float(torch.cuda.get_per_process_memory_fraction(device.index))

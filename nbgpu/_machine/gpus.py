@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +20,25 @@ THROTTLE_REASONS = {
 }
 
 
-@dataclass(frozen=True)
-class Card:
-    """What does not change about a card. `index` is NVML's, which need not be torch's."""
+@dataclass
+class Gpu:
+    """One card over a run. `utilization` and `throttled` are shares of its time.
 
-    index: int
+    A power cap is among the `throttle_reasons`, but does not count as being `throttled`.
+    """
+
+    index: int  # NVML's, which need not be torch's
     name: str
-    uuid: str
-    memory_total: int | None
-    capability: float | None
-    visible: bool
-    problem: str | None
+    uuid: str = ""
+    used: bool = False
+    utilization: float | None = None
+    memory_peak: int | None = None
+    memory_total: int | None = None
+    throttled: float | None = None
+    throttle_reasons: list[str] = field(default_factory=list)
+    capability: float | None = None
+    visible: bool = True
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Nvml:
     """A connection to the driver. With none, `cards` is empty and `absence` says why."""
 
     def __init__(self) -> None:
-        self.cards: list[Card] = []
+        self.cards: list[Gpu] = []
         self.absence: str | None = None
         self._handles: dict[int, Any] = {}
         self._nvml: Any = None
@@ -66,7 +73,7 @@ class Nvml:
         if not self.cards:
             self.absence = "the driver lists no GPU"
 
-    def read(self, card: Card) -> Reading:
+    def read(self, card: Gpu) -> Reading:
         handle = self._handles[card.index]
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         bits = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
@@ -79,7 +86,7 @@ class Nvml:
             throttle_reasons=None if bits is None else reasons,
         )
 
-    def utilization(self, card: Card) -> float | None:
+    def utilization(self, card: Gpu) -> float | None:
         rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[card.index])
         return None if rates is None else float(rates.gpu / 100)
 
@@ -87,13 +94,13 @@ class Nvml:
         self._ask("nvmlShutdown")
         self._nvml = None
 
-    def _identify(self, index: int, handle: Any) -> Card:
-        uuid = _text(self._ask("nvmlDeviceGetUUID", handle))
+    def _identify(self, index: int, handle: Any) -> Gpu:
+        uuid = self._ask("nvmlDeviceGetUUID", handle) or ""
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle)
         capability = self._ask("nvmlDeviceGetCudaComputeCapability", handle)
-        return Card(
+        return Gpu(
             index=index,
-            name=_text(self._ask("nvmlDeviceGetName", handle)) or "GPU",
+            name=self._ask("nvmlDeviceGetName", handle) or "GPU",
             uuid=uuid,
             memory_total=None if memory is None else int(memory.total),
             capability=capability and capability[0] + capability[1] / 10,
@@ -102,11 +109,10 @@ class Nvml:
         )
 
     def _ask(self, function: str, *arguments: Any) -> Any:
-        call: Callable[..., Any] | None = getattr(self._nvml, function, None)
-        if call is None:
-            return None
+        """Calls one of NVML's functions. None if the driver lacks it or refuses."""
+        call = getattr(self._nvml, function, None)
         try:
-            return call(*arguments)
+            return call(*arguments) if call else None
         except self._nvml.NVMLError:
             return None
 
@@ -114,11 +120,6 @@ class Nvml:
 def harmful(throttle_reasons: list[str]) -> list[str]:
     """The reasons that are faults. A card in a data centre sits at its power cap when full."""
     return [reason for reason in throttle_reasons if reason != "power cap"]
-
-
-def same_card(nvml_uuid: str, torch_uuid: str) -> bool:
-    """torch prints a UUID without NVML's `GPU-` prefix."""
-    return bool(nvml_uuid) and nvml_uuid.removeprefix("GPU-") == torch_uuid.removeprefix("GPU-")
 
 
 def _why_absent(error: Exception) -> str:
@@ -158,7 +159,3 @@ def _problem(capability: tuple[int, int] | None) -> str | None:
         if number <= major * 10 + minor and (kind == "compute" or number // 10 == major):
             return None
     return f"torch {torch.__version__} has no kernels for compute capability {major}.{minor}"
-
-
-def _text(value: str | bytes | None) -> str:
-    return value.decode() if isinstance(value, bytes) else value or ""

@@ -11,7 +11,7 @@ import torch
 
 from nbgpu._feed.budget import budget_on
 from nbgpu._machine import accelerator, host
-from nbgpu._machine.gpus import Nvml, harmful, same_card
+from nbgpu._machine.gpus import Nvml, harmful
 from nbgpu._record.device import Device
 from nbgpu._record.recording import Gpu, GpuMemory, Machine, Point, mean_level
 
@@ -31,7 +31,6 @@ class Gauges:
         self._totals = self._read_totals()
         self._time = self._polled = 0.0
         self._utilizations: dict[int, list[float]] = defaultdict(list)  # since the last `read`
-        self._gpus = [Gpu(**vars(card)) for card in self._nvml.cards]
         ram, shm = self._ram.read(), host.shared_memory()
         self.machine = Machine(
             cores=host.usable_cores(),
@@ -66,8 +65,8 @@ class Gauges:
                 if now is not None and before is not None:
                     levels[name] = min(1.0, (now - before) / (time - self._time) / per_second)
             self._totals, self._time = totals, time
-        for card, gpu in zip(self._nvml.cards, self._gpus, strict=True):
-            reading = self._nvml.read(card)
+        for gpu in self._nvml.cards:
+            reading = self._nvml.read(gpu)
             self._note_utilization(gpu.index, reading.utilization)
             if utilizations := self._utilizations.pop(gpu.index, None):
                 levels[f"gpu{gpu.index}.utilization"] = statistics.fmean(utilizations)
@@ -87,7 +86,7 @@ class Gauges:
                 utilization=mean_level(points, f"gpu{gpu.index}.utilization"),
                 throttled=mean_level(points, f"gpu{gpu.index}.throttled"),
             )
-            for gpu in self._gpus
+            for gpu in self._nvml.cards
         ]
 
     def close(self) -> None:
@@ -122,7 +121,8 @@ def _is_used(gpu: Gpu, points: list[Point], device: Device) -> bool:
 
 
 def _is_among(nvml_uuid: str, torch_uuids: list[str]) -> bool:
-    return any(same_card(nvml_uuid, uuid) for uuid in torch_uuids)
+    """Whether torch lists a card. It prints a UUID without NVML's `GPU-` prefix."""
+    return any(nvml_uuid.removeprefix("GPU-") == uuid.removeprefix("GPU-") for uuid in torch_uuids)
 
 
 def own_rank() -> tuple[int | None, int]:

@@ -1,10 +1,10 @@
-"""Routes every loader's fetches through a listener, for as long as a watch lasts."""
+"""Routes every loader's fetches through a recorder, for as long as a watch lasts."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial, wraps
 from types import GeneratorType
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
@@ -15,6 +15,9 @@ from nbgpu._record.patches import Patches
 from nbgpu._record.torch_private import LoaderIterator, uncompiled
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 from nbgpu._user_code.bindings import note_origin
+
+if TYPE_CHECKING:
+    from nbgpu._record.recorder import Recorder
 
 Batch = TypeVar("Batch")
 
@@ -32,23 +35,9 @@ class Tracked(Generic[Batch]):
         return len(self.iterable)  # type: ignore[arg-type]  # a TypeError, as it would give
 
 
-class Listener(Protocol):
-    def listening(self) -> bool:
-        """False on other threads and inside a fetch, so that a batch is counted once."""
-
-    def hand_over(self) -> bool:
-        """In a forked process: stop listening, perhaps in favour of new hooks, and say so."""
-
-    def open_pass(self, loader: Any) -> Pass | None: ...
-
-    def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
-        """Time `call(argument)`, which returns a batch or else starts the pass."""
-
-
 class LoaderHooks:
-    def __init__(self, patches: Patches, listener: Listener) -> None:
-        self._patches = patches
-        self._listener = listener
+    def __init__(self, patches: Patches, recorder: "Recorder") -> None:
+        self._patches, self._recorder = patches, recorder
         self._passes: WeakKeyDictionary[Any, Pass | None] = WeakKeyDictionary()
         self._modules = 0
         patches.wrap(LoaderIterator, "__next__", self._hook_next)
@@ -61,14 +50,14 @@ class LoaderHooks:
             self._modules = len(sys.modules)
             fastais = [fastai_adapter().DataLoader] if fastai_in_use() else []
             for base in (DataLoader, Loader, Tracked, *fastais):
-                self._patches.override(base, "__init_subclass__", partial(self._hook_new, base))
+                self._patches.wrap(base, "__init_subclass__", partial(self._hook_new, base))
                 self._hook_class(base, base)
 
     def _hook_class(self, base: type, cls: type) -> None:
         """Hooks each `__iter__` from `cls` down: a subclass may add its own work to the wait."""
         owner = next(each for each in cls.__mro__ if "__iter__" in vars(each))
         if owner is cls or not issubclass(owner, base):  # its own, or a mixin's
-            self._patches.override(cls, "__iter__", self._hook_iter)
+            self._patches.wrap(cls, "__iter__", self._hook_iter)
         for subclass in list[type](type.__subclasses__(cls)):
             self._hook_class(base, subclass)
 
@@ -84,20 +73,20 @@ class LoaderHooks:
 
     def _open(self, loader: Any) -> Pass | None:
         self._hook_loaders()  # the watched cell may have imported fastai or Accelerate
-        return self._listener.open_pass(loader)
+        return self._recorder.open_pass(loader)
 
     def _hook_iter(self, original: Any) -> Any:
         @uncompiled
         @wraps(original)
         def start(loader: Any) -> Any:
             __tracebackhide__ = True
-            if not self._listener.listening():
+            if not self._recorder.listening():
                 return original(loader)
-            if self._listener.hand_over():
+            if self._recorder.hand_over():
                 return iter(loader)
             if (current := self._open(loader)) is None:
                 return original(loader)
-            iterator = self._listener.fetch(current, original, loader, False)
+            iterator = self._recorder.fetch(current, original, loader, False)
             # Trainers check the type of torch's own iterator, so it is not wrapped.
             if isinstance(iterator, LoaderIterator):
                 self._passes[iterator] = current
@@ -113,21 +102,21 @@ class LoaderHooks:
         @wraps(original)
         def advance(iterator: Any) -> Any:
             __tracebackhide__ = True
-            if not self._listener.listening():
+            if not self._recorder.listening():
                 return original(iterator)
             current = self._passes.get(iterator)
             if current is None:  # it was started before the watch
                 current = self._passes[iterator] = self._open(iterator)
             if current is None:
                 return original(iterator)
-            return self._listener.fetch(current, original, iterator, True)
+            return self._recorder.fetch(current, original, iterator, True)
 
         return advance
 
     @uncompiled
     def _timed(self, current: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
         __tracebackhide__ = True
-        listening, fetch = self._listener.listening, self._listener.fetch
+        listening, fetch = self._recorder.listening, self._recorder.fetch
         try:
             while True:
                 yield fetch(current, next, iterator, True) if listening() else next(iterator)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nbgpu._record.recording import LoaderNote, Point, Span, Tally, mean_level, total
+from nbgpu._record.recording import LoaderNote, Point, Span, Tally, mean_level
 
 MAX_OPEN_PASSES = 16
 MAX_SPANS = 200
@@ -139,8 +139,8 @@ class Ledger:
             notes.append(
                 replace(
                     note,
-                    training=total([tally for trains, tally, _ in own if trains]),
-                    validation=total([tally for trains, tally, _ in own if not trains]),
+                    training=sum((tally for trains, tally, _ in own if trains), Tally()),
+                    validation=sum((tally for trains, tally, _ in own if not trains), Tally()),
                     quick_step=_quantile(steps, 0.05),
                     first_steps=list(note.first_steps),
                 )
@@ -152,8 +152,7 @@ class Ledger:
         del self._open[old]
         self._since_backward.discard(old)
         tally, steps = self._filed_for(old)
-        tally.add(old.tally)
-        steps.update(old.steps)
+        self._filed[old.loader, old.role] = tally + old.tally, steps + old.steps
         if old.tally.passes and old.batches:
             self._spans.append((old.start, old.end, old.role))
         if len(self._spans) > MAX_SPANS:

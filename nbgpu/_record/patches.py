@@ -15,12 +15,7 @@ class Patches:
         self._is_undone = False  # a buried replacement still runs, and must add no more
 
     def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-        """Wrap `owner`'s own attribute once. If it has none, only this feature is lost."""
-        if name in vars(owner):
-            self.override(owner, name, wrapper_for)
-
-    def override(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-        """Like `wrap`, for an inherited method too. The base class is left alone."""
+        """Wraps an attribute once, leaving base classes alone. A missing one is skipped."""
         own = vars(owner).get(name)
         original = own or getattr(owner, name, None)
         if original is not None and (owner, name) not in self._applied and not self._is_undone:

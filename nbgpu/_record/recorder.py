@@ -1,17 +1,15 @@
-"""Measures the thread that starts it, until it is stopped."""
+"""Measures the thread that starts it, until it is stopped or its trial is over."""
 
-import _thread
-import contextvars
 import math
 import os
-import queue
+import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +18,7 @@ import torch
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuWarning
 from nbgpu._machine.accelerator import Cuda, other_gpu_in_use
+from nbgpu._machine.poller import Poller
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
@@ -31,7 +30,6 @@ from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.patches import Patches
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
-from nbgpu._record.trial import TrialOver, cancel_lr_find, is_being_stopped
 from nbgpu._user_code.bindings import find_binding
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
@@ -42,35 +40,27 @@ _NO_BATCH = object()
 _Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
 
 
-class Watcher(threading.Thread):
-    """A thread that an interrupt cannot strand while it is being started or stopped.
+class TrialOver(BaseException):
+    """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
 
-    An interrupt inside an `Event`'s methods can leave its lock held, so the caller uses none.
+
+def is_being_stopped() -> bool:
+    """Whether this thread is cleaning up after an interrupt, an exit or another trial."""
+    return isinstance(sys.exception(), KeyboardInterrupt | SystemExit | TrialOver)
+
+
+def cancel_lr_find() -> None:
+    """Ends a running `lr_find` of fastai's the way that it ends itself.
+
+    It restores the model and removes its files in `after_fit`, which fastai skips on an exception.
+    Other fits are left as an interrupt leaves them: their `after_fit` may load a checkpoint.
     """
-
-    def __init__(self, target: Callable[[], None]) -> None:
-        super().__init__(target=target, name="nbgpu", daemon=True)
-        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def start(self) -> None:
-        # `Thread.start` waits on an Event, so it runs on a bare thread, which gets no signals.
-        started: queue.SimpleQueue[None] = queue.SimpleQueue()
-        start: Callable[[], Any] = super().start
-        _thread.start_new_thread(lambda: started.put(start()), ())
-        started.get(timeout=60)
-
-    def sleep(self, seconds: float) -> bool:
-        """Waits, on the thread itself, and says whether to go on."""
-        try:
-            self._stops.get(timeout=seconds)
-        except queue.Empty:
-            return True
-        return False
-
-    def stop(self) -> None:
-        self._stops.put(None)
-        if self.is_alive():
-            self.join()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("fastai.learner", "fit"):
+            learn = frame.f_locals["self"]
+            if "lr_finder" in vars(learn):
+                learn(["after_cancel_fit", "after_fit"])
+                learn._end_cleanup()
 
 
 @marked(IGNORED)
@@ -121,8 +111,7 @@ class Recorder:
         """Starts measuring. If this is interrupted, `close` undoes as much as was done."""
         self._gauges = Gauges()
         self._lines = LineProfile(lambda: self._current.loader if self._current else None)
-        # ipykernel finds the cell that a thread's output belongs to in context variables.
-        self._watcher = Watcher(partial(contextvars.copy_context().run, self._watch))
+        self._watcher = Poller(self._poll, lambda: self._lines.poll_period)
         patches = Patches()
         self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
         LoaderHooks(patches, self)
@@ -135,6 +124,7 @@ class Recorder:
         self._one_off = self._one_off_began = _one_off.state.seconds
         self._began = self._clock()
         self._deadline = self._began + (self._limit or math.inf)
+        self._started = self._ticked = time.monotonic()
         self._watcher.start()
         self._process, self._thread = os.getpid(), threading.get_ident()
 
@@ -231,23 +221,23 @@ class Recorder:
     # The training thread.
 
     def listening(self) -> bool:
+        """False on other threads and inside a fetch, so that a batch is counted once."""
         return not self._busy and self._thread == threading.get_ident()
 
     def hand_over(self) -> bool:
+        """In a forked process, stops listening, perhaps in favour of new hooks, and says so."""
         if os.getpid() == self._process:
             return False
         self._thread = None
-        try:
+        with self.guarded():
             if torch.utils.data.get_worker_info() is None and not _one_off.state.active:
                 self._on_fork()
-        except Exception as error:
-            self.warn(error)
         return True
 
     def open_pass(self, loader: Any) -> Pass | None:
         if _one_off.state.active or self.hand_over():
             return None
-        try:
+        with self.guarded():
             if not self.saw_loader:
                 self._setup = self._now() - (_one_off.state.seconds - self._one_off_began)
             if loader not in self._indexes:
@@ -258,12 +248,11 @@ class Recorder:
                 self._indexes[loader] = self._ledger.register(note)
                 self._tick_due = True
             return Pass(self._indexes[loader], self._now(), self.declared)
-        except Exception as error:
-            self.warn(error)
-            return None
+        return None
 
     @marked(FETCH)
     def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
+        """Times `call(argument)`, which returns a batch or else starts the pass."""
         # This and `_after` run on CPU caches that the step has left cold, where each call costs
         # several times its usual. So until `_due` they only write a line in the journal.
         __tracebackhide__ = True
@@ -287,10 +276,8 @@ class Recorder:
         now = self._clock()
         if now >= self._deadline and not is_being_stopped():
             self._deadline = math.inf  # once, so that the user's cleanup may use loaders too
-            try:
+            with self.guarded():
                 cancel_lr_find()
-            except Exception as error:
-                self.warn(error)
             raise TrialOver(self)
         try:
             self._end_step(now)
@@ -388,20 +375,17 @@ class Recorder:
 
     # The second thread.
 
-    def _watch(self) -> None:
-        began = ticked = time.monotonic()
-        while self._watcher.sleep(self._lines.poll_period):
-            try:
-                self._lines.poll()
-                self._gauges.poll(self._device)
-                if time.monotonic() - ticked >= (TICK if ticked - began > 1 else TICK / 2):
-                    ticked = time.monotonic()
-                    self._read_machine(self._now())
-                    if self._tick_due:  # the training thread has not come by
-                        self._on_tick()
-                    self._tick_due = True
-            except Exception as error:
-                self.warn(error)
+    def _poll(self) -> None:
+        with self.guarded():
+            self._lines.poll()
+            self._gauges.poll(self._device)
+            tick = TICK if self._ticked - self._started > 1 else TICK / 2
+            if time.monotonic() - self._ticked >= tick:
+                self._ticked = time.monotonic()
+                self._read_machine(self._now())
+                if self._tick_due:  # the training thread has not come by
+                    self._on_tick()
+                self._tick_due = True
 
     def _read_machine(self, now: float) -> None:
         ledger, journal = self._ledger, self._journal

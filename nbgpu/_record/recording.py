@@ -5,7 +5,9 @@ Times are seconds, sizes are bytes, and what was not measured is None or absent.
 
 from dataclasses import dataclass, field
 
-from nbgpu._user_code.bindings import Binding as Binding  # pickled runs name this module
+# Pickled runs look for these three here.
+from nbgpu._machine.gpus import Gpu as Gpu
+from nbgpu._user_code.bindings import Binding as Binding
 from nbgpu._user_code.source import Excerpt as Excerpt
 
 
@@ -20,27 +22,6 @@ class Machine:
     torch_version: str = ""
     host: str | None = None  # "Kaggle" or "Colab"
     gpu_absence: str | None = None  # why no card is listed
-
-
-@dataclass
-class Gpu:
-    """One card over a run. `utilization` and `throttled` are shares of its time.
-
-    A power cap is among the `throttle_reasons`, but does not count as being `throttled`.
-    """
-
-    index: int
-    name: str
-    uuid: str = ""
-    used: bool = False
-    utilization: float | None = None
-    memory_peak: int | None = None
-    memory_total: int | None = None
-    throttled: float | None = None
-    throttle_reasons: list[str] = field(default_factory=list)
-    capability: float | None = None
-    visible: bool = True
-    problem: str | None = None
 
 
 @dataclass
@@ -84,9 +65,8 @@ class Tally:
     startup: float = 0.0  # the part of `fetch` before each pass's first batch
     step: float = 0.0  # between fetches
 
-    def add(self, other: "Tally") -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 @dataclass
@@ -175,11 +155,11 @@ class Recording:
 
     @property
     def training(self) -> Tally:
-        return total([loader.training for loader in self.loaders])
+        return sum((loader.training for loader in self.loaders), Tally())
 
     @property
     def validation(self) -> Tally:
-        return total([loader.validation for loader in self.loaders])
+        return sum((loader.validation for loader in self.loaders), Tally())
 
     @property
     def data_wait(self) -> float | None:
@@ -203,16 +183,6 @@ class Recording:
     def gpu_utilization(self) -> float | None:
         shares = [gpu.utilization for gpu in self.gpus if gpu.used and gpu.utilization is not None]
         return sum(shares) / len(shares) if shares else None
-
-    def mean_level(self, name: str) -> float | None:
-        return mean_level(self.points, name)
-
-
-def total(tallies: list[Tally]) -> Tally:
-    result = Tally()
-    for tally in tallies:
-        result.add(tally)
-    return result
 
 
 def seconds_in(sites: list[Site], *stages: str) -> float:

@@ -77,7 +77,7 @@ def wrap_worker_tasks(patches: Patches, wrap: Callable[[Any], Any]) -> None:
 
         return next_index
 
-    patches.override(WorkerIterator, "_next_index", wrapped)
+    patches.wrap(WorkerIterator, "_next_index", wrapped)
 
 
 def iterator_facts(iterator: Any) -> tuple[Any, int]:

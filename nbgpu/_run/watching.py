@@ -13,9 +13,8 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import explain
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.hooks import Tracked
-from nbgpu._record.recorder import Recorder
+from nbgpu._record.recorder import Recorder, TrialOver
 from nbgpu._record.recording import Recording
-from nbgpu._record.trial import TrialOver
 from nbgpu._run.ranks import RankFile, RankFolder
 from nbgpu._run.run import Run
 from nbgpu._show.displays import DISPLAYS, Display, choose_way, warm_up

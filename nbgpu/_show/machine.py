@@ -3,7 +3,7 @@
 import torch
 
 from nbgpu._machine import accelerator, host
-from nbgpu._machine.gpus import Card, Nvml, harmful
+from nbgpu._machine.gpus import Gpu, Nvml, harmful
 from nbgpu._units import format_bytes
 
 SMALL_SHARED_MEMORY = 1e9
@@ -28,7 +28,7 @@ def machine_text() -> str:
     return "\n".join(f"{label:<9}{words}" for label, words in rows)
 
 
-def _card(nvml: Nvml, card: Card) -> str:
+def _card(nvml: Nvml, card: Gpu) -> str:
     reading = nvml.read(card)
     parts = [card.name]
     if reading.memory is not None and card.memory_total:
@@ -41,7 +41,7 @@ def _card(nvml: Nvml, card: Card) -> str:
     return ", ".join(parts)
 
 
-def _problems(cards: list[Card], ram: host.Space, shm: host.Space | None) -> list[str]:
+def _problems(cards: list[Gpu], ram: host.Space, shm: host.Space | None) -> list[str]:
     problems = []
     if not cards and (host.on_kaggle() or host.on_colab()):
         problems.append("This is a CPU runtime. Choose a GPU in the notebook's settings.")

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch
 
 from nbgpu._batches import to_device
 from nbgpu._machine import accelerator
+from nbgpu._machine.poller import Poller
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
 _OUT_OF_MEMORY = re.compile(
@@ -67,8 +67,7 @@ class StepTimer:
 
     def _measure(self, size: int) -> Trial:
         is_cuda = accelerator.is_cuda(self.device)
-        if is_cuda:
-            accelerator.empty_cache()
+        accelerator.empty_cache()
         with self._watching_ram():
             self._timed(size)  # also the warm-up
         if is_cuda:  # only now: cuDNN's search for a kernel borrows far more than a step needs
@@ -96,18 +95,12 @@ class StepTimer:
     @contextmanager
     def _watching_ram(self) -> Iterator[None]:
         """torch keeps no peak for the CPU, so a thread looks on."""
-        process, done = psutil.Process(), threading.Event()
+        process = psutil.Process()
         seen = [process.memory_info().rss]
-
-        def look() -> None:
-            while not done.wait(0.002):
-                seen.append(process.memory_info().rss)
-
-        thread = threading.Thread(target=look, daemon=True)
+        poller = Poller(lambda: seen.append(process.memory_info().rss), lambda: 0.002)
         try:
-            thread.start()
+            poller.start()
             yield
         finally:
-            done.set()
-            thread.join()
+            poller.stop()
             self.host_peaks.append(max(*seen, process.memory_info().rss))
