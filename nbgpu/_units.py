@@ -1,4 +1,6 @@
-"""Quantities as people read them."""
+"""Quantities and tables as people read them."""
+
+from collections.abc import Iterable, Sequence
 
 
 def format_bytes(size: float) -> str:
@@ -30,3 +32,11 @@ def format_seconds(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """`1 core`, `2 cores`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_table(rows: Iterable[Sequence[object]], align: str) -> str:
+    """Rows as columns of text. `align` has a `<` or a `>` for each column, as in `"<>>"`."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)

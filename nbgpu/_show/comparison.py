@@ -8,8 +8,8 @@ from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
 from nbgpu._show import markup, svg
 from nbgpu._show.chart import BLUE, ORANGE
-from nbgpu._show.report import printable, table_text
-from nbgpu._units import format_count, format_seconds
+from nbgpu._show.report import printable
+from nbgpu._units import format_count, format_seconds, format_table
 
 NOISE = 1.05  # identical runs differ by about this much
 _BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
@@ -48,7 +48,8 @@ class Comparison:
         self._entries = entries
 
     def __repr__(self) -> str:
-        return f"{printable(self._conclusion())}\n{table_text(self._table())}"
+        rows = [[printable(cell) for cell in row] for row in self._table()]
+        return f"{printable(self._conclusion())}\n{format_table(rows, '<>>>>>>')}"
 
     def _repr_html_(self) -> str:
         conclusion = self._conclusion()

@@ -183,14 +183,6 @@ def status_line(report: Report) -> str:
     return printable(" · ".join([_headline(report), *(row.words for row in report.rows)]))
 
 
-def table_text(rows: list[list[str]]) -> str:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows
-    )
-
-
 def _headline(report: Report) -> str:
     return f"{report.name}: {report.headline}" if report.name else report.headline
 

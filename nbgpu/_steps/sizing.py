@@ -20,7 +20,7 @@ from nbgpu._sources.streams import Streams
 from nbgpu._steps.batches import counted, resizer, training_loader
 from nbgpu._steps.trials import StepTimer, Trial
 from nbgpu._steps.workload import TrialStep, borrowed, usual_ways
-from nbgpu._units import format_bytes, format_count
+from nbgpu._units import format_bytes, format_count, format_table
 
 _PLAIN_LOOP = """\
     for group in found.groups(train_dl):
@@ -68,7 +68,8 @@ class Found:
         return self.batch_size * self.accumulation_steps
 
     def __repr__(self) -> str:
-        lines = ["batch size   samples/s   memory", *map(self._row, self.trials), self._note]
+        rows = [["batch size", "samples/s", "memory", ""], *map(self._row, self.trials)]
+        lines = [format_table(rows, ">>><"), self._note]
         lines.append(f"Use {'bs' if self._is_fastai else 'batch_size'}={self.batch_size}.")
         if self.accumulation_steps > 1:
             lines[-1] += (
@@ -80,11 +81,11 @@ class Found:
         lines.append("Batch size changes training: check the learning rate and the final score.")
         return "\n".join(lines)
 
-    def _row(self, trial: Trial) -> str:
+    def _row(self, trial: Trial) -> list[str]:
         size, rate, memory = trial
-        remarks = ["yours"] * (size == self._own) + ["chosen"] * (size == self.batch_size)
-        figures = f"{format_count(rate):>11} {format_bytes(memory or 0):>8}" if rate else None
-        return f"{size:10} {figures or 'out of memory':>20}  {', '.join(remarks)}".rstrip()
+        remarks = {"yours": self._own, "chosen": self.batch_size}
+        figures = [format_count(rate), format_bytes(memory or 0)] if rate else ["out of memory", ""]
+        return [str(size), *figures, ", ".join(word for word in remarks if remarks[word] == size)]
 
 
 @marked(IGNORED)

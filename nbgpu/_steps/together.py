@@ -17,6 +17,7 @@ from nbgpu._feed.ahead.background import settle_all
 from nbgpu._feed.workers import stop
 from nbgpu._sources.streams import Streams, draw_seed
 from nbgpu._steps.batches import training_loader
+from nbgpu._units import format_table
 
 PATIENCE = 10  # losses in a row that are not finite; mixed precision recovers from a few
 _TORCH = 2  # the place of torch's CPU generator among the streams
@@ -31,13 +32,11 @@ class Histories(dict[Any, list[float]]):
         self._stopped: dict[Any, str] = {}
 
     def __repr__(self) -> str:
-        width = max(map(len, ["model", *map(str, self)]))
-        lines = [f"{'model':{width}}    steps  first loss   last loss"]
+        rows = [["model", "steps", "first loss", "last loss", ""]]
         for name, losses in self.items():
-            ends = "".join(f"{loss:12.4g}" for loss in losses[:1] + losses[-1:])
-            why = self._stopped.get(name, "")
-            lines.append(f"{name!s:{width}} {len(losses):8,}{ends:24}  {why}".rstrip())
-        return "\n".join(lines)
+            ends = [f"{losses[0]:.4g}", f"{losses[-1]:.4g}"] if losses else ["", ""]
+            rows.append([str(name), f"{len(losses):,}", *ends, self._stopped.get(name, "")])
+        return format_table(rows, "<>>><")
 
 
 def train_together(
