@@ -15,7 +15,7 @@ from nbgpu._record.gauges import own_rank
 from nbgpu._run import Run
 from nbgpu._run.ranks import RankFile, merge, read_all
 from nbgpu._run.watching import Watch
-from nbgpu._show.displays import Display, print_above_bars
+from nbgpu._show.displays import print_above_bars
 
 
 class _Terminated(KeyboardInterrupt):
@@ -27,7 +27,7 @@ def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
     if not script.is_file():
         raise NbgpuError(f"There is no script {script}. Usage: nbgpu run script.py [arguments]")
     reporter = Reporter(save)
-    watch = Watch(script.name, reporter.display())
+    watch = Watch(script.name, reporter.file or True)
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
     signal.signal(signal.SIGTERM, _on_terminate)
@@ -82,23 +82,20 @@ class Reporter:
     def __init__(self, save: Path | None) -> None:
         self._save = save
         self._rank, self._world_size = own_rank()
-        self._file = RankFile.for_outer_watch()  # a notebook cell, which gives the verdict itself
-        self._speaks = self._file is None
-        if self._file is None and self._rank is not None:
+        self.file = RankFile.for_outer_watch()  # a notebook cell, which gives the verdict itself
+        self._speaks = self.file is None
+        if self.file is None and self._rank is not None:
             # Beside the result, the folder is shared by every machine that shares that.
             launcher = Path(tempfile.gettempdir(), f"nbgpu-ranks-{os.getppid()}")
-            self._file = RankFile(save.with_name(f"{save.name}.ranks") if save else launcher)
-            (self._file.folder / "reported").unlink(missing_ok=True)
-
-    def display(self) -> Display | bool:
-        return self._file or True
+            self.file = RankFile(save.with_name(f"{save.name}.ranks") if save else launcher)
+            (self.file.folder / "reported").unlink(missing_ok=True)
 
     def finish(self, run: Run) -> None:
         """What goes wrong here is said, but the exit code stays the script's."""
         try:
-            if self._file and self._rank is not None:
-                with FileLock(self._file.folder / "lock", timeout=20):
-                    self._finish_rank(self._file.folder, run._read().outcome)
+            if self.file and self._rank is not None:
+                with FileLock(self.file.folder / "lock", timeout=20):
+                    self._finish_rank(self.file.folder, run._read().outcome)
             elif self._save:
                 run.save(self._save)
         except (NbgpuError, OSError, Timeout) as error:

@@ -1,28 +1,26 @@
 """Divides a run's time among the things that the rules look for."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
 
 from nbgpu._explain import thresholds
 from nbgpu._explain.idle import Losses, divide_idle_time, steady_seconds
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import LoaderNote, Recording, Site, Tally, seconds_in
+from nbgpu._record.recording import Recording, Site, Tally, seconds_in
 
 
-@dataclass
 class FeedCosts:
-    """One variable's loaders: a fastai pair, or those that each fold builds anew."""
+    """What one variable's loaders cost: a fastai pair, or those that each fold builds anew."""
 
-    notes: list[LoaderNote]
-    sites: list[Site]
-    recording: Recording
-    losses: Losses
-
-    def __post_init__(self) -> None:
+    def __init__(self, recording: Recording, indexes: list[int], losses: Losses) -> None:
+        self.recording, self.losses = recording, losses
+        self.notes = [recording.loaders[index] for index in indexes]
+        self.sites = [site for site in recording.sites if site.loader in indexes]
         self.tally = sum((note.training + note.validation for note in self.notes), Tally())
         self.main = max(self.notes, key=lambda n: n.training.batches or n.validation.batches / 1e6)
         self.fetch_sites = [site for site in self.sites if site.stage in stages.FETCH_STAGES]
+        idle = (stages.WORKER_WAIT, stages.WORKER_START)
+        self.working_sites = [site for site in self.fetch_sites if site.stage not in idle]
         self.worker_sites = [site for site in self.fetch_sites if site.in_worker]
         self.worker_cpu = sum(site.cpu for site in self.worker_sites)
 
@@ -63,15 +61,11 @@ class FeedCosts:
     def cold_steps(self) -> float:
         """What the steps lost, beyond `contention`, by each following a long fetch."""
         tally, quick = self.main.training, self.main.quick_step
-        if (
-            not quick
-            or self.recording.on_cuda
-            or tally.wait < thresholds.LONG_FETCH * tally.batches
-        ):
+        has_short_fetches = tally.wait < thresholds.LONG_FETCH * tally.batches
+        if not quick or self.recording.on_cuda or has_short_fetches:
             return 0.0
-        warm = max(
-            quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP
-        )
+        usual = quick * thresholds.STEP_JITTER
+        warm = max(quick * thresholds.WARMEST, usual - thresholds.COLD_STEP)
         other = self.contention + seconds_in(self.sites, *stages.OVERHEAD_STAGES)
         lost = tally.step - other - warm * tally.batches
         return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))
@@ -116,8 +110,7 @@ class FeedCosts:
         return cheap and in_libraries < cpu / 2 and self.main.kind != "iterable"
 
     def _split_with_workers(self, lost: dict[str, float]) -> None:
-        idle = (stages.WORKER_WAIT, stages.WORKER_START)
-        own = [s for s in self.fetch_sites if not s.in_worker and s.stage not in idle]
+        own = [site for site in self.working_sites if not site.in_worker]
         waited = self.tally.wait - self.startup
         worked = sum(site.seconds for site in self.worker_sites)
         # A handover blocks until its worker lets go of the GIL. If the workers are the limit
@@ -147,7 +140,8 @@ class FeedCosts:
         if not sampled:  # no line sampling here, so the likeliest cause stands for all
             cheap = self.tally.fetch / max(1, self.tally.samples) < thresholds.CHEAP_ITEM
             lost["batch_assembly" if cheap else "item_compute"] += seconds
-        for site in sites if sampled else ():
+            return
+        for site in sites:
             blocked_on = "item_io" if site.stage == stages.ITEM else self.cause_of(site)
             lost[self.cause_of(site)] += seconds * site.cpu / sampled
             lost[blocked_on] += seconds * site.blocked / sampled
@@ -160,24 +154,14 @@ class Costs:
         self.recording = recording
         self.seconds = max(1e-9, recording.seconds - recording.one_off_seconds)
         # What ran before the first batch is set-up, not the loop.
-        self.loop_sites = [
-            site
-            for site in recording.sites
-            if site.stage not in (*stages.FETCH_STAGES, stages.STARTUP) and site.loader is not None
-        ]
+        looping = (site for site in recording.sites if site.loader is not None)
+        elsewhere = (*stages.FETCH_STAGES, stages.STARTUP)
+        self.loop_sites = [site for site in looping if site.stage not in elsewhere]
         groups: dict[object, list[int]] = {}
         for index, note in enumerate(recording.loaders):
             key = (note.binding.name, note.binding.function) if note.binding else index
             groups.setdefault(key, []).append(index)
-        self.feeds = [
-            FeedCosts(
-                [recording.loaders[index] for index in indexes],
-                [site for site in recording.sites if site.loader in indexes],
-                recording,
-                self.losses,
-            )
-            for indexes in groups.values()
-        ]
+        self.feeds = [FeedCosts(recording, indexes, self.losses) for indexes in groups.values()]
         self.data = sum(feed.seconds for feed in self.feeds)
 
     def share(self, seconds: float) -> float:

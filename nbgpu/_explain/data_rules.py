@@ -23,20 +23,18 @@ def slow_loaders(costs: Costs) -> Iterator[Finding]:
     lost = {cause: sum(feed.causes[cause] for feed in costs.feeds) for cause in _ACCOUNTS}
     lost["transfer"] += copies
     busiest = max(costs.feeds, key=lambda feed: feed.tally.batches)
-    feeds = [
-        feed
-        for feed in costs.feeds
-        if costs.weight(feed.seconds + copies * (feed is busiest)) >= thresholds.LOADER_MATTERS
-    ]
+    feeds = []
+    for feed in costs.feeds:
+        seconds = feed.seconds + copies if feed is busiest else feed.seconds
+        if costs.weight(seconds) >= thresholds.LOADER_MATTERS:
+            feeds.append(feed)
     cure = prescribe(costs, feeds or [busiest], copies)
     for cause, seconds in lost.items():
-        if seconds == max(lost.values()) or costs.weight(seconds) >= thresholds.MENTION:
+        is_largest = seconds == max(lost.values())
+        if is_largest or costs.weight(seconds) >= thresholds.MENTION:
             feed = max(costs.feeds, key=lambda feed: (feed.causes[cause], feed is busiest))
             message, evidence, culprit = _ACCOUNTS[cause](feed)
-            if (
-                seconds == max(lost.values())
-                and costs.weight(feed.contention) >= thresholds.MENTION
-            ):
+            if is_largest and costs.weight(feed.contention) >= thresholds.MENTION:
                 evidence = f"The workers also slow each step, by taking its cores. {evidence}"
             finding = Finding(cause, costs.share(seconds), message, evidence.strip())
             finding = replace(finding, fix=cure.fix, advice=cure.advice, speedup=cure.speedup)
@@ -47,11 +45,8 @@ def repeated_stream(costs: Costs) -> Iterator[Finding]:
     for feed in costs.feeds:
         note, workers = feed.main, feed.main.workers
         served = feed.tally.samples / max(1, feed.tally.passes)
-        if (
-            note.streamed
-            and workers > 1
-            and (note.repeated or served > 1.5 * (note.length or served))
-        ):
+        repeats = note.repeated or served > 1.5 * (note.length or served)
+        if note.streamed and workers > 1 and repeats:
             name = note.binding.name if note.binding and not note.binding.function else None
             yield Finding(
                 "oversubscribed",
@@ -78,39 +73,29 @@ def _item_compute(feed: FeedCosts) -> Account:
         return "Batches are made ahead, but more slowly than they are used.", hint, line
     if not sites:
         return "Making batches is slow.", "Lines cannot be sampled here.", None
-    unit = "batch" if feed.main.kind == "iterable" else "item"
-    each = sum(site.cpu for site in sites) / max(1, _count(feed, unit))
-    cost = f"Each {unit} takes {format_seconds(each)} of CPU time."
+    unit, each = _for_each(feed, sum(site.cpu for site in sites))
+    cost = f"Each {unit} takes {each} of CPU time."
     return known_mistakes.about_compute(site) or "Making items keeps the CPU busy.", cost, culprit
 
 
 def _item_io(feed: FeedCosts) -> Account:
     sites = [site for site in feed.fetch_sites if site.stage == stages.ITEM]
     culprit = culprit_among(sites, lambda site: site.blocked)
-    unit = "batch" if feed.main.kind == "iterable" else "item"
-    each = sum(site.blocked for site in sites) / max(1, _count(feed, unit))
+    unit, each = _for_each(feed, sum(site.blocked for site in sites))
     message = known_mistakes.about_io(culprit.site if culprit else None, feed.main)
-    cost = f"Each {unit} is blocked for {format_seconds(each)}."
+    cost = f"Each {unit} is blocked for {each}."
     return message or "Making items waits for a disk or network.", cost, culprit
 
 
 def _batch_assembly(feed: FeedCosts) -> Account:
-    idle = (stages.WORKER_WAIT, stages.WORKER_START)
-    sites = [
-        site
-        for site in feed.fetch_sites
-        if feed.cause_of(site) == "batch_assembly" and site.stage not in idle
-    ]
+    sites = [site for site in feed.working_sites if feed.cause_of(site) == "batch_assembly"]
     culprit = culprit_among(sites)
-    stage = max(
-        (stages.ITEM, stages.COLLATE, stages.HANDOVER),
-        key=lambda stage: sum(site.seconds for site in sites if site.stage == stage),
-    )
-    message = {
+    messages = {
         stages.ITEM: "Rows that are already in memory are fetched one by one, then stacked.",
         stages.COLLATE: "Collating items into batches is slow.",
         stages.HANDOVER: "Handing batches over from the workers is slow.",
-    }[stage]
+    }
+    message = messages[max(messages, key=lambda stage: seconds_in(sites, stage))]
     if "preload" in feed.main.fixes and not feed.main.workers:
         message = "Putting preloaded batches together is slow beside such short steps."
     each = feed.causes["batch_assembly"] / max(1, feed.tally.batches)
@@ -121,11 +106,8 @@ def _worker_startup(feed: FeedCosts) -> Account:
     each = format_seconds(feed.startup / max(1, feed.tally.passes))
     evidence = f"Starting {plural(feed.main.workers, 'worker')} takes {each}"
     if feed.tally.passes > 1 and not feed.main.persistent:
-        return (
-            "Workers are restarted for every pass.",
-            f"{evidence}, {feed.tally.passes} times.",
-            None,
-        )
+        evidence += f", {feed.tally.passes} times."
+        return "Workers are restarted for every pass.", evidence, None
     return "Workers are slow to start.", f"{evidence}.", None
 
 
@@ -141,8 +123,11 @@ def _transfer(feed: FeedCosts) -> Account:
     return "The GPU stands idle while each batch is copied to it.", evidence, culprit_among(sites)
 
 
-def _count(feed: FeedCosts, unit: str) -> int:
-    return feed.tally.batches if unit == "batch" else feed.tally.samples
+def _for_each(feed: FeedCosts, seconds: float) -> tuple[str, str]:
+    """What the loader makes one at a time, and each one's part of `seconds`."""
+    is_batches = feed.main.kind == "iterable"
+    count = feed.tally.batches if is_batches else feed.tally.samples
+    return "batch" if is_batches else "item", format_seconds(seconds / max(1, count))
 
 
 _ACCOUNTS: dict[str, Callable[[FeedCosts], Account]] = {

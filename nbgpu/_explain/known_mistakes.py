@@ -33,8 +33,8 @@ def about_compute(site: Site | None) -> str | None:
 def about_io(site: Site | None, note: LoaderNote) -> str | None:
     if site and "tokeniz" in (site.call or "").lower():
         return "Making items waits for the tokenizer, which works on threads of its own."
-    folder = note.folder or ""
-    if re.search(r"/g?drive\b", folder) or re.search(r"/content/g?drive/", _source(site)):
+    folder, source = note.folder or "", site.source if site else None
+    if re.search(r"/g?drive\b", folder) or re.search(r"/content/g?drive/", source or ""):
         return "The files are on a Google Drive mount, where each read crosses the network."
     return f"The files are on a network mount, {folder}." if folder else None
 
@@ -74,7 +74,3 @@ def about_sync(site: Site | None) -> tuple[str, str]:
         "Add up loss.detach() on the GPU, and read, test or print it once an epoch. A plain "
         f".to(device) waits too, so {copy_ahead}.",
     )
-
-
-def _source(site: Site | None) -> str:
-    return (site.source or "") if site else ""

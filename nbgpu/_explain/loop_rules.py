@@ -1,6 +1,7 @@
 """Rules for time lost between fetches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nbgpu._explain import known_mistakes, thresholds
 from nbgpu._explain.costs import Costs
@@ -29,28 +30,18 @@ def loop_overhead(costs: Costs) -> Iterator[Finding]:
     if not costs.matters(seconds):
         return
     if lost.between_passes > lost.overhead:
-        passes = costs.recording.training.passes
-        yield Finding(
-            "loop_overhead",
-            costs.share(seconds),
-            "The GPU stands idle between passes over the data.",
-            f"It costs {format_seconds(seconds / max(1, passes))} a pass.",
-            advice="Do less between epochs, or do it less often. Training stays the same.",
-        )
-        return
-    sites = costs.overhead_sites
-    stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
-    culprit = culprit_among(sites)
-    known = known_mistakes.about_overhead(culprit.site) if culprit else None
-    does, advice = known or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
-    finding = Finding(
-        "loop_overhead",
-        costs.share(seconds),
-        f"The model waits while the loop {does}.",
-        f"It costs {_per_step(costs, seconds)}.",
-        advice=f"{advice} Training stays the same.",
-    )
-    yield pin(finding, culprit)
+        culprit, message = None, "The GPU stands idle between passes over the data."
+        cost = f"{format_seconds(seconds / max(1, costs.recording.training.passes))} a pass"
+        advice = "Do less between epochs, or do it less often."
+    else:
+        sites = costs.overhead_sites
+        stage = max((site.stage for site in sites), key=lambda stage: seconds_in(sites, stage))
+        culprit = culprit_among(sites)
+        known = known_mistakes.about_overhead(culprit.site) if culprit else None
+        does, advice = known or _OVERHEADS.get(stage, _OTHER_OVERHEAD)
+        message, cost = f"The model waits while the loop {does}.", _per_step(costs, seconds)
+    finding = Finding("loop_overhead", costs.share(seconds), message, f"It costs {cost}.")
+    yield pin(replace(finding, advice=f"{advice} Training stays the same."), culprit)
 
 
 def host_sync(costs: Costs) -> Iterator[Finding]:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from nbgpu._explain import known_mistakes, thresholds
 from nbgpu._explain.costs import Costs, FeedCosts
-from nbgpu._explain.finding import Edit
-from nbgpu._explain.fix_code import Choice, builds, write_code
 from nbgpu._explain.keeping import Pool, Pools, is_random, size_of
 from nbgpu._feed.choose import LABELS_MOVE_TOO, Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Site, seconds_in
+from nbgpu._record.recording import Binding, Site, seconds_in
 from nbgpu._units import format_bytes
+from nbgpu._user_code.edits import CACHED_READER, Edit, cache_the_read, mentions_folds, write_fix
 
 _WORTHWHILE_GAIN = 1.1
 _CHEAPER = "Make the work itself cheaper, or do it offline."
@@ -26,6 +25,22 @@ _WHAT_IT_DOES: dict[Fix | None, str] = {
     "tune": "Tries worker settings for a few seconds, and keeps the best for these {cores} cores",
     "prefetch": "Fetches and copies the next batch while the GPU works on this one",
 }
+
+
+@dataclass
+class Choice:
+    """A fix for one feed, and where it goes: on the loader, or on its dataset."""
+
+    feed: FeedCosts
+    fix: Fix
+    binding: Binding | None
+    on_dataset: bool = False
+
+    @property
+    def call(self) -> str:
+        # A loader that is not ours may have workers or pin its batches; neither takes GPU tensors.
+        on_host = self.on_dataset and self.fix == "preload"
+        return f"nbgpu.{self.fix}" + ('({}, device="cpu")' if on_host else "({})")
 
 
 @dataclass
@@ -71,8 +86,7 @@ def _written_out(costs: Costs, chosen: list[Choice], copies: float, pools: Pools
         return Prescription(
             f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {advice}"
         )
-    code = write_code(named)
-    result = Prescription(" ".join([advice, *code.notes]), code.text, edits=code.edits)
+    result = _with_code(named, advice)
     savings = [_saving(choice, pools) for choice in named]
     if savings[0] is not None:
         saved = sum(each or 0 for each in savings) + (copies if named[0].fix == "preload" else 0)
@@ -109,7 +123,7 @@ def _choose(feed: FeedCosts, situation: Situation) -> Choice | None:
     """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
     note = feed.main
     one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
-    is_single_use = builds(feed) > 1 and feed.tally.batches <= one_pass_each
+    is_single_use = _builds(feed) > 1 and feed.tally.batches <= one_pass_each
     if note.dataset_binding and (note.own_iter or is_single_use or not note.binding):
         on_host = replace(
             situation, preload_room=situation.ram_room, workers_wrong=False, overlap_helps=False
@@ -291,3 +305,35 @@ def _payback(feed: FeedCosts) -> int:
     lost_per_item = feed.seconds / max(1, feed.tally.samples)
     loading_per_item = feed.item_seconds / feed.recording.machine.cores
     return min(99, math.floor(1.5 * loading_per_item / max(lost_per_item, 1e-9)) + 1)
+
+
+def _with_code(chosen: list[Choice], advice: str) -> Prescription:
+    """The choices written as code. The first matters most, and has a binding."""
+    calls: list[tuple[Binding, str]] = []
+    for choice in chosen:  # folds of different sizes may be separate feeds, with one place
+        if choice.binding and all(choice.binding != binding for binding, _ in calls):
+            calls.append((choice.binding, choice.call))
+    first, place = chosen[0], calls[0][0]
+    readers = _shared_reader(first.feed, place) if first.fix in ("preload", "cache") else []
+    if readers:
+        advice += f" {CACHED_READER} keeps the files in RAM for every fold."
+    if place.statement.startswith("class "):
+        advice += " Run the edited class, then make its instance again."
+    elif first.on_dataset and (loader := first.feed.main.binding) and not loader.excerpt:
+        advice += f" Then build {loader.name} again."
+    code, edits = write_fix(calls, readers)
+    return Prescription(advice, code, edits=edits)
+
+
+def _builds(feed: FeedCosts) -> float:
+    return sum(note.built for note in feed.notes) / (2 if feed.main.kind == "fastai" else 1)
+
+
+def _shared_reader(feed: FeedCosts, place: Binding) -> list[Edit]:
+    """The edit that lets all folds read each file once, if there are folds."""
+    # A trial ends within the first fold, so the code's own word counts too.
+    if not (place.is_built_anew and (_builds(feed) > 1 or mentions_folds(place.statement))):
+        return []
+    least = thresholds.MENTION * seconds_in(feed.fetch_sites, stages.ITEM)
+    slow = (site for site in feed.fetch_sites if site.seconds >= least)
+    return [edit for site in slow if (edit := cache_the_read(site.excerpt, site.line))][:1]

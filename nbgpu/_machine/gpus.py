@@ -110,9 +110,10 @@ class Nvml:
 
     def _ask(self, function: str, *arguments: Any) -> Any:
         """Calls one of NVML's functions. None if the driver lacks it or refuses."""
-        call = getattr(self._nvml, function, None)
+        if (call := getattr(self._nvml, function, None)) is None:
+            return None
         try:
-            return call(*arguments) if call else None
+            return call(*arguments)
         except self._nvml.NVMLError:
             return None
 

@@ -3,6 +3,8 @@
 import ast
 from typing import Any
 
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+
 from nbgpu._run.watching import Watch
 
 
@@ -15,14 +17,13 @@ def run_cell(shell: Any, cell: str, watch: Watch) -> Any:
     # Lines are numbered as in the cell, where the magic is the first and blank ones count.
     blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
     source = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
-    file = shell.compile.cache(source, _cell_number(shell))
+    # IPython versions differ on whether `execution_count` has moved on by now.
+    file = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     value = None
     if tree.body and isinstance(last := tree.body[-1], ast.Expr):
-        rest_of_line = source.split("\n")[(last.end_lineno or 1) - 1].encode()[
-            last.end_col_offset :
-        ]
-        if not rest_of_line.strip().startswith(b";"):
+        last_line = source.split("\n")[(last.end_lineno or 1) - 1].encode()
+        if not last_line[last.end_col_offset :].strip().startswith(b";"):
             tree.body.pop()
             value = shell.compile(ast.Expression(last.value), file, "eval")
     body = shell.compile(tree, file, "exec")
@@ -32,20 +33,15 @@ def run_cell(shell: Any, cell: str, watch: Watch) -> Any:
     return None  # a trial ended
 
 
-def _cell_number(shell: Any) -> int:
-    # IPython versions differ on whether `execution_count` has moved on by now.
-    return len(shell.history_manager.input_hist_raw) - 1
-
-
 class EveryCell:
     """`%gpu on`."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._show: bool | str = False
         self._watch: Watch | None = None
         self._depth = 0  # magics such as %%capture run cells within cells
-        self._events = {"pre_run_cell": self._begin, "post_run_cell": self._end}
+        self._events: dict[str, Any] = {"pre_run_cell": self._begin, "post_run_cell": self._end}
 
     def turn_on(self, show: bool | str) -> None:
         if not self._show:
@@ -60,14 +56,14 @@ class EveryCell:
         self._show, self._depth = False, 0
         self._close(None)
 
-    def _begin(self, info: Any) -> None:
+    def _begin(self, info: ExecutionInfo) -> None:
         self._depth += 1
-        if self._depth == 1 and not info.raw_cell.lstrip().startswith("%%gpu"):
+        if self._depth == 1 and not (info.raw_cell or "").lstrip().startswith("%%gpu"):
             self._close(None)  # in case an interrupt kept the last cell's watch from ending
             self._watch = Watch(None, self._show, lazy=True)
             self._watch.__enter__()
 
-    def _end(self, result: Any) -> None:
+    def _end(self, result: ExecutionResult | None) -> None:
         self._depth = max(0, self._depth - 1)
         if not self._depth:
             self._close(result.error_in_exec if result else None)

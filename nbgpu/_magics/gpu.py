@@ -5,11 +5,13 @@ import shlex
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from nbgpu._magics.cells import EveryCell, run_cell
-from nbgpu._run import Run, compare, runs, watch
+from nbgpu._run import Run, compare, runs
+from nbgpu._run.watching import Watch
 from nbgpu._show.displays import WAYS
 from nbgpu._show.machine import machine_text
 from nbgpu._user_code.edits import edited_cell
@@ -22,35 +24,33 @@ USAGE = """\
 %gpu compare [names]                                      show runs side by side
 %gpu fix [name]                                           write a run's fix into a new cell
 %gpu load [name or path]                                  put a dataset on the GPU"""
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "names": {"nargs": "*"},
+    "--seconds": {"type": float},
+    "--show": {"choices": WAYS, "default": True},
+}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. Usage:\n{USAGE}")
 
-    def read(self, line: str) -> argparse.Namespace:
-        try:
-            words = shlex.split(line)
-        except ValueError:  # a name with an apostrophe
-            words = line.split()
-        return self.parse_intermixed_args(words)
 
-
-def _parser(*options: str) -> _Parser:
+def _parse(line: str, *options: str) -> argparse.Namespace:
+    """Reads a command's words. It takes only the named `options`."""
     parser = _Parser(add_help=False, allow_abbrev=False)
-    known: dict[str, dict[str, Any]] = {
-        "names": {"nargs": "*"},
-        "--seconds": {"type": float},
-        "--show": {"choices": WAYS, "default": True},
-    }
     for option in options:
-        parser.add_argument(option, **known[option])
-    return parser
+        parser.add_argument(option, **_OPTIONS[option])
+    try:
+        words = shlex.split(line)
+    except ValueError:  # a name with an apostrophe
+        words = line.split()
+    return parser.parse_intermixed_args(words)
 
 
 @magics_class
 class GpuMagics(Magics):
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self.every_cell = EveryCell(shell)
         self._shell = shell
@@ -60,26 +60,24 @@ class GpuMagics(Magics):
     def gpu(self, line: str, cell: str | None = None) -> Any:
         __tracebackhide__ = True
         if cell is not None:
-            options = _parser("names", "--seconds", "--show").read(line)
+            options = _parse(line, "names", "--seconds", "--show")
             name = " ".join(options.names) or None
-            return run_cell(
-                self._shell, cell, watch(name, show=options.show, seconds=options.seconds)
-            )
+            return run_cell(self._shell, cell, Watch(name, options.show, options.seconds))
         command, _, rest = line.strip().partition(" ")
         match command:
             case "":
                 print(machine_text())
             case "on":
-                self.every_cell.turn_on(_parser("--show").read(rest).show)
+                self.every_cell.turn_on(_parse(rest, "--show").show)
             case "off":
-                _parser().read(rest)
+                _parse(rest)
                 self.every_cell.turn_off()
             case "report":
-                display(_find(" ".join(_parser("names").read(rest).names)))
+                display(_find(" ".join(_parse(rest, "names").names)))
             case "compare":
-                display(compare(*_pair(_parser("names").read(rest).names)))
+                display(compare(*_pair(_parse(rest, "names").names)))
             case "fix":
-                name = " ".join(_parser("names").read(rest).names)
+                name = " ".join(_parse(rest, "names").names)
                 self._write_fix(_find(name) if name or not runs else _trainings()[-1])
             case "load":
                 from nbgpu._magics.picker import pick
@@ -94,6 +92,7 @@ class GpuMagics(Magics):
     def _write_fix(self, run: Run) -> None:
         findings = run.findings
         if finding := next((each for each in findings if each.fix), None):
+            assert self._shell.history_manager
             cells = self._shell.history_manager.input_hist_raw
             cell = edited_cell(cells, finding._edits) if finding._edits else None
             self._shell.set_next_input(cell or finding.fix, replace=False)

@@ -6,10 +6,10 @@ import itertools
 import keyword
 import sys
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
 import torch
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 from PIL import Image
 
@@ -25,7 +25,7 @@ from nbgpu._units import format_bytes
 _SAMPLES = 8
 
 
-def pick(shell: Any, argument: str) -> None:
+def pick(shell: InteractiveShell, argument: str) -> None:
     """Load the name or path at once; with none, show what there is to load."""
     variable = _free_name(shell)
     if argument:
@@ -49,7 +49,9 @@ def pick(shell: Any, argument: str) -> None:
     display({"application/vnd.jupyter.widget-view+json": view, "text/plain": listing}, raw=True)
 
 
-def _panel(shell: Any, heading: str, choices: dict[str, Offer], variable: str) -> widgets.VBox:
+def _panel(
+    shell: InteractiveShell, heading: str, choices: dict[str, Offer], variable: str
+) -> widgets.VBox:
     wide = widgets.Layout(width="auto", max_width="60em")
     menu = widgets.Select(options=list(choices.items()), rows=min(len(choices), 12), layout=wide)
     name = widgets.Text(variable, description="Variable", layout=widgets.Layout(width="16em"))
@@ -81,7 +83,7 @@ def _describe(each: Offer, free: int, room: int) -> str:
     return " · ".join(filter(None, (each.source, each.about, size)))
 
 
-def _free_name(shell: Any) -> str:
+def _free_name(shell: InteractiveShell) -> str:
     """`data`, unless the user keeps something else under that name."""
     names = itertools.chain(["data"], (f"data{number}" for number in itertools.count(2)))
     space = shell.user_ns
@@ -93,7 +95,7 @@ def _code(each: Offer, variable: str) -> str:
     return f"{variable} = nbgpu.load({each.source!r}{resize})"
 
 
-def _load(shell: Any, each: Offer, variable: str) -> None:
+def _load(shell: InteractiveShell, each: Offer, variable: str) -> None:
     if not variable.isidentifier() or keyword.iskeyword(variable):
         raise NbgpuError(f"{variable!r} cannot be a variable's name. Choose another, such as data.")
     data = shell.user_ns[variable] = load(each.source, image_size=each.image_size)
@@ -131,7 +133,7 @@ class _Samples:
 
 def _numbers(values: torch.Tensor) -> str:
     first = ", ".join(f"{value:.4g}" for value in values.flatten()[:4].tolist())
-    return first + ", …" * (values.numel() > 4)
+    return f"{first}, …" if values.numel() > 4 else first
 
 
 def _picture(x: torch.Tensor) -> str:

@@ -27,6 +27,7 @@ from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, Tracked
 from nbgpu._record.ledger import Ledger, Pass, Timeline
 from nbgpu._record.lines.profile import LineProfile
+from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.patches import Patches
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
@@ -111,14 +112,16 @@ class Recorder:
         """Starts measuring. If this is interrupted, `close` undoes as much as was done."""
         self._gauges = Gauges()
         self._lines = LineProfile(lambda: self._current.loader if self._current else None)
-        self._watcher = Poller(self._poll, lambda: self._lines.poll_period)
+        sampler = self._sampler = self._lines.sampler
+        self._watcher = Poller(self._poll, lambda: sampler.poll_period if sampler else POLL_PERIOD)
         patches = Patches()
         self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
         LoaderHooks(patches, self)
         self._count_backward = torch_private.count_backward_calls(patches)
         torch_private.slice_worker_waits(patches, self._tick_if_due)
         torch_private.wrap_worker_tasks(patches, self._wrap_task)
-        self._lines.start()
+        if sampler:
+            sampler.start()
         with self.guarded():
             self._device.refresh()
         self._one_off = self._one_off_began = _one_off.state.seconds
@@ -183,7 +186,7 @@ class Recorder:
             outcome="running",
             seconds=self._now(),
             setup_seconds=self._setup,
-            run_queue_seconds=self._lines.run_queue_seconds,
+            run_queue_seconds=self._sampler.run_queue_seconds if self._sampler else None,
             on_cuda=bool(self._device.allocating) or any(gpu.used for gpu in gpus),
             on_other_gpu=self._on_other_gpu,
             torch_threads=torch.get_num_threads(),
@@ -359,8 +362,8 @@ class Recorder:
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():
             self._debug_modes.add("anomaly detection")
-        if self._device.allocating:
-            self._lines.look_for_truth_tests()
+        if self._device.allocating and self._sampler:
+            self._sampler.look_for_truth_tests()
         if self._device.allocating and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             self._debug_modes.add("blocking launches")
 

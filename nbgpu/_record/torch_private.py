@@ -37,15 +37,11 @@ def uncompiled(function: Function) -> Function:
 
 def count_backward_calls(patches: Patches) -> Callable[[], int]:
     """A function that gives the number of backward passes so far."""
-    counters = []
-
-    def counted(original: Any) -> Any:
-        # A cache of size zero only counts, and in C: there is no frame for Dynamo to compile.
-        counters.append(functools.lru_cache(maxsize=0)(original))
-        return counters[0]
-
-    patches.wrap(torch.autograd, "_engine_run_backward", counted)
-    return (lambda: counters[0].cache_info().misses) if counters else int
+    # A Python wrapper would be a frame for Dynamo to compile. A cache of size zero stores nothing,
+    # counts each call as a miss, and is written in C.
+    patches.wrap(torch.autograd, "_engine_run_backward", functools.lru_cache(maxsize=0))
+    counter = getattr(torch.autograd, "_engine_run_backward", None)
+    return lambda: counter.cache_info().misses if counter else 0
 
 
 def slice_worker_waits(patches: Patches, between: Callable[[], None]) -> None:
@@ -71,11 +67,7 @@ def wrap_worker_tasks(patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """Pass each index that is sent to a worker through `wrap`."""
 
     def wrapped(original: Any) -> Any:
-        @functools.wraps(original)
-        def next_index(iterator: Any) -> Any:
-            return wrap(original(iterator))
-
-        return next_index
+        return functools.wraps(original)(lambda iterator: wrap(original(iterator)))
 
     patches.wrap(WorkerIterator, "_next_index", wrapped)
 

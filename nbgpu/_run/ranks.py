@@ -42,9 +42,6 @@ class RankFile(Display):
             self._path = self.folder / f"rank-{name}.json"
         saving.write(self._path, saving.to_json(recording, [], indent=None))
 
-    def finish(self, recording: Recording, findings: list[Finding]) -> None:
-        self.update(recording, findings)
-
 
 class RankFolder:
     """The watch's end. The folder exists only once a rank has written to it."""

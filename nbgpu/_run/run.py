@@ -37,9 +37,6 @@ class Run:
         run._findings = findings
         return run
 
-    def _close(self, recording: Recording) -> None:
-        self._read = lambda: recording
-
     @property
     def name(self) -> str | None:
         return self._read().name

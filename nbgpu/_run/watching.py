@@ -126,7 +126,7 @@ class Watch:
         self._recorder = Recorder(
             self._name, limit=self._seconds, on_tick=self._draw, on_fork=_watch_forked_rank
         )
-        self._run = Run(self._snapshot)
+        self._run = Run(lambda: self._ranks.adopt(self._recorder.snapshot()))
         if self._draws and not (self._lazy or self._given):
             self._open_display()
         self._ranks = RankFolder()
@@ -162,21 +162,17 @@ class Watch:
             _active.remove(self)
 
     def _conclude(self, recording: Recording) -> None:
-        self._run._close(recording)
+        self._run._read, self._run._findings = (lambda: recording), []
         if self._listed and (recording.loaders or not self._lazy):
             runs.append(self._run)
             del runs[:-MAX_RUNS]
         with self._recorder.guarded():
-            self._run._findings = []
             self._run._findings = explain(recording)
         with self._recorder.guarded():
             if self._draws and not self._display and recording.loaders:  # other processes trained
                 self._open_display()
             if self._display:
                 self._display.finish(recording, self._run.findings)
-
-    def _snapshot(self) -> Recording:
-        return self._ranks.adopt(self._recorder.snapshot())
 
     def _open_display(self) -> None:
         assert self._way
@@ -198,7 +194,7 @@ class Watch:
         if self._display and self._drawing.acquire(blocking=False):
             began = time.thread_time()
             try:
-                recording = self._snapshot()
+                recording = self._run._read()
                 self._display.update(recording, explain(recording))
                 cost = time.thread_time() - began
                 pause = max(self._display.pause(recording.seconds), min(2.0, cost / DRAWING_SHARE))

@@ -73,9 +73,8 @@ def describe_chart(recording: Recording) -> Chart:
     ]
     for series in (series for panel in panels for series in panel.series):
         series.values[:0] = series.values[:1]  # the first point speaks for the time before it
-    chart = Chart(
-        [round(time, 3) for time in [0.0] * bool(times) + times], span, time_ticks, panels
-    )
+    drawn_times = [0.0, *(round(time, 3) for time in times)] if times else []
+    chart = Chart(drawn_times, span, time_ticks, panels)
     # The recording keeps only some spans of a run with very many, so those go unmarked.
     marked = recording.ranks[0] if recording.ranks else recording
     if marked.training.passes <= MAX_EPOCH_MARKS:
@@ -135,10 +134,8 @@ def _host_memory(recording: Recording) -> list[Series]:
     label = f"RAM {format_bytes(peak)}" if peak else "RAM"
     series = [Series(label, PURPLE, _levels(points, "ram", machine.ram_total), filled=True)]
     # Swap is drawn against RAM's size. These two appear only when they matter.
-    for name, capacity, dash in (
-        ("swap", machine.ram_total, "dash"),
-        ("shm", machine.shm_total, "dot"),
-    ):
+    optional = (("swap", machine.ram_total, "dash"), ("shm", machine.shm_total, "dot"))
+    for name, capacity, dash in optional:
         values = _levels(points, name, capacity)
         if any(value and value > 0.1 for value in values):
             series.append(Series(name, GREY, values, dash))

@@ -36,8 +36,8 @@ class Display(ABC):
     @abstractmethod
     def update(self, recording: Recording, findings: list[Finding]) -> None: ...
 
-    @abstractmethod
-    def finish(self, recording: Recording, findings: list[Finding]) -> None: ...
+    def finish(self, recording: Recording, findings: list[Finding]) -> None:
+        self.update(recording, findings)
 
     def pause(self, elapsed: float) -> float:
         """Seconds to the next update. Late in a long run, little changes between two."""

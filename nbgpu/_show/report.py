@@ -51,9 +51,8 @@ def describe_run(recording: Recording, findings: list[Finding]) -> Report:
 def headline(recording: Recording) -> str:
     wait, rate = recording.data_wait, recording.samples_per_second
     if wait is None or rate is None:
-        return (
-            f"No batches {'yet' if recording.outcome == 'running' else 'seen'} · {_gpu(recording)}"
-        )
+        when = "yet" if recording.outcome == "running" else "seen"
+        return f"No batches {when} · {_gpu(recording)}"
     waiting = f"Waiting for data {wait:.0%} of the time"
     fresh = recording.fresh_samples_per_second or 0
     echoed = f" ({format_count(fresh)} fresh)" if fresh < rate else ""
@@ -145,8 +144,8 @@ def _details(recording: Recording) -> list[str]:
             parts.append(gpu.name)
             if gpu.throttled and (reasons := " and ".join(harmful(gpu.throttle_reasons))):
                 parts.append(f"slowed by {reasons} {gpu.throttled:.0%} of the time")
-            parts += ["NVML gives no utilization"] * (gpu.utilization is None)
-            parts += ["NVML gives no memory use"] * (gpu.memory_peak is None)
+            readings = {"utilization": gpu.utilization, "memory use": gpu.memory_peak}
+            parts += [f"NVML gives no {name}" for name in readings if readings[name] is None]
     if machine.gpu_absence and recording.on_other_gpu is None:
         parts.append(machine.gpu_absence)
     return parts

@@ -171,7 +171,8 @@ def _worth_saving(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     unfrozen = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
     for chosen in (tensors, unfrozen):
         # Training on the CPU adds a gradient and two moments.
-        needed = sum(t.numel() * t.itemsize * (1 + 3 * t.requires_grad * t.is_cpu) for t in chosen)
+        copies = ((t, 4 if t.requires_grad and t.is_cpu else 1) for t in chosen)
+        needed = sum(t.numel() * t.itemsize * count for t, count in copies)
         if needed <= 0.75 * host.ram().free:
             return chosen
     raise NbgpuError(

@@ -48,6 +48,15 @@ class Binding:
     imported: bool = False  # the code there already knows the name `nbgpu`
     holders: list[str] = field(default_factory=list)  # such as `learn.dls`, which has it too
 
+    @property
+    def statement(self) -> str:
+        return self.excerpt.source if self.excerpt else ""
+
+    @property
+    def is_built_anew(self) -> bool:
+        """Whether the code builds it each time it runs, so that a fix must go into that code."""
+        return bool(self.function or self.is_call or self.statement.startswith(("for ", "while ")))
+
 
 class _Place(NamedTuple):
     """An expression that holds what is sought."""
@@ -265,7 +274,8 @@ def note_origin(loader: object, caller: FrameType) -> None:
 
 def origin_of(loader: Any) -> Binding | None:
     """The call of the loader's own class. There is none if a library built it."""
-    for code, offset, module in _stacks.get(loader, ()) if isinstance(loader, DataLoader) else ():
+    stack = _stacks.get(loader, []) if isinstance(loader, DataLoader) else []
+    for code, offset, module in stack:
         if not is_users_text(code.co_filename):
             continue
         source, where = source_of(code.co_filename), position(code, offset)

@@ -18,13 +18,25 @@ class Edit:
     new: str
 
 
-def statements(binding: Binding, call: str) -> list[str]:
-    """The lines that apply a fix to a variable. `call` has `{}` where its argument goes."""
+def write_fix(calls: list[tuple[Binding, str]], readers: list[Edit]) -> tuple[str, list[Edit]]:
+    """The code that applies each call to its variable, and the same as edits of the source.
+
+    A call has `{}` where its argument goes. Variables that stay get lines of their own.
+    """
+    lines = [] if calls[0][0].imported else ["import nbgpu"]
+    for binding, call in calls:
+        lines += [] if binding.is_built_anew else _statements(binding, call)
+    shown = readers + _in_place([each for each in calls if each[0].is_built_anew])
+    parts = ["\n".join(lines), *(edit.new for edit in shown)]
+    return "\n\n\n".join(filter(None, parts)), readers + _in_place(calls)
+
+
+def _statements(binding: Binding, call: str) -> list[str]:
     name = binding.name
     return [f"{name} = {call.format(name)}", *(f"{other} = {name}" for other in binding.holders)]
 
 
-def in_place(calls: list[tuple[Binding, str]]) -> list[Edit]:
+def _in_place(calls: list[tuple[Binding, str]]) -> list[Edit]:
     """Each piece of source that builds the data, with the calls below or around what it builds."""
     edited: dict[tuple[str, int], list[str]] = {}
     for binding, call in sorted(calls, key=lambda each: each[0].line or 0)[::-1]:  # bottom first
@@ -36,7 +48,7 @@ def in_place(calls: list[tuple[Binding, str]]) -> list[Edit]:
             rest = "\n".join(lines[at:]).replace(binding.name, call.format(binding.name), 1)
             lines[at:] = rest.split("\n")
         else:
-            lines[at + 1 : at + 1] = [binding.indent + each for each in statements(binding, call)]
+            lines[at + 1 : at + 1] = [binding.indent + each for each in _statements(binding, call)]
     return [Edit(source, "\n".join(lines)) for (source, _), lines in reversed(edited.items())]
 
 
@@ -120,13 +132,3 @@ def mentions_folds(source: str) -> bool:
     code = re.sub(r"\.[Ff]old\(", "(", ast.unparse(parse(source)))  # also without its comments
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", code)
     return any(re.fullmatch(r"[kn]?folds?", word.lower()) for word in words)
-
-
-def is_built_anew(binding: Binding) -> bool:
-    """Whether a line that is run beforehand would be in vain."""
-    in_loop = statement_of(binding).startswith(("for ", "while "))
-    return bool(binding.function or binding.is_call or in_loop)
-
-
-def statement_of(binding: Binding) -> str:
-    return binding.excerpt.source if binding.excerpt else ""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nbgpu._record.lines.sampler import POLL_PERIOD, LineSampler
+from nbgpu._record.lines.sampler import LineSampler
 from nbgpu._record.lines.stacks import Place
 from nbgpu._record.lines.stages import ITEM
 from nbgpu._record.lines.workers import Inbox
@@ -27,7 +27,7 @@ class LineProfile:
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self._loader = loader
-        self._sampler: LineSampler | None = None
+        self.sampler: LineSampler | None = None
         self._inbox: Inbox | None = None
         self._described: dict[Place, Site] = {}
         self._label = functools.cache(file_label)
@@ -35,33 +35,16 @@ class LineProfile:
             with suppress(OSError):
                 self._inbox = Inbox()
             with suppress(OSError):
-                self._sampler = LineSampler(loader)
-
-    def start(self) -> None:
-        if self._sampler:
-            self._sampler.start()
+                self.sampler = LineSampler(loader)
 
     def task(self, index: Any) -> Any:
         """`index`, wrapped to start sampling in the worker that receives it."""
         loader = self._loader()
         return self._inbox.task(index, loader) if self._inbox and loader is not None else index
 
-    @property
-    def poll_period(self) -> float:
-        return self._sampler.poll_period if self._sampler else POLL_PERIOD
-
-    @property
-    def run_queue_seconds(self) -> float | None:
-        return self._sampler.run_queue_seconds if self._sampler else None
-
-    def look_for_truth_tests(self) -> None:
-        """Sample tests of a tensor's truth too, which take time only where they wait for a GPU."""
-        if self._sampler:
-            self._sampler.look_for_truth_tests()
-
     def poll(self) -> None:
-        if self._sampler:
-            self._sampler.poll()
+        if self.sampler:
+            self.sampler.poll()
         if self._inbox:
             self._inbox.drain()
 
@@ -70,7 +53,7 @@ class LineProfile:
 
     def sites(self) -> list[Site]:
         """The costliest first."""
-        parts = (part.times for part in (self._sampler, self._inbox) if part)
+        parts = (part.times for part in (self.sampler, self._inbox) if part)
         entries = [entry for times in parts for entry in list(times.items())]
         entries.sort(key=lambda entry: -sum(entry[1]))
         return [
@@ -79,7 +62,7 @@ class LineProfile:
         ]
 
     def close(self) -> None:
-        for part in (self._sampler, self._inbox):
+        for part in (self.sampler, self._inbox):
             if part:
                 part.close()
 

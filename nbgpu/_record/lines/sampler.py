@@ -74,6 +74,7 @@ class LineSampler:
         return self._queued_in_training if self._queued else None
 
     def look_for_truth_tests(self) -> None:
+        """Samples tests of a tensor's truth too, which take time only when they wait for a GPU."""
         self._truth_tests = self._truth_tests or TruthTests()
 
     def poll(self) -> None:
