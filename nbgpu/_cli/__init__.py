@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _ending(*suffixes: str) -> Callable[[str], Path]:
-    """Checked before training, not after it. The script may change the working folder."""
+    """An argument type for a path with a suffix. It is absolute, as the script may chdir."""
 
     def path(text: str) -> Path:
         if not text.lower().endswith(suffixes):

@@ -23,7 +23,7 @@ class _Terminated(KeyboardInterrupt):
 
 
 def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
-    """The script's exit code."""
+    """Runs a script under a watch, and gives its exit code."""
     if not script.is_file():
         raise NbgpuError(f"There is no script {script}. Usage: nbgpu run script.py [arguments]")
     reporter = Reporter(save)
@@ -51,7 +51,7 @@ def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
 
 
 def _execute(file: Path) -> None:
-    """As `python file` would. runpy would change `sys.argv[0]`, or leave `__file__` relative."""
+    """Runs a file as `python file` would. runpy changes `sys.argv[0]` or `__file__`."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(file)
     exec(compile(file.read_bytes(), file, "exec"), vars(main))
@@ -63,13 +63,13 @@ def _on_terminate(number: int, frame: FrameType | None) -> None:
 
 
 def _restore_termination() -> None:
-    """Pools end their processes with SIGTERM."""
+    """Gives a forked child the usual SIGTERM, with which pools end their processes."""
     if signal.getsignal(signal.SIGTERM) is _on_terminate:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _print_traceback(error: BaseException, script: Path) -> None:
-    """As Python would have, from the script's first frame."""
+    """Prints an error as Python would have, from the script's first frame."""
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_code.co_filename != str(script):
         traceback = traceback.tb_next
@@ -77,7 +77,10 @@ def _print_traceback(error: BaseException, script: Path) -> None:
 
 
 class Reporter:
-    """No rank waits for another: each merges what is there, and the last one's merge is whole."""
+    """Saves and prints a script's result, whether it runs alone or as one rank of many.
+
+    No rank waits for another: each merges what is there, and the last one's merge is whole.
+    """
 
     def __init__(self, save: Path | None) -> None:
         self._save = save
@@ -91,7 +94,7 @@ class Reporter:
             (self.file.folder / "reported").unlink(missing_ok=True)
 
     def finish(self, run: Run) -> None:
-        """What goes wrong here is said, but the exit code stays the script's."""
+        """Reports the run. What goes wrong here is said, but the exit code stays the script's."""
         try:
             if self.file and self._rank is not None:
                 with FileLock(self.file.folder / "lock", timeout=20):

@@ -35,7 +35,7 @@ class FeedCosts:
 
     @property
     def too_many_workers(self) -> bool:
-        """Workers that mostly wait for a disk or network need no core each."""
+        """Whether the workers crowd the cores. Those that mostly wait for I/O need none each."""
         crowded = self.main.workers > thresholds.WORKERS_PER_CORE * self.recording.machine.cores
         return crowded and sum(site.blocked for site in self.worker_sites) <= self.worker_cpu
 
@@ -72,7 +72,7 @@ class FeedCosts:
 
     @cached_property
     def startup(self) -> float:
-        """Starting and stopping workers, without the making of each pass's first batch."""
+        """The time in starting and stopping workers, without making each pass's first batch."""
         if not self.main.workers or not self.tally.fetch:
             return 0.0
         making = sum(site.seconds for site in self.worker_sites) / max(1, self.tally.batches)
@@ -84,7 +84,7 @@ class FeedCosts:
 
     @cached_property
     def causes(self) -> dict[str, float]:
-        """`seconds`, by cause."""
+        """The seconds lost, by cause."""
         lost: dict[str, float] = defaultdict(float)
         if self.main.workers:
             self._split_with_workers(lost)
@@ -148,7 +148,7 @@ class FeedCosts:
 
 
 class Costs:
-    """Seconds, unless a name says share."""
+    """A run's time, divided among its loaders and its loop. Figures are in seconds."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -168,7 +168,7 @@ class Costs:
         return min(1.0, max(0.0, seconds / self.seconds))
 
     def weight(self, seconds: float) -> float:
-        """Like `share`, but set-up before the loop, such as a script's imports, dilutes it less."""
+        """A cost's share of the loop's time, so that set-up such as imports dilutes it less."""
         looping = sum(feed.tally.fetch + feed.tally.step for feed in self.feeds)
         return seconds / max(looping, self.seconds / 5)
 

@@ -16,7 +16,7 @@ Account = tuple[str, str, Culprit | None]
 
 
 def slow_loaders(costs: Costs) -> Iterator[Finding]:
-    """The causes share one fix, so they are judged together."""
+    """Finds the causes of waiting for data. They share one fix, so are judged together."""
     copies = costs.losses.transfer
     if not costs.matters(costs.data + copies):
         return

@@ -40,7 +40,7 @@ def divide_idle_time(recording: Recording, sites: list[Site], utilization: float
         return granted
 
     def elapsed_in(*wanted: str) -> float:
-        """With the time in the run queue, which no sample holds."""
+        """The time in these stages, with that in the run queue, which no sample holds."""
         return sum(s.cpu * (1 + stretch) + s.blocked for s in sites if s.stage in wanted)
 
     stretch = _stretch(recording)

@@ -54,7 +54,7 @@ class Pools:
 
 
 def gpu_budget(recording: Recording) -> Budget | None:
-    """As the run left it. While it runs, NVML's peak stands in, which a MIG slice lacks."""
+    """The card's budget as the run left it. Until then NVML's peak stands in, if there is one."""
     if memory := recording.gpu_memory:
         return Budget(memory.free, memory.total, memory.model_needs)
     for gpu in recording.gpus:

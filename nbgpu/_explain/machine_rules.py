@@ -38,7 +38,7 @@ def not_on_gpu(costs: Costs) -> Iterator[Finding]:
 
 
 def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
-    """Only worth a word when the first GPU is full."""
+    """Finds an unused card, which is only worth a word when the first is full."""
     recording = costs.recording
     idle = [
         gpu
@@ -120,7 +120,7 @@ def throttled(costs: Costs) -> Iterator[Finding]:
 
 
 def memory_pressure(costs: Costs) -> Iterator[Finding]:
-    """Its share is the time that the kernel counts as stalled; a leak costs little at first."""
+    """Finds swapping, stalls and leaks. The share is the time the kernel counts as stalled."""
     recording, points = costs.recording, costs.recording.points
     stalled = mean_level(points, "memory_stall") or 0.0
     swap, shm = _levels(points, "swap"), _levels(points, "shm")

@@ -120,7 +120,7 @@ def _pools_of(choice: Choice, pools: Pools) -> list[Pool]:
 
 
 def _choose(feed: FeedCosts, situation: Situation) -> Choice | None:
-    """A fix goes on the loader, unless that is out of reach or is thrown away after one pass."""
+    """A feed's fix. It goes on the loader, unless that is out of reach or lasts one pass."""
     note = feed.main
     one_pass_each = sum(each.built * (each.pass_batches or 0) for each in feed.notes)
     is_single_use = _builds(feed) > 1 and feed.tally.batches <= one_pass_each
@@ -212,7 +212,7 @@ def _workers_wrong(feed: FeedCosts) -> bool:
 
 
 def _overlap_helps(feed: FeedCosts, copies: float) -> bool:
-    """Workers run beside the steps already, which leaves receiving and copying their batches."""
+    """Whether `prefetch` would help. With workers it hides only receiving and copying."""
     if not feed.recording.on_cuda or feed.main.in_lockstep:
         return False
     handover = min(feed.causes["batch_assembly"], seconds_in(feed.fetch_sites, stages.HANDOVER))

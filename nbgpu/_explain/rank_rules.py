@@ -62,7 +62,7 @@ def held_up(costs: Costs) -> Iterator[Finding]:
 
 
 def _waiting_sites(costs: Costs) -> list[Site]:
-    """Collectives, and on the CPU the backward pass, which blocks until gradients are shared."""
+    """Where a rank waits for others: in collectives, and on the CPU in the backward pass."""
     return [
         site
         for site in costs.loop_sites

@@ -2,14 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import Learner
 
 from nbgpu._record.ledger import TRAINING, VALIDATION
-from nbgpu._record.patches import Patches
+from nbgpu._record.patches import Method, Patches
 from nbgpu._run import Run
 from nbgpu._run.watching import Watch, declare
 from nbgpu._show.displays import choose_way
@@ -63,7 +62,7 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
         if not self.learn.lock.locked():
             self._close(None)
 
-    def _closing(self, remove_cbs: Callable[..., Any]) -> Callable[..., Any]:
+    def _closing(self, remove_cbs: Method) -> Method:
         """Wraps the one method that `fit` calls on errors and interrupts; it skips `after_fit`."""
         earlier = sys.exception()  # the fit may run in an `except` block
 

@@ -1,6 +1,6 @@
 """What torch has put on the GPUs, read without starting CUDA or making a context."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -32,7 +32,7 @@ class Cuda:
         self.holding = list(uuids.values())
         self.allocating = [uuids[index] for index in active]
 
-    def mark(self) -> Any:
+    def mark(self) -> torch.cuda.Event | None:
         if self._index is None:
             return None
         with torch.cuda.device(self._index):

@@ -21,7 +21,7 @@ def guard_forks() -> None:
 
 
 def _pause() -> None:
-    """Other libraries' handlers run in the child before ours, and could set off a collection."""
+    """Pauses garbage collection, which other libraries' handlers could set off in the child."""
     _forking.was_collecting = gc.isenabled()
     gc.disable()
 

@@ -167,7 +167,7 @@ def on_kaggle() -> bool:
 
 
 def in_kaggle_batch() -> bool:
-    """Kaggle's "Save & Run All", where only the log can be read until the run is over."""
+    """Whether this is Kaggle's "Save & Run All", where only the log shows until the end."""
     return os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
 
 
@@ -177,5 +177,5 @@ def on_colab() -> bool:
 
 
 def offline() -> bool:
-    """`NBGPU_OFFLINE=1` forbids every download."""
+    """Whether `NBGPU_OFFLINE=1` forbids every download."""
     return os.environ.get("NBGPU_OFFLINE", "").lower() not in ("", "0", "false", "no")

@@ -31,7 +31,7 @@ def empty_data(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 @contextmanager
 def left_out(device: torch.device) -> Iterator[None]:
-    """For trials, which take far more than training will. It resets torch's peak."""
+    """Keeps trials, which take far more than training, out of the peak. It resets torch's."""
     if device.type != "cuda":
         yield
         return
@@ -47,7 +47,7 @@ def left_out(device: torch.device) -> Iterator[None]:
 
 
 class _Card:
-    """Updated whenever `data` is about to change, so a new peak was reached beside that much."""
+    """One card's peak, less our data. It is updated just before each change of `data`."""
 
     def __init__(self, index: int) -> None:
         self.data = self.model_peak = 0

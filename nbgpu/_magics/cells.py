@@ -34,7 +34,7 @@ def run_cell(shell: Any, cell: str, watch: Watch) -> Any:
 
 
 class EveryCell:
-    """`%gpu on`."""
+    """Watches every cell, for `%gpu on`."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell

@@ -114,7 +114,7 @@ def _find(name: str) -> Run:
 
 
 def _trainings() -> list[Run]:
-    """Without the cells that only peeked at a batch, or failed before their second."""
+    """The runs, without cells that only peeked at a batch or failed before their second."""
     return [run for run in runs if run.name or run.steps > 1] or runs
 
 

@@ -84,7 +84,7 @@ def _describe(each: Offer, free: int, room: int) -> str:
 
 
 def _free_name(shell: InteractiveShell) -> str:
-    """`data`, unless the user keeps something else under that name."""
+    """A name for the data: `data`, unless the user keeps something else under it."""
     names = itertools.chain(["data"], (f"data{number}" for number in itertools.count(2)))
     space = shell.user_ns
     return next(name for name in names if name not in space or isinstance(space[name], Loaded))

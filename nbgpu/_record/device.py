@@ -4,9 +4,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from nbgpu._record.ledger import Pass
+
+
+class Event(Protocol):
+    """A point in a device's queue, as CUDA's events are."""
+
+    def query(self) -> bool: ...
+
+    def elapsed_time(self, end: Any, /) -> float: ...
+
 
 class Device(Protocol):
-    """A queue of work that can be marked with events like CUDA's."""
+    """A queue of work that can be marked with events."""
 
     holding: list[str]  # UUIDs of the cards on which this process has had tensors
     allocating: list[str]  # of those on which it has made any since the watch began
@@ -15,7 +25,7 @@ class Device(Protocol):
     def refresh(self) -> None:
         """Look again at which cards are in use."""
 
-    def mark(self) -> Any:
+    def mark(self) -> Event | None:
         """An event recorded now, or None if there is nothing to record it on."""
 
 
@@ -26,15 +36,15 @@ class WaitMeter:
     the batch's own copy; in neither case is the whole of it lost.
     """
 
-    def __init__(self, charge: Callable[[Any, float], None]) -> None:
+    def __init__(self, charge: Callable[[Pass, float], None]) -> None:
         self._charge = charge
-        self._pending: deque[tuple[Any, float, Any, Any]] = deque()
+        self._pending: deque[tuple[Pass, float, Event, Event]] = deque()
 
-    def add(self, account: Any, host_seconds: float, before: Any, after: Any) -> None:
+    def add(self, current: Pass, host_seconds: float, before: Event, after: Event | None) -> None:
         if after is None:  # a graph capture began during the fetch
-            self._charge(account, host_seconds)
+            self._charge(current, host_seconds)
         else:
-            self._pending.append((account, host_seconds, before, after))
+            self._pending.append((current, host_seconds, before, after))
 
     @property
     def is_pending(self) -> bool:
@@ -52,8 +62,8 @@ class WaitMeter:
     def settle(self) -> None:
         """Charge the fetches that the device has got past. It is still busy before the rest."""
         while self._pending:
-            account, host_seconds, before, after = self._pending[0]
+            current, host_seconds, before, after = self._pending[0]
             if not (after.query() and before.query()):
                 return
             self._pending.popleft()
-            self._charge(account, min(host_seconds, max(0.0, before.elapsed_time(after) / 1000)))
+            self._charge(current, min(host_seconds, max(0.0, before.elapsed_time(after) / 1000)))

@@ -21,7 +21,7 @@ _LEAST_USE = 0.1  # a desktop alone keeps a card a few per cent busy
 
 
 class Gauges:
-    """Levels are named as in docs/formats.md; one that cannot be read is left out."""
+    """Reads the machine's levels, named as in docs/formats.md, leaving out any it cannot."""
 
     def __init__(self) -> None:
         self._nvml = Nvml()

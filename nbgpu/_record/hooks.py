@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from nbgpu._feed.loader import Loader
 from nbgpu._record.ledger import Pass
-from nbgpu._record.patches import Patches
+from nbgpu._record.patches import Method, Patches
 from nbgpu._record.torch_private import LoaderIterator, uncompiled
 from nbgpu._sources.lookup import fastai_adapter, fastai_in_use
 from nbgpu._user_code.bindings import note_origin
@@ -36,9 +36,11 @@ class Tracked(Generic[Batch]):
 
 
 class LoaderHooks:
+    """Patches the loader classes so that their passes and fetches reach a recorder."""
+
     def __init__(self, patches: Patches, recorder: "Recorder") -> None:
         self._patches, self._recorder = patches, recorder
-        self._passes: WeakKeyDictionary[Any, Pass | None] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[object, Pass | None] = WeakKeyDictionary()
         self._modules = 0
         patches.wrap(LoaderIterator, "__next__", self._hook_next)
         patches.wrap(DataLoader, "__init__", _hook_init)
@@ -71,14 +73,14 @@ class LoaderHooks:
 
         return classmethod(init_subclass)
 
-    def _open(self, loader: Any) -> Pass | None:
+    def _open(self, loader: object) -> Pass | None:
         self._hook_loaders()  # the watched cell may have imported fastai or Accelerate
         return self._recorder.open_pass(loader)
 
-    def _hook_iter(self, original: Any) -> Any:
+    def _hook_iter(self, original: Method) -> Method:
         @uncompiled
         @wraps(original)
-        def start(loader: Any) -> Any:
+        def start(loader: Iterable[object]) -> Any:
             __tracebackhide__ = True
             if not self._recorder.listening():
                 return original(loader)
@@ -97,10 +99,10 @@ class LoaderHooks:
 
         return start
 
-    def _hook_next(self, original: Any) -> Any:
+    def _hook_next(self, original: Method) -> Method:
         @uncompiled
         @wraps(original)
-        def advance(iterator: Any) -> Any:
+        def advance(iterator: object) -> Any:
             __tracebackhide__ = True
             if not self._recorder.listening():
                 return original(iterator)
@@ -124,10 +126,10 @@ class LoaderHooks:
             return
 
 
-def _hook_init(original: Any) -> Any:
+def _hook_init(original: Method) -> Method:
     @uncompiled
     @wraps(original)
-    def build(loader: Any, *args: Any, **kwargs: Any) -> None:
+    def build(loader: object, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         original(loader, *args, **kwargs)
         note_origin(loader, sys._getframe(1))

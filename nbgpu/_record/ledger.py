@@ -63,7 +63,7 @@ class Ledger:
         self._spans: list[tuple[float, float, str]] = []
 
     def register(self, note: LoaderNote) -> int:
-        """The note's index. Loaders that are built alike again and again share one."""
+        """Adds a note and gives its index. Loaders that are built alike share one."""
         for index, known in enumerate(self.notes):
             if _identity(known) == _identity(note):
                 known.built += 1
@@ -73,7 +73,7 @@ class Ledger:
         return len(self.notes) - 1
 
     def enter(self, current: Pass) -> None:
-        """A fetch from `current` begins."""
+        """Notes that a fetch from `current` begins."""
         if current is self._latest:
             return
         self._latest = current
@@ -117,7 +117,7 @@ class Ledger:
             current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
 
     def add_backward(self) -> None:
-        """There was backward work since the last fetch."""
+        """Notes that there was backward work since the last fetch."""
         if self._latest:
             self._latest.trained_last = True
             self._since_backward.add(self._latest)
@@ -178,7 +178,7 @@ def _quantile(histogram: Counter[int], share: float) -> float | None:
 
 
 class Timeline:
-    """When it is full, neighbouring points are merged, and later ones are spaced to match."""
+    """A run's points. When it is full, neighbours are merged and later ones spaced to match."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []

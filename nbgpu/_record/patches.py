@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+Method = Callable[..., Any]
+
 # Replacements that were undone while another lay on top, by id, with what each had replaced.
-_buried: dict[int, tuple[Any, Any]] = {}
+_buried: dict[int, tuple[object, object]] = {}
 
 
 class Patches:
     """A set of replacements. Sets may overlap, and may be undone in any order."""
 
     def __init__(self) -> None:
-        self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._applied: dict[tuple[object, str], tuple[object, object]] = {}
         self._is_undone = False  # a buried replacement still runs, and must add no more
 
-    def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper_for: Callable[[Method], object]) -> None:
         """Wraps an attribute once, leaving base classes alone. A missing one is skipped."""
         own = vars(owner).get(name)
         original = own or getattr(owner, name, None)

@@ -22,7 +22,7 @@ from nbgpu._machine.poller import Poller
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
-from nbgpu._record.device import Device, WaitMeter
+from nbgpu._record.device import Device, Event, WaitMeter
 from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, Tracked
 from nbgpu._record.ledger import Ledger, Pass, Timeline
@@ -38,7 +38,7 @@ _JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _NO_BATCH = object()
 
 # A pass, the clock around one fetch, the device's events around it, and its samples if any.
-_Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
+_Fetch = tuple[Pass, float, float, tuple[Event, Event | None] | None, int | None]
 
 
 class TrialOver(BaseException):
@@ -94,7 +94,7 @@ class Recorder:
         self._meter = WaitMeter(self._ledger.add_wait)
         self._timeline = Timeline()
         self._study = BatchStudy()
-        self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._debug_modes: set[str] = set()
         self._rank, self._world_size = own_rank()
         self._on_other_gpu: bool | None = None
@@ -213,7 +213,7 @@ class Recorder:
             self.warn(error)
 
     def warn(self, error: Exception) -> None:
-        """Watching must never stop training, so what breaks is reported once."""
+        """Reports the first thing that breaks. Watching must never stop training."""
         if not self._warned:
             self._warned = True
             message = f"nbgpu's monitor hit {error!r}. Training goes on; its figures may be off."
@@ -237,7 +237,7 @@ class Recorder:
                 self._on_fork()
         return True
 
-    def open_pass(self, loader: Any) -> Pass | None:
+    def open_pass(self, loader: object) -> Pass | None:
         if _one_off.state.active or self.hand_over():
             return None
         with self.guarded():
@@ -298,10 +298,10 @@ class Recorder:
         except Exception as error:
             self.warn(error)
 
-    def _after(self, current: Pass, began: float, mark: Any, batch: Any) -> None:
+    def _after(self, current: Pass, began: float, mark: Event | None, batch: object) -> None:
         now, self._fetch_began = self._clock(), None
         try:
-            marks = mark and (mark, self._device.mark())
+            marks = None if mark is None else (mark, self._device.mark())
             if batch is _NO_BATCH:
                 samples = None
             else:
@@ -316,7 +316,7 @@ class Recorder:
         except Exception as error:
             self.warn(error)
 
-    def _mark(self) -> Any:
+    def _mark(self) -> Event | None:
         try:
             return self._device.mark()
         except Exception as error:
@@ -367,7 +367,7 @@ class Recorder:
         if self._device.allocating and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             self._debug_modes.add("blocking launches")
 
-    def _wrap_task(self, index: Any) -> Any:
+    def _wrap_task(self, index: object) -> object:
         fetching = self._busy and self._thread == threading.get_ident()
         return self._lines.task(index) if fetching else index
 

@@ -163,7 +163,7 @@ class Recording:
 
     @property
     def data_wait(self) -> float | None:
-        """None where no loader was seen: the loop may well have waited, unmeasured."""
+        """The share of the time lost to fetching; None where no loader was seen to measure it."""
         if not self.loaders or not self.seconds:
             return None
         watched = sum(rank.seconds for rank in self.ranks) or self.seconds
@@ -175,7 +175,7 @@ class Recording:
 
     @property
     def fresh_samples_per_second(self) -> float | None:
-        """Without the repeats of an echoing loader."""
+        """The throughput without the repeats of an echoing loader."""
         fresh = sum(loader.training.samples / loader.echoes for loader in self.loaders)
         return fresh / self.seconds if self.loaders and self.seconds else None
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import dataloader
 
-from nbgpu._record.patches import Patches
+from nbgpu._record.patches import Method, Patches
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,7 +47,7 @@ def count_backward_calls(patches: Patches) -> Callable[[], int]:
 def slice_worker_waits(patches: Patches, between: Callable[[], None]) -> None:
     """Call `between` every fifth of a second while a loader waits for its workers."""
 
-    def sliced(original: Any) -> Any:
+    def sliced(original: Method) -> Method:
         @functools.wraps(original)
         def try_get_data(iterator: Any, timeout: float = 5.0) -> Any:
             deadline = time.monotonic() + timeout
@@ -66,7 +66,7 @@ def slice_worker_waits(patches: Patches, between: Callable[[], None]) -> None:
 def wrap_worker_tasks(patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """Pass each index that is sent to a worker through `wrap`."""
 
-    def wrapped(original: Any) -> Any:
+    def wrapped(original: Method) -> Method:
         return functools.wraps(original)(lambda iterator: wrap(original(iterator)))
 
     patches.wrap(WorkerIterator, "_next_index", wrapped)

@@ -26,7 +26,7 @@ def read_all(folder: Path) -> list[Recording]:
 
 
 class RankFile(Display):
-    """Written all along, so that a rank that is killed leaves its last second or so."""
+    """Writes a rank's recording all along, so that one that is killed leaves its last second."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -44,7 +44,7 @@ class RankFile(Display):
 
 
 class RankFolder:
-    """The watch's end. The folder exists only once a rank has written to it."""
+    """The folder in which a watch finds its ranks' files. It exists once one has written."""
 
     def __init__(self) -> None:
         self._path: Path | None = None
@@ -72,7 +72,7 @@ class RankFolder:
 
 
 def merge(recordings: list[Recording], *, final: bool) -> Recording:
-    """Steps and samples add up over ranks. In the `final` merge, one still running has died."""
+    """Several ranks' recordings as one. In the `final` merge, one still running has died."""
     if final:
         recordings = [
             replace(r, outcome="died") if r.outcome == "running" else r for r in recordings

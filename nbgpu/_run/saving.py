@@ -54,7 +54,7 @@ def read(path: Path) -> tuple[Recording, list[Finding]]:
 
 
 def write(path: Path, text: str) -> None:
-    """All or nothing, so that an interrupt cannot damage an earlier file."""
+    """Writes a file whole or not at all, so that an interrupt cannot damage an earlier one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def write(path: Path, text: str) -> None:
 
 
 def rebuild(kind: Any, value: Any, where: str) -> Any:
-    """`value` as a `kind`. The ValueError names the place that is wrong."""
+    """Checks JSON's `value` and makes a `kind` of it. The ValueError names what is wrong."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:  # only ever `something | None`
         return None if value is None else rebuild(arguments[0], value, where)

@@ -83,7 +83,7 @@ class _Exit:
 
 @marked(IGNORED)
 class Watch:
-    """Watches may nest. Each measures for itself, and only the outermost one draws.
+    """Measures a block of code and shows it. Watches may nest; only the outermost one draws.
 
     A `lazy` watch leaves no trace unless a loader is used. Where the training happens in
     processes that the block starts, the outermost watch takes their merged recordings as its own.
@@ -207,7 +207,7 @@ class Watch:
 
 
 def _watch_forked_rank() -> None:
-    """A process that the block forked, as `notebook_launcher` does, records until it exits."""
+    """Watches a process that the block forked, as `notebook_launcher` does, until it exits."""
     if not _active and (rank_file := RankFile.for_outer_watch()):
         rank = Watch(None, rank_file)
         rank.__enter__()

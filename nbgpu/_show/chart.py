@@ -103,7 +103,7 @@ def _rates(recording: Recording, moments: list[float]) -> tuple[Values, Values]:
 
 
 def _wait_series(recording: Recording, waits: list[Values]) -> list[Series]:
-    """One for each rank; of many ranks, those that wait most."""
+    """A line of data wait for each rank; of many ranks, for those that wait most."""
     if len(waits) == 1:
         return [Series("Data wait", ORANGE, waits[0], filled=True)]
     ranks = sorted(zip(recording.ranks, waits, strict=True), key=lambda r: -(r[0].data_wait or 0))
@@ -152,7 +152,7 @@ def _levels(points: list[Point], name: str, capacity: float | None = 1) -> Value
 
 
 def _time_axis(seconds: float, grow: bool) -> tuple[float, Ticks]:
-    """A live axis grows in rare jumps, so that the lines hold still between them."""
+    """The axis's span and ticks. A live one grows in rare jumps, so that lines hold still."""
     span = 10 * 2 ** math.ceil(math.log2(max(1, seconds / 10))) if grow else max(seconds, 0.01)
     step = next((step for step in _TIME_STEPS if span / step <= 6), 3600 * math.ceil(span / 21600))
     unit, scale = ("h", 3600) if step >= 3600 else ("min", 60) if step >= 60 else ("s", 1)

@@ -17,6 +17,8 @@ _BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
 
 @dataclass
 class Entry:
+    """One run in a comparison."""
+
     label: str
     recording: Recording
     promise: Finding | None  # its first finding that has a fix
@@ -42,7 +44,7 @@ class Entry:
 
 @marked(IGNORED)
 class Comparison:
-    """Shows as a table and a chart in a notebook, and prints as a table."""
+    """Runs side by side: a table and a chart in a notebook, and a table when printed."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self._entries = entries
@@ -96,7 +98,7 @@ class Comparison:
         return rows
 
     def _bars(self) -> str:
-        """Time per thousand samples, so that a trial can stand beside a whole run."""
+        """Draws the time per thousand samples, so that a trial can stand beside a whole run."""
         entries = [entry for entry in self._entries if entry.rate]
         slowest = min((entry.rate for entry in entries), default=0)
         parts = [

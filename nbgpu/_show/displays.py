@@ -31,7 +31,7 @@ def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
 
 
 class Display(ABC):
-    """The first `update` comes on the main thread, which ties the output to its cell."""
+    """Shows a live run. The first `update` is on the main thread, which ties it to its cell."""
 
     @abstractmethod
     def update(self, recording: Recording, findings: list[Finding]) -> None: ...
@@ -45,7 +45,7 @@ class Display(ABC):
 
 
 class Text(Display):
-    """Whole lines, ever rarer: a line redrawn in place would fight other progress bars."""
+    """Prints whole lines, ever rarer: one redrawn in place would fight other progress bars."""
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
         if recording.seconds >= 0.4:
@@ -59,7 +59,7 @@ class Text(Display):
 
 
 class Picture(Display):
-    """Updated through its display id, which leaves the rest of the cell's output alone."""
+    """An SVG that is updated through its display id, leaving the cell's other output alone."""
 
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
@@ -121,7 +121,7 @@ DISPLAYS: dict[str, type[Display]] = {"widget": Widget, "picture": Picture, "tex
 
 @functools.cache
 def warm_up(way: str | None) -> None:
-    """plotly's first figure imports for seconds, which must not happen during a run."""
+    """Makes plotly's first figure, which imports for seconds, ahead of the run."""
     if way == "widget":
         from nbgpu._show import figure
 
@@ -155,7 +155,7 @@ def choose_way(show: bool | str) -> str | None:
 
 
 def _widgets_work() -> bool:
-    """A widget fails in the browser, unseen from here, so it is used only where known to work."""
+    """Whether widgets are known to work here. One that fails in the browser does so unseen."""
     if host.on_kaggle() or host.on_colab():
         return False
     # VS Code can use a Jupyter server's kernels, and may fail to load anywidget:
@@ -167,7 +167,7 @@ def _widgets_work() -> bool:
 
 
 def _server_has_extensions() -> bool:
-    """The Jupyter server may live in another environment than its kernel."""
+    """Whether the Jupyter server, perhaps in another environment, has the widgets' scripts."""
     from jupyter_core.paths import jupyter_data_dir
 
     try:

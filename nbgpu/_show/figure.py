@@ -20,7 +20,7 @@ def make_figure(chart: Chart, *, widget: bool = False) -> Any:
 
 
 def update_figure(figure: Any, chart: Chart, previous: Chart | None = None) -> None:
-    """In one message, and without plotly's validation of every number."""
+    """Redraws a figure in one message, and without plotly's validation of every number."""
     traces = _traces(chart)
     if len(traces) != len(figure.data):
         figure.data = ()

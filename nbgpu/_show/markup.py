@@ -16,7 +16,7 @@ _CODE = (
 
 
 def report_html(report: Report, picture: str | None, *, live: bool = False) -> str:
-    """A live report keeps its height, with each part on one line."""
+    """A report as HTML. A live one keeps its height, with each part on one line."""
     name = f'<span style="color:{GREY}">{escape(report.name)}</span> &nbsp;' if report.name else ""
     wrap = _ONE_LINE if live else ""
     return block(

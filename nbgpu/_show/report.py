@@ -34,6 +34,8 @@ class VerdictRow:
 
 @dataclass
 class Report:
+    """The words about a run: a headline, the verdict's rows, and a line of details."""
+
     name: str | None
     headline: str
     rows: list[VerdictRow]
@@ -72,7 +74,7 @@ def _gpu(recording: Recording) -> str:
 
 
 def _live_rows(findings: list[Finding]) -> list[VerdictRow]:
-    """Always one row, so that the chart does not jump when the cause becomes known."""
+    """The verdict so far. It is always one row, so that the chart does not jump."""
     if not findings:
         return [VerdictRow("Cause", "measuring…")]
     top = findings[0]
@@ -109,7 +111,7 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
 
 
 def _code(finding: Finding) -> str | None:
-    """Of a long edit, the lines that are new."""
+    """A finding's fix as code; of a long edit, only the lines that are new."""
     if not finding.fix or not finding._edits or finding.fix.count("\n") < MAX_CODE_LINES:
         return finding.fix
     parts = []
@@ -187,5 +189,5 @@ def _headline(report: Report) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters in a name or a line of source must not drive the terminal."""
+    """Escapes control characters, so that a name or a line of source cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

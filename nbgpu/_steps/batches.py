@@ -28,7 +28,7 @@ def training_loader(source: Any, caller: str) -> Any:
     return loader
 
 
-def stated_size(loader: Any) -> int | None:
+def stated_size(loader: object) -> int | None:
     size = getattr(loader, "bs" if is_fastai(loader) else "batch_size", None)
     return size if isinstance(size, int) else None
 
@@ -79,7 +79,7 @@ def _largest(loader: Any) -> Any:
     return max(read, key=bytes_in)
 
 
-def _rows(batch: Any, stated: int | None) -> int:
+def _rows(batch: object, stated: int | None) -> int:
     lengths = [len(array) for array in arrays_in(batch) if array.ndim and len(array)]
     if not lengths:
         raise NbgpuError(
@@ -95,7 +95,7 @@ def _collated(items: list[Any], collate: Callable[[Any], Any], size: int) -> Any
     return collate([copied(items[i % len(items)]) for i in range(size)])
 
 
-def _repeated(batch: Any, rows: int, size: int) -> Any:
+def _repeated(batch: object, rows: int, size: int) -> Any:
     index = np.arange(size) % rows
 
     def resize(part: Any, *, is_field: bool = True) -> Any:

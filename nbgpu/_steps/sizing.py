@@ -38,7 +38,7 @@ LARGEST = 2**16 - 1  # some CUDA kernels take no more
 
 @dataclass(frozen=True, repr=False)
 class Found:
-    """Each update takes `accumulation_steps` batches of `batch_size` samples."""
+    """A batch size, of which each update takes `accumulation_steps` batches."""
 
     batch_size: int
     accumulation_steps: int
@@ -140,7 +140,7 @@ def find_batch_size(
     return Found(size, steps, trials, own, f"Measured on {timer.device}; {note}.", is_learner)
 
 
-def _check(model: Any, loader: Any, loss_fn: Any, target: Any) -> None:
+def _check(model: object, loader: object, loss_fn: object, target: object) -> None:
     if not isinstance(model, nn.Module):
         raise NbgpuError(f"This is a {type(model).__name__}. Pass an nn.Module or a Learner.")
     if isinstance(model, nn.parallel.DistributedDataParallel):

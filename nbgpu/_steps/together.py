@@ -27,9 +27,9 @@ _MOST_SEEDS = 8
 class Histories(dict[Any, list[float]]):
     """Each model's loss on each batch, by name."""
 
-    def __init__(self, names: Any) -> None:
+    def __init__(self, names: Iterable[Hashable]) -> None:
         super().__init__({name: [] for name in names})
-        self._stopped: dict[Any, str] = {}
+        self._stopped: dict[Hashable, str] = {}
 
     def __repr__(self) -> str:
         rows = [["model", "steps", "first loss", "last loss", ""]]
@@ -71,7 +71,7 @@ def train_together(
     return models.histories
 
 
-def _check(steps: Any, loader: Any, epochs: Any) -> None:
+def _check(steps: object, loader: object, epochs: int) -> None:
     if not (isinstance(steps, Mapping) and steps):
         raise NbgpuError("steps names no models. Pass a dict such as {'small': step, ...}.")
     for name, step in steps.items():
@@ -92,10 +92,10 @@ class _Models:
             Histories(steps),
             RandomStates(steps),
         )
-        self._unread: dict[Any, Any] = {}
+        self._unread: dict[Hashable, torch.Tensor | float] = {}
         self._errors = 0
 
-    def run_epoch(self, loader: Any) -> None:
+    def run_epoch(self, loader: Iterable[object]) -> None:
         with ExitStack() as stack:
             with self.random_states.starting_epoch():
                 batches = iter(loader)
@@ -111,7 +111,7 @@ class _Models:
                 self._step_all(batch)
         self._read_losses()
 
-    def _step_all(self, batch: Any) -> None:
+    def _step_all(self, batch: object) -> None:
         for name, step in list(self.running.items()):
             own = map_fields(_copied, batch)
             try:
@@ -131,7 +131,7 @@ class _Models:
             if len(losses) >= PATIENCE and not any(map(math.isfinite, losses[-PATIENCE:])):
                 self._stop(name, "diverged")
 
-    def _stop(self, name: Any, why: str, details: str = "") -> None:
+    def _stop(self, name: Hashable, why: str, details: str = "") -> None:
         del self.running[name]
         self.histories._stopped[name] = why
         done = len(self.histories[name])
@@ -139,13 +139,13 @@ class _Models:
         warnings.warn(message.rstrip(), NbgpuWarning, stacklevel=5)
 
 
-def _pause_fetching(loader: Any) -> None:
-    """`prefetch` or `echo` would make items on a thread, with a model's random streams in place."""
+def _pause_fetching(loader: object) -> None:
+    """Waits for `prefetch` or `echo`, whose thread would draw from a model's generators."""
     if not getattr(getattr(loader, "fake_l", loader), "num_workers", 0):
         settle_all()
 
 
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: object) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.clone()
     with suppress(TypeError, RuntimeError):  # an open file, say, which has to be shared
@@ -153,8 +153,8 @@ def _copied(leaf: Any) -> Any:
     return leaf
 
 
-def _as_loss(loss: Any) -> Any:
-    """A tensor stays on its device. It is copied, since a CUDA graph reuses its outputs."""
+def _as_loss(loss: Any) -> torch.Tensor | float:
+    """A step's result as a loss. A tensor is cloned, since a CUDA graph reuses its outputs."""
     if isinstance(loss, torch.Tensor) and loss.numel() == 1:
         return loss.detach().clone()
     with suppress(TypeError, ValueError, RuntimeError):
@@ -163,7 +163,7 @@ def _as_loss(loss: Any) -> Any:
 
 
 class RandomStates:
-    """The global generators are the loader's, except during a model's step. All start alike."""
+    """A random state for each model, all alike at first. Between steps it is the loader's."""
 
     def __init__(self, models: Iterable[Hashable]) -> None:
         self._streams = Streams()

@@ -29,7 +29,7 @@ _NO_KERNEL = re.compile(
 
 
 class Trial(NamedTuple):
-    """`memory` is the peak in bytes. Both figures are None if the size ran out of memory."""
+    """One size's speed and peak memory in bytes. Both are None if it ran out of memory."""
 
     batch_size: int
     samples_per_second: float | None
@@ -42,7 +42,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class StepTimer:
-    """`host_peaks` holds this process's most RAM in each trial, on a GPU too."""
+    """Times a step at given batch sizes. `host_peaks` has each trial's most RAM, on a GPU too."""
 
     def __init__(
         self, step: Callable[[Any], None], make: Callable[[int], Any], device: torch.device
@@ -94,7 +94,7 @@ class StepTimer:
 
     @contextmanager
     def _watching_ram(self) -> Iterator[None]:
-        """torch keeps no peak for the CPU, so a thread looks on."""
+        """Adds the block's peak RAM to `host_peaks`. torch keeps none, so a thread looks on."""
         process = psutil.Process()
         seen = [process.memory_info().rss]
         poller = Poller(lambda: seen.append(process.memory_info().rss), lambda: 0.002)

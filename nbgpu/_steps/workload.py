@@ -43,7 +43,7 @@ class TrialStep:
             self._model.zero_grad()
 
     def _loss(self, batch: Any) -> torch.Tensor:
-        """Keeps to the first way of calling the model that fits it."""
+        """The batch's loss, by the first way of calling the model that fits it."""
         if self._way:
             return _loss_in(self._way(self._model, batch))
         errors: list[Exception] = []
@@ -64,10 +64,10 @@ class TrialStep:
         ) from errors[0]
 
 
-def usual_ways(batch: Any, loss_fn: Any) -> list[Loss]:
+def usual_ways(batch: Any, loss_fn: Callable[..., Any] | None) -> list[Loss]:
     """How training loops call a model on such a batch, the most usual first."""
     with suppress(TypeError, ValueError):  # built-in functions have no signature
-        if next(iter(inspect.signature(loss_fn).parameters), None) == "model":
+        if loss_fn is not None and [*inspect.signature(loss_fn).parameters][:1] == ["model"]:
             return [loss_fn]
     calls: list[Loss] = [lambda model, b: model(b)]
     targets: list[Callable[[Any], Any]] = [lambda b: b]
@@ -97,7 +97,9 @@ def _on_first(model: nn.Module, batch: Any) -> Any:
 class _Applied:
     """The loss function, on one guess at the model's call and one at the target."""
 
-    def __init__(self, loss_fn: Any, call: Loss, target: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, loss_fn: Callable[..., Any], call: Loss, target: Callable[[Any], Any]
+    ) -> None:
         self._loss_fn, self._call, self._target = loss_fn, call, target
         self._is_rehearsed = False
 
@@ -111,7 +113,7 @@ class _Applied:
         return loss.mean() if isinstance(loss, torch.Tensor) else loss
 
     def _rehearse(self, *arguments: Any) -> None:
-        """A class out of range is an IndexError on the host, but the end of a CUDA context."""
+        """Tries the loss on the host, since a class out of range would end a CUDA context."""
         try:
             with torch.no_grad():
                 self._loss_fn(*to_device(arguments, torch.device("cpu")))
@@ -167,7 +169,7 @@ def borrowed(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _worth_saving(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """All, since a forward pass may edit any; without the frozen weights if RAM is short."""
+    """The tensors to save: all, since forward may edit any, or if RAM is short the unfrozen."""
     unfrozen = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
     for chosen in (tensors, unfrozen):
         # Training on the CPU adds a gradient and two moments.

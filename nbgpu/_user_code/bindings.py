@@ -31,7 +31,7 @@ from nbgpu._user_code.source import (
 
 _MAX_MEMBERS = 200  # looked at in each dict or object
 Assignment = ast.Assign | ast.AnnAssign | ast.For
-_stacks: WeakKeyDictionary[Any, Stack] = WeakKeyDictionary()
+_stacks: WeakKeyDictionary[object, Stack] = WeakKeyDictionary()
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Place(NamedTuple):
     """An expression that holds what is sought."""
 
     name: str
-    owner: Any  # the object whose attribute it is, if so
+    owner: object  # the object whose attribute it is, if so
     frame: FrameType
     is_local: bool  # to the frame; otherwise it is a global of the frame's module
 
@@ -72,16 +72,16 @@ class _Place(NamedTuple):
 
     @property
     def assignment(self) -> Assignment | None:
-        """The latest in the code that is running."""
+        """The latest assignment to it in the code that is running."""
         found = assignments(self.scope, self.name) if self.is_local else []
         return next((each for each in found[::-1] if each.lineno <= self.frame.f_lineno), None)
 
 
-def find_binding(data: Any) -> Binding | None:
+def find_binding(data: object) -> Binding | None:
     """The outermost variable that holds `data` or its fastai container, or the call it came of."""
     is_fastai = hasattr(type(data), "one_batch")  # its loaders are replaced with their DataLoaders
 
-    def holds(value: Any) -> bool:
+    def holds(value: object) -> bool:
         if is_fastai:
             return any(each is data for each in _attributes(value).get("loaders") or ())
         return value is data
@@ -94,7 +94,7 @@ def find_binding(data: Any) -> Binding | None:
 
 
 def _in_method(place: _Place) -> Binding | None:
-    """A method such as Lightning's `setup` would overwrite a fix that was made outside it."""
+    """The binding in a method such as Lightning's `setup`, which would undo a fix outside it."""
     for code in _users_methods(place.owner):
         if code.co_argcount and code.co_name != "__init__":
             name = f"{code.co_varnames[0]}.{place.name.rpartition('.')[2]}"
@@ -135,8 +135,8 @@ def _below(statement: ast.stmt, name: str, code: CodeType) -> Binding:
     return binding
 
 
-def _places(holds: Callable[[Any], bool]) -> Iterator[_Place]:
-    """Variables before their members, and the outermost first."""
+def _places(holds: Callable[[object], bool]) -> Iterator[_Place]:
+    """The expressions that hold a value: variables before members, and the outermost first."""
     frames = _user_frames()
     spaces = [(frame, True, _variables(frame)) for frame in frames]
     seen = {id(frame.f_globals) for frame in frames if frame.f_code.co_name == "<module>"}
@@ -155,8 +155,8 @@ def _places(holds: Callable[[Any], bool]) -> Iterator[_Place]:
                     yield _Place(name + member, owner, frame, is_local)
 
 
-def _members(owner: Any, holds: Callable[[Any], bool]) -> list[str]:
-    """As in `loaders["train"]`, `self.train_loader` and `learn.dls`."""
+def _members(owner: Any, holds: Callable[[object], bool]) -> list[str]:
+    """The members that hold a value, as in `loaders["train"]` and `learn.dls`."""
     if type(owner) in (dict, list):
         entries = islice(owner.items() if type(owner) is dict else enumerate(owner), _MAX_MEMBERS)
         return [f"[{key!r}]" for key, value in entries if holds(value) and type(key) in (str, int)]
@@ -164,23 +164,23 @@ def _members(owner: Any, holds: Callable[[Any], bool]) -> list[str]:
     return [f".{name}" for name, value in attributes if holds(value) and _is_public(name)]
 
 
-def _is_public(name: Any) -> bool:
+def _is_public(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and name[0] != "_" and name != "Out"
 
 
-def _is_assignable(owner: Any) -> bool:
-    """Not so `loader.dataset`, nor to any purpose a progress bar's `iterable`."""
+def _is_assignable(owner: object) -> bool:
+    """Whether assigning to its members has an effect, unlike a loader's or a progress bar's."""
     is_wrapper = hasattr(type(owner), "__iter__") and type(owner) not in (dict, list)
     return not is_wrapper or bool(_users_methods(owner))
 
 
-def _users_methods(owner: Any) -> list[CodeType]:
+def _users_methods(owner: object) -> list[CodeType]:
     members = (member for base in type(owner).__mro__ for member in vars(base).values())
     codes = (member.__code__ for member in members if type(member) is FunctionType)
     return [code for code in codes if is_users_text(code.co_filename)]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     """An instance's own attributes, without running any of its code."""
     if issubclass(type(value), type | ModuleType):
         return {}
@@ -192,7 +192,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _user_frames() -> list[FrameType]:
-    """Outermost first. Of a magic's cell and its body, which share their variables, the body."""
+    """The user's frames, outermost first. A magic's body stands for the cell around it."""
     frames: dict[object, FrameType] = {}
     frame: FrameType | None = sys._getframe()
     while frame:
@@ -203,7 +203,7 @@ def _user_frames() -> list[FrameType]:
     return list(frames.values())[::-1]
 
 
-def _variables(frame: FrameType) -> dict[str, Any]:
+def _variables(frame: FrameType) -> dict[str, object]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 a function's frame keeps this snapshot, and with it a model that the
@@ -234,7 +234,7 @@ def assignments(scope: ast.AST, name: str) -> list[Assignment]:
 
 
 def only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool:
-    """As in `loader = loaders[phase]`: a fix there would be applied anew for every pass."""
+    """Whether it is like `loader = loaders[phase]`, where a fix would run for every pass."""
     if isinstance(assignment, ast.For):
         return True
     repeats = isinstance(scope, Function) or any(
@@ -259,7 +259,7 @@ def settled_by(scope: ast.AST, assignment: Assignment, running: int) -> ast.stmt
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Outermost first, leaving out nested functions and classes."""
+    """A scope's statements, outermost first, leaving out nested functions and classes."""
     for node in statements_in(scope):
         if not isinstance(node, Function | ast.ClassDef):
             yield node
@@ -272,7 +272,7 @@ def note_origin(loader: object, caller: FrameType) -> None:
         _stacks[loader] = capture(caller)
 
 
-def origin_of(loader: Any) -> Binding | None:
+def origin_of(loader: object) -> Binding | None:
     """The call of the loader's own class. There is none if a library built it."""
     stack = _stacks.get(loader, []) if isinstance(loader, DataLoader) else []
     for code, offset, module in stack:

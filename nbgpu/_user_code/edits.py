@@ -93,7 +93,7 @@ def cache_the_read(excerpt: Excerpt | None, number: int | None) -> Edit | None:
 
 
 def _is_read(call: ast.Call, local: set[str]) -> bool:
-    """A library's reader; the built-in `open` gives a handle, which cannot be kept."""
+    """Whether it calls a library's reader. The built-in `open`'s handle cannot be kept."""
     name = ast.unparse(call.func)
     reads = re.fullmatch(r"[\w.]*(open|read|load|decode)\w*", name)
     return bool(reads) and name != "open" and not _uses(call.func, local)

@@ -37,7 +37,7 @@ class Excerpt:
 
 @functools.lru_cache(maxsize=4096)
 def is_users_file(file: str) -> bool:
-    """Code with no file (`python -c`, a `%%time` cell, `exec`) may be the user's, so it counts."""
+    """Whether code is the user's. That with no file (`python -c`, `%%time`, `exec`) counts."""
     return not (file.startswith(_LIBRARY_STARTS) or any(mark in file for mark in _LIBRARY_MARKS))
 
 
@@ -105,7 +105,7 @@ def spans(node: ast.stmt, *lines: int) -> bool:
 
 
 def statements_in(node: ast.AST) -> list[ast.AST]:
-    """With the clauses that hold statements, such as `except`."""
+    """A node's own statements, with the clauses that hold more, such as `except`."""
     kinds = ast.stmt, ast.ExceptHandler, ast.match_case
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, kinds)]
 

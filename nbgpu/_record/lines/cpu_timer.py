@@ -61,7 +61,7 @@ class CpuTimer:
             self._library.timer_settime(self._timer, 0, period, None)
 
     def stop(self) -> None:
-        """Safe to call twice and from any thread; the main thread also removes the handler."""
+        """Stops the ticks, from any thread and at any time. The main one removes the handler."""
         self.set_period(0)
         if self._stopped.acquire(blocking=False):
             self._library.timer_delete(self._timer)

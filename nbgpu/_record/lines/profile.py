@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from nbgpu._record.lines.sampler import LineSampler
 from nbgpu._record.lines.stacks import Place
@@ -23,7 +22,7 @@ _READS_A_FILE = re.compile(r"(open|read|load|decode)\w*\(")
 
 
 class LineProfile:
-    """Where sampling is impossible or would disturb the program, it finds no sites."""
+    """A run's sampled lines. It has none where sampling would fail or disturb the program."""
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self._loader = loader
@@ -37,7 +36,7 @@ class LineProfile:
             with suppress(OSError):
                 self.sampler = LineSampler(loader)
 
-    def task(self, index: Any) -> Any:
+    def task(self, index: object) -> object:
         """`index`, wrapped to start sampling in the worker that receives it."""
         loader = self._loader()
         return self._inbox.task(index, loader) if self._inbox and loader is not None else index
@@ -52,7 +51,7 @@ class LineProfile:
         return self._inbox.random.get(loader) if self._inbox else None
 
     def sites(self) -> list[Site]:
-        """The costliest first."""
+        """The sampled sites, the costliest first."""
         parts = (part.times for part in (self.sampler, self._inbox) if part)
         entries = [entry for times in parts for entry in list(times.items())]
         entries.sort(key=lambda entry: -sum(entry[1]))

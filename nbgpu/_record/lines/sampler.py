@@ -29,7 +29,7 @@ Times = dict[tuple[int | None, Place], list[float]]
 
 
 class LineSampler:
-    """Made on the thread that it samples. Another thread calls `poll` every `poll_period`."""
+    """Samples the thread that makes it. Another thread calls `poll` every `poll_period`."""
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}

@@ -31,6 +31,8 @@ _PLUMBING = (
 
 
 class Place(NamedTuple):
+    """What a stack was doing: its stage, the user's line, and the library call beneath."""
+
     stage: str
     in_worker: bool = False
     file: str | None = None
@@ -111,7 +113,7 @@ def _cached_callee(file: str, code: CodeType, offset: int) -> str | None:
 
 
 def _dotted(node: ast.expr) -> str:
-    """`gc.collect`; `.item` for a method of something that has no name."""
+    """A callee as written: `gc.collect`, or `.item` for a method of something with no name."""
     if isinstance(node, ast.Attribute):
         return f"{_dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""

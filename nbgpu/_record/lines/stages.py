@@ -134,7 +134,10 @@ def in_fetch(marks: set[str | None], forks: set[str | None], users: bool, in_wor
 
 
 def in_loop(marks: set[str | None], caller: str | None, call: str | None, module: str) -> str:
-    """`caller` is the library that the user's line called; `call` is what `module` is calling."""
+    """The stage of a stack between fetches.
+
+    `caller` is the library that the user's line called; `call` is what `module` is calling.
+    """
     if DEBUGGER in marks:
         return DEBUGGER
     for stage in (IGNORED, STARTUP, ANOMALY, COLLECTIVE, CHECKPOINT):

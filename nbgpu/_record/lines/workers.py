@@ -14,7 +14,6 @@ import time
 import uuid
 import weakref
 from contextlib import suppress
-from typing import Any
 
 from nbgpu._record.lines.sampler import LineSampler, Times, add_time
 from nbgpu._record.lines.stacks import Place
@@ -27,7 +26,7 @@ _reporters: dict[str, "_Reporter | None"] = {}
 
 
 class Inbox:
-    """The training process's end."""
+    """Receives the workers' samples in the training process."""
 
     def __init__(self) -> None:
         self.times: Times = {}
@@ -37,7 +36,7 @@ class Inbox:
         self._socket.bind(self._address)
         _inboxes.add(self)
 
-    def task(self, index: Any, loader: int) -> Any:
+    def task(self, index: object, loader: int) -> object:
         return _Task(index, self._address, loader)
 
     def drain(self) -> None:
@@ -55,15 +54,15 @@ class Inbox:
 
 
 class _Task:
-    def __init__(self, index: Any, address: str, loader: int) -> None:
+    def __init__(self, index: object, address: str, loader: int) -> None:
         self._arguments = (index, address, loader)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _on_task, self._arguments
 
 
-def _on_task(index: Any, address: str, loader: int) -> Any:
-    """Runs in the worker, and gives the index back."""
+def _on_task(index: object, address: str, loader: int) -> object:
+    """Starts sampling in the worker that unpickles a task, and gives its index back."""
     with suppress(Exception):  # losing the lines must not lose the batch
         if address not in _reporters:
             _reporters[address] = None
@@ -74,7 +73,7 @@ def _on_task(index: Any, address: str, loader: int) -> Any:
 
 
 class _Reporter:
-    """The worker's end."""
+    """Samples a worker, and sends what it finds to the inbox."""
 
     def __init__(self, address: str, loader: int) -> None:
         self._address = address
@@ -129,7 +128,7 @@ class _Reporter:
 
 
 def _after_fork() -> None:
-    """A child's copy of an inbox would keep it open after the watch."""
+    """Closes a child's copy of each inbox, which would keep it open after the watch."""
     for inbox in list(_inboxes):
         inbox.close()
     _reporters.clear()
