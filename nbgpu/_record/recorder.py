@@ -45,11 +45,6 @@ class TrialOver(BaseException):
     """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
 
 
-def is_being_stopped() -> bool:
-    """Whether this thread is cleaning up after an interrupt, an exit or another trial."""
-    return isinstance(sys.exception(), KeyboardInterrupt | SystemExit | TrialOver)
-
-
 def cancel_lr_find() -> None:
     """Ends a running `lr_find` of fastai's the way that it ends itself.
 
@@ -127,6 +122,7 @@ class Recorder:
         self._one_off = self._one_off_began = _one_off.state.seconds
         self._began = self._clock()
         self._deadline = self._began + (self._limit or math.inf)
+        self._earlier_error = id(sys.exception())  # the watch may run in an `except` block
         self._started = self._ticked = time.monotonic()
         self._watcher.start()
         self._process, self._thread = os.getpid(), threading.get_ident()
@@ -277,7 +273,7 @@ class Recorder:
 
     def _before(self, current: Pass) -> None:
         now = self._clock()
-        if now >= self._deadline and not is_being_stopped():
+        if now >= self._deadline and not self._is_being_stopped():
             self._deadline = math.inf  # once, so that the user's cleanup may use loaders too
             with self.guarded():
                 cancel_lr_find()
@@ -297,6 +293,12 @@ class Recorder:
             self._due = min(now + _JOURNAL_SECONDS * is_known, self._deadline)
         except Exception as error:
             self.warn(error)
+
+    def _is_being_stopped(self) -> bool:
+        """Whether the loop is cleaning up after an interrupt, an exit or another trial."""
+        error = sys.exception()
+        is_stop = isinstance(error, KeyboardInterrupt | SystemExit | TrialOver)
+        return is_stop and id(error) != self._earlier_error
 
     def _after(self, current: Pass, began: float, mark: Event | None, batch: object) -> None:
         now, self._fetch_began = self._clock(), None

@@ -66,6 +66,15 @@ def test_a_trial_does_not_swallow_an_interrupt(clock):
         interrupted()
 
 
+def test_a_trial_that_begins_after_an_interrupt_still_stops(clock):
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with nbgpu.watch(show=False, seconds=3) as run:
+            epoch(clock)
+    assert run.steps == 3
+
+
 @pytest.mark.parametrize("seconds", [4, 10, 14])  # in the first epoch, at its end, in the second
 def test_a_trial_inside_lr_find_restores_the_learner(clock, tmp_path, seconds):
     learn = learner(tmp_path, Callback(after_step=lambda _: clock.sleep(1)))
