@@ -1,28 +1,26 @@
 """Divides a run's time among the things that the rules look for."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
 
 from nbgpu._explain import thresholds
 from nbgpu._explain.idle import Losses, divide_idle_time, steady_seconds
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import LoaderNote, Recording, Site, seconds_in, total
+from nbgpu._record.recording import Recording, Site, Tally, seconds_in
 
 
-@dataclass
 class FeedCosts:
-    """One variable's loaders: a fastai pair, or those that each fold builds anew."""
+    """What one variable's loaders cost: a fastai pair, or those that each fold builds anew."""
 
-    notes: list[LoaderNote]
-    sites: list[Site]
-    recording: Recording
-    losses: Losses
-
-    def __post_init__(self) -> None:
-        self.tally = total([t for note in self.notes for t in (note.training, note.validation)])
+    def __init__(self, recording: Recording, indexes: list[int], losses: Losses) -> None:
+        self.recording, self.losses = recording, losses
+        self.notes = [recording.loaders[index] for index in indexes]
+        self.sites = [site for site in recording.sites if site.loader in indexes]
+        self.tally = sum((note.training + note.validation for note in self.notes), Tally())
         self.main = max(self.notes, key=lambda n: n.training.batches or n.validation.batches / 1e6)
         self.fetch_sites = [site for site in self.sites if site.stage in stages.FETCH_STAGES]
+        idle = (stages.WORKER_WAIT, stages.WORKER_START)
+        self.working_sites = [site for site in self.fetch_sites if site.stage not in idle]
         self.worker_sites = [site for site in self.fetch_sites if site.in_worker]
         self.worker_cpu = sum(site.cpu for site in self.worker_sites)
 
@@ -37,7 +35,7 @@ class FeedCosts:
 
     @property
     def too_many_workers(self) -> bool:
-        """Workers that mostly wait for a disk or network need no core each."""
+        """Whether the workers crowd the cores. Those that mostly wait for I/O need none each."""
         crowded = self.main.workers > thresholds.WORKERS_PER_CORE * self.recording.machine.cores
         return crowded and sum(site.blocked for site in self.worker_sites) <= self.worker_cpu
 
@@ -63,22 +61,18 @@ class FeedCosts:
     def cold_steps(self) -> float:
         """What the steps lost, beyond `contention`, by each following a long fetch."""
         tally, quick = self.main.training, self.main.quick_step
-        if (
-            not quick
-            or self.recording.on_cuda
-            or tally.wait < thresholds.LONG_FETCH * tally.batches
-        ):
+        has_short_fetches = tally.wait < thresholds.LONG_FETCH * tally.batches
+        if not quick or self.recording.on_cuda or has_short_fetches:
             return 0.0
-        warm = max(
-            quick * thresholds.WARMEST, quick * thresholds.STEP_JITTER - thresholds.COLD_STEP
-        )
+        usual = quick * thresholds.STEP_JITTER
+        warm = max(quick * thresholds.WARMEST, usual - thresholds.COLD_STEP)
         other = self.contention + seconds_in(self.sites, *stages.OVERHEAD_STAGES)
         lost = tally.step - other - warm * tally.batches
         return max(0.0, min(lost, thresholds.COLDEST_STEP * tally.batches))
 
     @cached_property
     def startup(self) -> float:
-        """Starting and stopping workers, without the making of each pass's first batch."""
+        """The time in starting and stopping workers, without making each pass's first batch."""
         if not self.main.workers or not self.tally.fetch:
             return 0.0
         making = sum(site.seconds for site in self.worker_sites) / max(1, self.tally.batches)
@@ -90,7 +84,7 @@ class FeedCosts:
 
     @cached_property
     def causes(self) -> dict[str, float]:
-        """`seconds`, by cause."""
+        """The seconds lost, by cause."""
         lost: dict[str, float] = defaultdict(float)
         if self.main.workers:
             self._split_with_workers(lost)
@@ -116,8 +110,7 @@ class FeedCosts:
         return cheap and in_libraries < cpu / 2 and self.main.kind != "iterable"
 
     def _split_with_workers(self, lost: dict[str, float]) -> None:
-        idle = (stages.WORKER_WAIT, stages.WORKER_START)
-        own = [s for s in self.fetch_sites if not s.in_worker and s.stage not in idle]
+        own = [site for site in self.working_sites if not site.in_worker]
         waited = self.tally.wait - self.startup
         worked = sum(site.seconds for site in self.worker_sites)
         # A handover blocks until its worker lets go of the GIL. If the workers are the limit
@@ -147,44 +140,35 @@ class FeedCosts:
         if not sampled:  # no line sampling here, so the likeliest cause stands for all
             cheap = self.tally.fetch / max(1, self.tally.samples) < thresholds.CHEAP_ITEM
             lost["batch_assembly" if cheap else "item_compute"] += seconds
-        for site in sites if sampled else ():
+            return
+        for site in sites:
             blocked_on = "item_io" if site.stage == stages.ITEM else self.cause_of(site)
             lost[self.cause_of(site)] += seconds * site.cpu / sampled
             lost[blocked_on] += seconds * site.blocked / sampled
 
 
 class Costs:
-    """Seconds, unless a name says share."""
+    """A run's time, divided among its loaders and its loop. Figures are in seconds."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.seconds = max(1e-9, recording.seconds - recording.one_off_seconds)
         # What ran before the first batch is set-up, not the loop.
-        self.loop_sites = [
-            site
-            for site in recording.sites
-            if site.stage not in (*stages.FETCH_STAGES, stages.STARTUP) and site.loader is not None
-        ]
+        looping = (site for site in recording.sites if site.loader is not None)
+        elsewhere = (*stages.FETCH_STAGES, stages.STARTUP)
+        self.loop_sites = [site for site in looping if site.stage not in elsewhere]
         groups: dict[object, list[int]] = {}
         for index, note in enumerate(recording.loaders):
             key = (note.binding.name, note.binding.function) if note.binding else index
             groups.setdefault(key, []).append(index)
-        self.feeds = [
-            FeedCosts(
-                [recording.loaders[index] for index in indexes],
-                [site for site in recording.sites if site.loader in indexes],
-                recording,
-                self.losses,
-            )
-            for indexes in groups.values()
-        ]
+        self.feeds = [FeedCosts(recording, indexes, self.losses) for indexes in groups.values()]
         self.data = sum(feed.seconds for feed in self.feeds)
 
     def share(self, seconds: float) -> float:
         return min(1.0, max(0.0, seconds / self.seconds))
 
     def weight(self, seconds: float) -> float:
-        """Like `share`, but set-up before the loop, such as a script's imports, dilutes it less."""
+        """A cost's share of the loop's time, so that set-up such as imports dilutes it less."""
         looping = sum(feed.tally.fetch + feed.tally.step for feed in self.feeds)
         return seconds / max(looping, self.seconds / 5)
 

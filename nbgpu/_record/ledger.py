@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nbgpu._record.recording import LoaderNote, Point, Span, Tally, mean_level, total
+from nbgpu._record.recording import LoaderNote, Point, Span, Tally, mean_level
 
 MAX_OPEN_PASSES = 16
 MAX_SPANS = 200
@@ -63,7 +63,7 @@ class Ledger:
         self._spans: list[tuple[float, float, str]] = []
 
     def register(self, note: LoaderNote) -> int:
-        """The note's index. Loaders that are built alike again and again share one."""
+        """Adds a note and gives its index. Loaders that are built alike share one."""
         for index, known in enumerate(self.notes):
             if _identity(known) == _identity(note):
                 known.built += 1
@@ -73,7 +73,7 @@ class Ledger:
         return len(self.notes) - 1
 
     def enter(self, current: Pass) -> None:
-        """A fetch from `current` begins."""
+        """Notes that a fetch from `current` begins."""
         if current is self._latest:
             return
         self._latest = current
@@ -117,7 +117,7 @@ class Ledger:
             current.steps[round(math.log2(seconds) * STEP_BINS)] += 1
 
     def add_backward(self) -> None:
-        """There was backward work since the last fetch."""
+        """Notes that there was backward work since the last fetch."""
         if self._latest:
             self._latest.trained_last = True
             self._since_backward.add(self._latest)
@@ -139,8 +139,8 @@ class Ledger:
             notes.append(
                 replace(
                     note,
-                    training=total([tally for trains, tally, _ in own if trains]),
-                    validation=total([tally for trains, tally, _ in own if not trains]),
+                    training=sum((tally for trains, tally, _ in own if trains), Tally()),
+                    validation=sum((tally for trains, tally, _ in own if not trains), Tally()),
                     quick_step=_quantile(steps, 0.05),
                     first_steps=list(note.first_steps),
                 )
@@ -152,8 +152,7 @@ class Ledger:
         del self._open[old]
         self._since_backward.discard(old)
         tally, steps = self._filed_for(old)
-        tally.add(old.tally)
-        steps.update(old.steps)
+        self._filed[old.loader, old.role] = tally + old.tally, steps + old.steps
         if old.tally.passes and old.batches:
             self._spans.append((old.start, old.end, old.role))
         if len(self._spans) > MAX_SPANS:
@@ -179,7 +178,7 @@ def _quantile(histogram: Counter[int], share: float) -> float | None:
 
 
 class Timeline:
-    """When it is full, neighbouring points are merged, and later ones are spaced to match."""
+    """A run's points. When it is full, neighbours are merged and later ones spaced to match."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []

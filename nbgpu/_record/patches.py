@@ -3,24 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+Method = Callable[..., Any]
+
 # Replacements that were undone while another lay on top, by id, with what each had replaced.
-_buried: dict[int, tuple[Any, Any]] = {}
+_buried: dict[int, tuple[object, object]] = {}
 
 
 class Patches:
     """A set of replacements. Sets may overlap, and may be undone in any order."""
 
     def __init__(self) -> None:
-        self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._applied: dict[tuple[object, str], tuple[object, object]] = {}
         self._is_undone = False  # a buried replacement still runs, and must add no more
 
-    def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-        """Wrap `owner`'s own attribute once. If it has none, only this feature is lost."""
-        if name in vars(owner):
-            self.override(owner, name, wrapper_for)
-
-    def override(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-        """Like `wrap`, for an inherited method too. The base class is left alone."""
+    def wrap(self, owner: object, name: str, wrapper_for: Callable[[Method], object]) -> None:
+        """Wraps an attribute once, leaving base classes alone. A missing one is skipped."""
         own = vars(owner).get(name)
         original = own or getattr(owner, name, None)
         if original is not None and (owner, name) not in self._applied and not self._is_undone:

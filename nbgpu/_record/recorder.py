@@ -1,17 +1,15 @@
-"""Measures the thread that starts it, until it is stopped."""
+"""Measures the thread that starts it, until it is stopped or its trial is over."""
 
-import _thread
-import contextvars
 import math
 import os
-import queue
+import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,18 +18,19 @@ import torch
 from nbgpu import _one_off
 from nbgpu._errors import NbgpuWarning
 from nbgpu._machine.accelerator import Cuda, other_gpu_in_use
+from nbgpu._machine.poller import Poller
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
 from nbgpu._record.describe import count_samples, describe
-from nbgpu._record.device import Device, WaitMeter
+from nbgpu._record.device import Device, Event, WaitMeter
 from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, Tracked
 from nbgpu._record.ledger import Ledger, Pass, Timeline
 from nbgpu._record.lines.profile import LineProfile
+from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.patches import Patches
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.study import BatchStudy
-from nbgpu._record.trial import TrialOver, cancel_lr_find, is_being_stopped
 from nbgpu._user_code.bindings import find_binding
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
@@ -39,38 +38,25 @@ _JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _NO_BATCH = object()
 
 # A pass, the clock around one fetch, the device's events around it, and its samples if any.
-_Fetch = tuple[Pass, float, float, tuple[Any, Any] | None, int | None]
+_Fetch = tuple[Pass, float, float, tuple[Event, Event | None] | None, int | None]
 
 
-class Watcher(threading.Thread):
-    """A thread that an interrupt cannot strand while it is being started or stopped.
+class TrialOver(BaseException):
+    """Ends a loop whose time is up. Like an interrupt, it passes `except Exception`."""
 
-    An interrupt inside an `Event`'s methods can leave its lock held, so the caller uses none.
+
+def cancel_lr_find() -> None:
+    """Ends a running `lr_find` of fastai's the way that it ends itself.
+
+    It restores the model and removes its files in `after_fit`, which fastai skips on an exception.
+    Other fits are left as an interrupt leaves them: their `after_fit` may load a checkpoint.
     """
-
-    def __init__(self, target: Callable[[], None]) -> None:
-        super().__init__(target=target, name="nbgpu", daemon=True)
-        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def start(self) -> None:
-        # `Thread.start` waits on an Event, so it runs on a bare thread, which gets no signals.
-        started: queue.SimpleQueue[None] = queue.SimpleQueue()
-        start: Callable[[], Any] = super().start
-        _thread.start_new_thread(lambda: started.put(start()), ())
-        started.get(timeout=60)
-
-    def sleep(self, seconds: float) -> bool:
-        """Waits, on the thread itself, and says whether to go on."""
-        try:
-            self._stops.get(timeout=seconds)
-        except queue.Empty:
-            return True
-        return False
-
-    def stop(self) -> None:
-        self._stops.put(None)
-        if self.is_alive():
-            self.join()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("fastai.learner", "fit"):
+            learn = frame.f_locals["self"]
+            if "lr_finder" in vars(learn):
+                learn(["after_cancel_fit", "after_fit"])
+                learn._end_cleanup()
 
 
 @marked(IGNORED)
@@ -103,7 +89,7 @@ class Recorder:
         self._meter = WaitMeter(self._ledger.add_wait)
         self._timeline = Timeline()
         self._study = BatchStudy()
-        self._indexes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._indexes: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._debug_modes: set[str] = set()
         self._rank, self._world_size = own_rank()
         self._on_other_gpu: bool | None = None
@@ -121,20 +107,23 @@ class Recorder:
         """Starts measuring. If this is interrupted, `close` undoes as much as was done."""
         self._gauges = Gauges()
         self._lines = LineProfile(lambda: self._current.loader if self._current else None)
-        # ipykernel finds the cell that a thread's output belongs to in context variables.
-        self._watcher = Watcher(partial(contextvars.copy_context().run, self._watch))
+        sampler = self._sampler = self._lines.sampler
+        self._watcher = Poller(self._poll, lambda: sampler.poll_period if sampler else POLL_PERIOD)
         patches = Patches()
         self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
         LoaderHooks(patches, self)
         self._count_backward = torch_private.count_backward_calls(patches)
         torch_private.slice_worker_waits(patches, self._tick_if_due)
         torch_private.wrap_worker_tasks(patches, self._wrap_task)
-        self._lines.start()
+        if sampler:
+            sampler.start()
         with self.guarded():
             self._device.refresh()
         self._one_off = self._one_off_began = _one_off.state.seconds
         self._began = self._clock()
         self._deadline = self._began + (self._limit or math.inf)
+        self._earlier_error = id(sys.exception())  # the watch may run in an `except` block
+        self._started = self._ticked = time.monotonic()
         self._watcher.start()
         self._process, self._thread = os.getpid(), threading.get_ident()
 
@@ -193,7 +182,7 @@ class Recorder:
             outcome="running",
             seconds=self._now(),
             setup_seconds=self._setup,
-            run_queue_seconds=self._lines.run_queue_seconds,
+            run_queue_seconds=self._sampler.run_queue_seconds if self._sampler else None,
             on_cuda=bool(self._device.allocating) or any(gpu.used for gpu in gpus),
             on_other_gpu=self._on_other_gpu,
             torch_threads=torch.get_num_threads(),
@@ -220,7 +209,7 @@ class Recorder:
             self.warn(error)
 
     def warn(self, error: Exception) -> None:
-        """Watching must never stop training, so what breaks is reported once."""
+        """Reports the first thing that breaks. Watching must never stop training."""
         if not self._warned:
             self._warned = True
             message = f"nbgpu's monitor hit {error!r}. Training goes on; its figures may be off."
@@ -231,23 +220,23 @@ class Recorder:
     # The training thread.
 
     def listening(self) -> bool:
+        """False on other threads and inside a fetch, so that a batch is counted once."""
         return not self._busy and self._thread == threading.get_ident()
 
     def hand_over(self) -> bool:
+        """In a forked process, stops listening, perhaps in favour of new hooks, and says so."""
         if os.getpid() == self._process:
             return False
         self._thread = None
-        try:
+        with self.guarded():
             if torch.utils.data.get_worker_info() is None and not _one_off.state.active:
                 self._on_fork()
-        except Exception as error:
-            self.warn(error)
         return True
 
-    def open_pass(self, loader: Any) -> Pass | None:
+    def open_pass(self, loader: object) -> Pass | None:
         if _one_off.state.active or self.hand_over():
             return None
-        try:
+        with self.guarded():
             if not self.saw_loader:
                 self._setup = self._now() - (_one_off.state.seconds - self._one_off_began)
             if loader not in self._indexes:
@@ -258,12 +247,11 @@ class Recorder:
                 self._indexes[loader] = self._ledger.register(note)
                 self._tick_due = True
             return Pass(self._indexes[loader], self._now(), self.declared)
-        except Exception as error:
-            self.warn(error)
-            return None
+        return None
 
     @marked(FETCH)
     def fetch(self, current: Pass, call: Callable[[Any], Any], argument: Any, batch: bool) -> Any:
+        """Times `call(argument)`, which returns a batch or else starts the pass."""
         # This and `_after` run on CPU caches that the step has left cold, where each call costs
         # several times its usual. So until `_due` they only write a line in the journal.
         __tracebackhide__ = True
@@ -285,12 +273,10 @@ class Recorder:
 
     def _before(self, current: Pass) -> None:
         now = self._clock()
-        if now >= self._deadline and not is_being_stopped():
+        if now >= self._deadline and not self._is_being_stopped():
             self._deadline = math.inf  # once, so that the user's cleanup may use loaders too
-            try:
+            with self.guarded():
                 cancel_lr_find()
-            except Exception as error:
-                self.warn(error)
             raise TrialOver(self)
         try:
             self._end_step(now)
@@ -308,10 +294,16 @@ class Recorder:
         except Exception as error:
             self.warn(error)
 
-    def _after(self, current: Pass, began: float, mark: Any, batch: Any) -> None:
+    def _is_being_stopped(self) -> bool:
+        """Whether the loop is cleaning up after an interrupt, an exit or another trial."""
+        error = sys.exception()
+        is_stop = isinstance(error, KeyboardInterrupt | SystemExit | TrialOver)
+        return is_stop and id(error) != self._earlier_error
+
+    def _after(self, current: Pass, began: float, mark: Event | None, batch: object) -> None:
         now, self._fetch_began = self._clock(), None
         try:
-            marks = mark and (mark, self._device.mark())
+            marks = None if mark is None else (mark, self._device.mark())
             if batch is _NO_BATCH:
                 samples = None
             else:
@@ -326,7 +318,7 @@ class Recorder:
         except Exception as error:
             self.warn(error)
 
-    def _mark(self) -> Any:
+    def _mark(self) -> Event | None:
         try:
             return self._device.mark()
         except Exception as error:
@@ -372,12 +364,12 @@ class Recorder:
             self._rank, self._world_size = own_rank()
         if torch.is_anomaly_enabled():
             self._debug_modes.add("anomaly detection")
-        if self._device.allocating:
-            self._lines.look_for_truth_tests()
+        if self._device.allocating and self._sampler:
+            self._sampler.look_for_truth_tests()
         if self._device.allocating and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             self._debug_modes.add("blocking launches")
 
-    def _wrap_task(self, index: Any) -> Any:
+    def _wrap_task(self, index: object) -> object:
         fetching = self._busy and self._thread == threading.get_ident()
         return self._lines.task(index) if fetching else index
 
@@ -388,20 +380,17 @@ class Recorder:
 
     # The second thread.
 
-    def _watch(self) -> None:
-        began = ticked = time.monotonic()
-        while self._watcher.sleep(self._lines.poll_period):
-            try:
-                self._lines.poll()
-                self._gauges.poll(self._device)
-                if time.monotonic() - ticked >= (TICK if ticked - began > 1 else TICK / 2):
-                    ticked = time.monotonic()
-                    self._read_machine(self._now())
-                    if self._tick_due:  # the training thread has not come by
-                        self._on_tick()
-                    self._tick_due = True
-            except Exception as error:
-                self.warn(error)
+    def _poll(self) -> None:
+        with self.guarded():
+            self._lines.poll()
+            self._gauges.poll(self._device)
+            tick = TICK if self._ticked - self._started > 1 else TICK / 2
+            if time.monotonic() - self._ticked >= tick:
+                self._ticked = time.monotonic()
+                self._read_machine(self._now())
+                if self._tick_due:  # the training thread has not come by
+                    self._on_tick()
+                self._tick_due = True
 
     def _read_machine(self, now: float) -> None:
         ledger, journal = self._ledger, self._journal

@@ -13,9 +13,8 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import explain
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.hooks import Tracked
-from nbgpu._record.recorder import Recorder
+from nbgpu._record.recorder import Recorder, TrialOver
 from nbgpu._record.recording import Recording
-from nbgpu._record.trial import TrialOver
 from nbgpu._run.ranks import RankFile, RankFolder
 from nbgpu._run.run import Run
 from nbgpu._show.displays import DISPLAYS, Display, choose_way, warm_up
@@ -84,7 +83,7 @@ class _Exit:
 
 @marked(IGNORED)
 class Watch:
-    """Watches may nest. Each measures for itself, and only the outermost one draws.
+    """Measures a block of code and shows it. Watches may nest; only the outermost one draws.
 
     A `lazy` watch leaves no trace unless a loader is used. Where the training happens in
     processes that the block starts, the outermost watch takes their merged recordings as its own.
@@ -127,7 +126,7 @@ class Watch:
         self._recorder = Recorder(
             self._name, limit=self._seconds, on_tick=self._draw, on_fork=_watch_forked_rank
         )
-        self._run = Run(self._snapshot)
+        self._run = Run(lambda: self._ranks.adopt(self._recorder.snapshot()))
         if self._draws and not (self._lazy or self._given):
             self._open_display()
         self._ranks = RankFolder()
@@ -163,21 +162,17 @@ class Watch:
             _active.remove(self)
 
     def _conclude(self, recording: Recording) -> None:
-        self._run._close(recording)
+        self._run._read, self._run._findings = (lambda: recording), []
         if self._listed and (recording.loaders or not self._lazy):
             runs.append(self._run)
             del runs[:-MAX_RUNS]
         with self._recorder.guarded():
-            self._run._findings = []
             self._run._findings = explain(recording)
         with self._recorder.guarded():
             if self._draws and not self._display and recording.loaders:  # other processes trained
                 self._open_display()
             if self._display:
                 self._display.finish(recording, self._run.findings)
-
-    def _snapshot(self) -> Recording:
-        return self._ranks.adopt(self._recorder.snapshot())
 
     def _open_display(self) -> None:
         assert self._way
@@ -199,7 +194,7 @@ class Watch:
         if self._display and self._drawing.acquire(blocking=False):
             began = time.thread_time()
             try:
-                recording = self._snapshot()
+                recording = self._run._read()
                 self._display.update(recording, explain(recording))
                 cost = time.thread_time() - began
                 pause = max(self._display.pause(recording.seconds), min(2.0, cost / DRAWING_SHARE))
@@ -212,7 +207,7 @@ class Watch:
 
 
 def _watch_forked_rank() -> None:
-    """A process that the block forked, as `notebook_launcher` does, records until it exits."""
+    """Watches a process that the block forked, as `notebook_launcher` does, until it exits."""
     if not _active and (rank_file := RankFile.for_outer_watch()):
         rank = Watch(None, rank_file)
         rank.__enter__()

@@ -73,9 +73,8 @@ def describe_chart(recording: Recording) -> Chart:
     ]
     for series in (series for panel in panels for series in panel.series):
         series.values[:0] = series.values[:1]  # the first point speaks for the time before it
-    chart = Chart(
-        [round(time, 3) for time in [0.0] * bool(times) + times], span, time_ticks, panels
-    )
+    drawn_times = [0.0, *(round(time, 3) for time in times)] if times else []
+    chart = Chart(drawn_times, span, time_ticks, panels)
     # The recording keeps only some spans of a run with very many, so those go unmarked.
     marked = recording.ranks[0] if recording.ranks else recording
     if marked.training.passes <= MAX_EPOCH_MARKS:
@@ -104,7 +103,7 @@ def _rates(recording: Recording, moments: list[float]) -> tuple[Values, Values]:
 
 
 def _wait_series(recording: Recording, waits: list[Values]) -> list[Series]:
-    """One for each rank; of many ranks, those that wait most."""
+    """A line of data wait for each rank; of many ranks, for those that wait most."""
     if len(waits) == 1:
         return [Series("Data wait", ORANGE, waits[0], filled=True)]
     ranks = sorted(zip(recording.ranks, waits, strict=True), key=lambda r: -(r[0].data_wait or 0))
@@ -135,10 +134,8 @@ def _host_memory(recording: Recording) -> list[Series]:
     label = f"RAM {format_bytes(peak)}" if peak else "RAM"
     series = [Series(label, PURPLE, _levels(points, "ram", machine.ram_total), filled=True)]
     # Swap is drawn against RAM's size. These two appear only when they matter.
-    for name, capacity, dash in (
-        ("swap", machine.ram_total, "dash"),
-        ("shm", machine.shm_total, "dot"),
-    ):
+    optional = (("swap", machine.ram_total, "dash"), ("shm", machine.shm_total, "dot"))
+    for name, capacity, dash in optional:
         values = _levels(points, name, capacity)
         if any(value and value > 0.1 for value in values):
             series.append(Series(name, GREY, values, dash))
@@ -155,7 +152,7 @@ def _levels(points: list[Point], name: str, capacity: float | None = 1) -> Value
 
 
 def _time_axis(seconds: float, grow: bool) -> tuple[float, Ticks]:
-    """A live axis grows in rare jumps, so that the lines hold still between them."""
+    """The axis's span and ticks. A live one grows in rare jumps, so that lines hold still."""
     span = 10 * 2 ** math.ceil(math.log2(max(1, seconds / 10))) if grow else max(seconds, 0.01)
     step = next((step for step in _TIME_STEPS if span / step <= 6), 3600 * math.ceil(span / 21600))
     unit, scale = ("h", 3600) if step >= 3600 else ("min", 60) if step >= 60 else ("s", 1)

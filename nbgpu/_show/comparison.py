@@ -8,8 +8,8 @@ from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
 from nbgpu._show import markup, svg
 from nbgpu._show.chart import BLUE, ORANGE
-from nbgpu._show.report import printable, table_text
-from nbgpu._units import format_count, format_seconds
+from nbgpu._show.report import printable
+from nbgpu._units import format_count, format_seconds, format_table
 
 NOISE = 1.05  # identical runs differ by about this much
 _BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
@@ -17,6 +17,8 @@ _BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
 
 @dataclass
 class Entry:
+    """One run in a comparison."""
+
     label: str
     recording: Recording
     promise: Finding | None  # its first finding that has a fix
@@ -42,13 +44,14 @@ class Entry:
 
 @marked(IGNORED)
 class Comparison:
-    """Shows as a table and a chart in a notebook, and prints as a table."""
+    """Runs side by side: a table and a chart in a notebook, and a table when printed."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self._entries = entries
 
     def __repr__(self) -> str:
-        return f"{printable(self._conclusion())}\n{table_text(self._table())}"
+        rows = [[printable(cell) for cell in row] for row in self._table()]
+        return f"{printable(self._conclusion())}\n{format_table(rows, '<>>>>>>')}"
 
     def _repr_html_(self) -> str:
         conclusion = self._conclusion()
@@ -95,7 +98,7 @@ class Comparison:
         return rows
 
     def _bars(self) -> str:
-        """Time per thousand samples, so that a trial can stand beside a whole run."""
+        """Draws the time per thousand samples, so that a trial can stand beside a whole run."""
         entries = [entry for entry in self._entries if entry.rate]
         slowest = min((entry.rate for entry in entries), default=0)
         parts = [

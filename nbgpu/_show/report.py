@@ -34,6 +34,8 @@ class VerdictRow:
 
 @dataclass
 class Report:
+    """The words about a run: a headline, the verdict's rows, and a line of details."""
+
     name: str | None
     headline: str
     rows: list[VerdictRow]
@@ -51,9 +53,8 @@ def describe_run(recording: Recording, findings: list[Finding]) -> Report:
 def headline(recording: Recording) -> str:
     wait, rate = recording.data_wait, recording.samples_per_second
     if wait is None or rate is None:
-        return (
-            f"No batches {'yet' if recording.outcome == 'running' else 'seen'} · {_gpu(recording)}"
-        )
+        when = "yet" if recording.outcome == "running" else "seen"
+        return f"No batches {when} · {_gpu(recording)}"
     waiting = f"Waiting for data {wait:.0%} of the time"
     fresh = recording.fresh_samples_per_second or 0
     echoed = f" ({format_count(fresh)} fresh)" if fresh < rate else ""
@@ -73,7 +74,7 @@ def _gpu(recording: Recording) -> str:
 
 
 def _live_rows(findings: list[Finding]) -> list[VerdictRow]:
-    """Always one row, so that the chart does not jump when the cause becomes known."""
+    """The verdict so far. It is always one row, so that the chart does not jump."""
     if not findings:
         return [VerdictRow("Cause", "measuring…")]
     top = findings[0]
@@ -110,7 +111,7 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
 
 
 def _code(finding: Finding) -> str | None:
-    """Of a long edit, the lines that are new."""
+    """A finding's fix as code; of a long edit, only the lines that are new."""
     if not finding.fix or not finding._edits or finding.fix.count("\n") < MAX_CODE_LINES:
         return finding.fix
     parts = []
@@ -145,8 +146,8 @@ def _details(recording: Recording) -> list[str]:
             parts.append(gpu.name)
             if gpu.throttled and (reasons := " and ".join(harmful(gpu.throttle_reasons))):
                 parts.append(f"slowed by {reasons} {gpu.throttled:.0%} of the time")
-            parts += ["NVML gives no utilization"] * (gpu.utilization is None)
-            parts += ["NVML gives no memory use"] * (gpu.memory_peak is None)
+            readings = {"utilization": gpu.utilization, "memory use": gpu.memory_peak}
+            parts += [f"NVML gives no {name}" for name in readings if readings[name] is None]
     if machine.gpu_absence and recording.on_other_gpu is None:
         parts.append(machine.gpu_absence)
     return parts
@@ -183,18 +184,10 @@ def status_line(report: Report) -> str:
     return printable(" · ".join([_headline(report), *(row.words for row in report.rows)]))
 
 
-def table_text(rows: list[list[str]]) -> str:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows
-    )
-
-
 def _headline(report: Report) -> str:
     return f"{report.name}: {report.headline}" if report.name else report.headline
 
 
 def printable(text: str) -> str:
-    """Control characters in a name or a line of source must not drive the terminal."""
+    """Escapes control characters, so that a name or a line of source cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

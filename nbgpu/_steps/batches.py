@@ -76,7 +76,7 @@ def _largest(loader: Any) -> Any:
     return max(read, key=bytes_in)
 
 
-def _rows(batch: Any, stated: int | None) -> int:
+def _rows(batch: object, stated: int | None) -> int:
     lengths = [len(array) for array in arrays_in(batch) if array.ndim and len(array)]
     if not lengths:
         raise NbgpuError(
@@ -92,7 +92,7 @@ def _collated(items: list[Any], collate: Callable[[Any], Any], size: int) -> Any
     return collate([copied(items[i % len(items)]) for i in range(size)])
 
 
-def _repeated(batch: Any, rows: int, size: int) -> Any:
+def _repeated(batch: object, rows: int, size: int) -> Any:
     index = np.arange(size) % rows
 
     def resize(part: Any, *, is_field: bool = True) -> Any:

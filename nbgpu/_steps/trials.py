@@ -2,7 +2,6 @@
 
 import gc
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch
 
 from nbgpu._batches import to_device
 from nbgpu._machine import accelerator
+from nbgpu._machine.poller import Poller
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
 _OUT_OF_MEMORY = re.compile(
@@ -29,7 +29,7 @@ _NO_KERNEL = re.compile(
 
 
 class Trial(NamedTuple):
-    """`memory` is the peak in bytes. Both figures are None if the size ran out of memory."""
+    """One size's speed and peak memory in bytes. Both are None if it ran out of memory."""
 
     batch_size: int
     samples_per_second: float | None
@@ -42,7 +42,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class StepTimer:
-    """`host_peaks` holds this process's most RAM in each trial, on a GPU too."""
+    """Times a step at given batch sizes. `host_peaks` has each trial's most RAM, on a GPU too."""
 
     def __init__(
         self, step: Callable[[Any], None], make: Callable[[int], Any], device: torch.device
@@ -67,8 +67,7 @@ class StepTimer:
 
     def _measure(self, size: int) -> Trial:
         is_cuda = accelerator.is_cuda(self.device)
-        if is_cuda:
-            accelerator.empty_cache()
+        accelerator.empty_cache()
         with self._watching_ram():
             self._timed(size)  # also the warm-up
         if is_cuda:  # only now: cuDNN's search for a kernel borrows far more than a step needs
@@ -95,19 +94,13 @@ class StepTimer:
 
     @contextmanager
     def _watching_ram(self) -> Iterator[None]:
-        """torch keeps no peak for the CPU, so a thread looks on."""
-        process, done = psutil.Process(), threading.Event()
+        """Adds the block's peak RAM to `host_peaks`. torch keeps none, so a thread looks on."""
+        process = psutil.Process()
         seen = [process.memory_info().rss]
-
-        def look() -> None:
-            while not done.wait(0.002):
-                seen.append(process.memory_info().rss)
-
-        thread = threading.Thread(target=look, daemon=True)
+        poller = Poller(lambda: seen.append(process.memory_info().rss), lambda: 0.002)
         try:
-            thread.start()
+            poller.start()
             yield
         finally:
-            done.set()
-            thread.join()
+            poller.stop()
             self.host_peaks.append(max(*seen, process.memory_info().rss))

@@ -29,7 +29,7 @@ Times = dict[tuple[int | None, Place], list[float]]
 
 
 class LineSampler:
-    """Made on the thread that it samples. Another thread calls `poll` every `poll_period`."""
+    """Samples the thread that makes it. Another thread calls `poll` every `poll_period`."""
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
         self.times: Times = {}
@@ -74,6 +74,7 @@ class LineSampler:
         return self._queued_in_training if self._queued else None
 
     def look_for_truth_tests(self) -> None:
+        """Samples tests of a tensor's truth too, which take time only when they wait for a GPU."""
         self._truth_tests = self._truth_tests or TruthTests()
 
     def poll(self) -> None:
