@@ -37,7 +37,7 @@ class StoredArray:
     def key(self) -> str:
         return re.sub(r"\.npy$", "", self.member or self.path.name, flags=re.IGNORECASE)
 
-    def pieces(self) -> Iterator[Array]:
+    def chunks(self) -> Iterator[Array]:
         """Its rows, a few megabytes at a time."""
         if self.dtype.hasobject:
             raise NbgpuError(
@@ -60,22 +60,22 @@ class StoredArray:
                 raise damaged(self, f"it goes on after the {count:,} rows that its header gives")
 
     def whole(self) -> Array:
-        return np.concatenate(list(self.pieces()))
+        return np.concatenate(list(self.chunks()))
 
 
 def stored_arrays(path: Path) -> list[StoredArray]:
     """The arrays that a file holds, by its contents rather than its suffix."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
-            return [_describe(path, None)]
+            return [_read_header(path, None)]
     try:
         with zipfile.ZipFile(path) as archive:
-            return [_describe(path, member) for member in archive.namelist()]
+            return [_read_header(path, member) for member in archive.namelist()]
     except DAMAGE as error:
         raise damaged(path, error) from error
 
 
-def _describe(path: Path, member: str | None) -> StoredArray:
+def _read_header(path: Path, member: str | None) -> StoredArray:
     with _opened(path, member) as stream:
         start = stream.read(4)
         if start == npy.MAGIC_PREFIX[:4]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from nbgpu._datasets.array_files import StoredArray, stored_arrays
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import Files, left_out, some, split_of, words
-from nbgpu._datasets.labels import numbered
+from nbgpu._datasets.files import Files, left_out, name_some, split_of, words
+from nbgpu._datasets.labels import encode_labels
 from nbgpu._errors import NbgpuError
 
 _ROLES = {
@@ -19,11 +19,11 @@ _ROLES = {
 _SMALLEST_IMAGE = 8  # smaller squares of plain numbers are more likely matrices
 
 
-def read(files: Files, request: Request) -> Contents:
-    roles, unused = _sort_out(files, request)
+def read_arrays(files: Files, request: Request) -> Contents:
+    roles, unused = _assign_roles(files, request)
     samples = {split: _Samples.of(array) for (split, role), array in roles.items() if role == "x"}
     if len({each.shape[1:] for each in samples.values()}) > 1:
-        shapes = some(f"{each.array} is {each.array.shape}" for each in samples.values())
+        shapes = name_some(f"{each.array} is {each.array.shape}" for each in samples.values())
         raise NbgpuError(f"The splits' samples differ in shape: {shapes}. Load them one by one.")
     if (
         ("train", "labels") not in roles
@@ -41,17 +41,19 @@ def read(files: Files, request: Request) -> Contents:
     request.ensure_room(values * (1 if pixels else 4))
     splits = {}
     for split, each in samples.items():
-        labels = _labels(roles[split, "labels"], each.array) if (split, "labels") in roles else None
+        labels = (
+            _read_labels(roles[split, "labels"], each.array) if (split, "labels") in roles else None
+        )
         splits[split] = Split(each.read(np.uint8 if pixels else np.float32), labels)
-    contents = numbered(splits, left_out(files.path, unused, "neither samples nor labels"))
+    contents = encode_labels(splits, left_out(files.path, unused, "neither samples nor labels"))
     if (names := roles.get(("train", "classes"))) and contents.classes:
-        given = [str(name) for name in _text(names.whole())]
+        given = [str(name) for name in _decoded(names.whole())]
         if contents.classes == [str(n) for n in range(len(contents.classes))][: len(given)]:
             contents.classes = given
     return contents
 
 
-def _sort_out(
+def _assign_roles(
     files: Files, request: Request
 ) -> tuple[dict[tuple[str, str], StoredArray], list[str]]:
     """`{(split, role): array}` from names such as `x_train`, and the arrays that have no role."""
@@ -63,7 +65,7 @@ def _sort_out(
     if request.label is not None and request.label not in [a.key for a in arrays.values()]:
         raise NbgpuError(
             f"{files.path} has no array {request.label!r}. "
-            f"Pass as label= one of: {some((repr(a.key) for a in arrays.values()), 12)}."
+            f"Pass as label= one of: {name_some((repr(a.key) for a in arrays.values()), 12)}."
         )
     roles: dict[tuple[str, str], StoredArray] = {}
     unnamed: dict[str, list[StoredArray]] = {}
@@ -71,7 +73,7 @@ def _sort_out(
         split, role = split_of(name) or "train", _role(name, array, request)
         if role is None or len(arrays) == 1:
             unnamed.setdefault(split, []).append(array)
-        elif not _same(other := roles.setdefault((split, role), array), array):
+        elif not _is_duplicate(other := roles.setdefault((split, role), array), array):
             raise NbgpuError(
                 f"{other} and {array} could both be the {split} "
                 f"{'samples' if role == 'x' else role}. Keep one, or name them as in x_train, "
@@ -89,7 +91,7 @@ def _sort_out(
     if not roles or any((split, "x") not in roles for split, _ in roles):
         raise NbgpuError(
             f"{files.path} does not say which arrays are the samples: it has "
-            f"{some((f'{name} {array.shape}' for name, array in arrays.items()), 6) or 'none'}. "
+            f"{name_some((f'{name} {array.shape}' for name, array in arrays.items()), 6) or 'none'}. "
             "Name them x and y (or x_train, y_train, x_test, y_test), or use nbgpu.preload."
         )
     return roles, [array.key for array in unused]
@@ -107,11 +109,11 @@ def _role(name: str, array: StoredArray, request: Request) -> str | None:
     return None if role == "labels" and request.label is not None else role
 
 
-def _same(first: StoredArray, second: StoredArray) -> bool:
+def _is_duplicate(first: StoredArray, second: StoredArray) -> bool:
     """IDX folders often hold each file twice: packed and unpacked, or with a dot for a dash."""
     names = [[word for word in words(array.key) if word != "gz"] for array in (first, second)]
     alike = names[0] == names[1] and (first.shape, first.dtype) == (second.shape, second.dtype)
-    return alike and all(map(np.array_equal, first.pieces(), second.pieces()))
+    return alike and all(map(np.array_equal, first.chunks(), second.chunks()))
 
 
 def _stands_out(largest_first: list[StoredArray]) -> bool:
@@ -120,19 +122,19 @@ def _stands_out(largest_first: list[StoredArray]) -> bool:
     return len(sizes) == 1 or (len(sizes) == 2 and sizes[0] > sizes[1] and len(lengths) == 1)
 
 
-def _labels(array: StoredArray, samples: StoredArray) -> Array:
+def _read_labels(array: StoredArray, samples: StoredArray) -> Array:
     if array.shape[:1] != samples.shape[:1]:
         raise NbgpuError(
             f"{array} has shape {array.shape}, but {samples} has {samples.shape[0]:,} samples. "
             "Save one label for each sample."
         )
-    labels = _text(array.whole())
+    labels = _decoded(array.whole())
     if labels.dtype.kind not in "U":
         _check_numbers(array, labels, 0)
     return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
-def _text(values: Array) -> Array:
+def _decoded(values: Array) -> Array:
     return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
 
 
@@ -179,7 +181,7 @@ class _Samples:
         if self.array.dtype == np.uint8:
             return True
         brightest = 0
-        for piece in self.array.pieces():
+        for piece in self.array.chunks():
             if not (piece.min() >= 0 and piece.max() <= 255 and (piece == piece.round()).all()):
                 return False
             brightest = max(brightest, piece.max())
@@ -188,7 +190,7 @@ class _Samples:
     def read(self, dtype: type) -> Array:
         result: Array = np.empty(self.shape, dtype)
         start = 0
-        for piece in self.array.pieces():
+        for piece in self.array.chunks():
             _check_numbers(self.array, piece, start)
             rows = result[start : start + len(piece)]
             rows[:] = np.moveaxis(piece, 3, 1) if self.channels_last else piece.reshape(rows.shape)

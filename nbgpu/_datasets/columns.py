@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from nbgpu._datasets import numerals
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import left_out, some
-from nbgpu._datasets.labels import label_column, no_such_column, plain
+from nbgpu._datasets.files import left_out, name_some
+from nbgpu._datasets.labels import label_column, no_such_column, simplify
 from nbgpu._datasets.text_table import TextTable
 from nbgpu._errors import NbgpuError
 
@@ -27,7 +27,7 @@ class Columns:
     @property
     def feature_names(self) -> list[str]:
         names = self.table.names
-        return [plain(names[index]) for index in self.features]
+        return [simplify(names[index]) for index in self.features]
 
 
 def is_data(cells: list[str]) -> bool:
@@ -37,9 +37,9 @@ def is_data(cells: list[str]) -> bool:
     return numbers > 0 and text <= max(numbers, len(cells) * 3 // 4)
 
 
-def assign(table: TextTable, request: Request, held_out: Columns | None = None) -> Columns:
+def assign_columns(table: TextTable, request: Request, held_out: Columns | None = None) -> Columns:
     """`held_out`, if given, is an unlabelled table: the column that it lacks is the label."""
-    table, notes = _with_counted_header(table)
+    table, notes = _with_numbered_header(table)
     names = table.names
     line, first = table.sample[0]
     if (
@@ -54,14 +54,16 @@ def assign(table: TextTable, request: Request, held_out: Columns | None = None) 
             "number, write it with a point."
         )
     label = label_column(names, request.label, table.path)
-    skipped = [index for index in range(len(names)) if index != label and _names_rows(table, index)]
+    skipped = [index for index in range(len(names)) if index != label and _is_index(table, index)]
     features = [index for index in range(len(names)) if index != label and index not in skipped]
     if label is None and request.label is None:
-        label = _unnamed_label(table, features, held_out)
+        label = _infer_label(table, features, held_out)
         features = [index for index in features if index != label]
     if not features:
-        raise NbgpuError(f"{table.path} has no columns of numbers besides {some(names)}. Add some.")
-    named_pixels = all(_PIXEL.fullmatch(plain(names[index])) for index in features)
+        raise NbgpuError(
+            f"{table.path} has no columns of numbers besides {name_some(names)}. Add some."
+        )
+    named_pixels = all(_PIXEL.fullmatch(simplify(names[index])) for index in features)
     if named_pixels:  # some tools sort columns as text: pixel1, pixel10, pixel100
         features.sort(key=lambda index: [int(n) for n in re.findall(r"\d+", names[index])])
     side = _image_side(table, features, named_pixels)
@@ -74,35 +76,35 @@ def assign(table: TextTable, request: Request, held_out: Columns | None = None) 
         ids = [
             repr(names[i])
             for i in skipped
-            if not re.fullmatch(r"(unnamed\d+|index)?", plain(names[i]))
+            if not re.fullmatch(r"(unnamed\d+|index)?", simplify(names[i]))
         ]
         notes += left_out(table.path, ids, "a column that only names the rows")
     return Columns(table, features, label, side, notes)
 
 
-def assign_like(table: TextTable, train: Columns) -> Columns:
+def match_columns(table: TextTable, train: Columns) -> Columns:
     """Another split's table, whose columns may come in another order, and without the label."""
-    table, _ = _with_counted_header(table)
-    names, wanted = [plain(name) for name in table.names], train.feature_names
-    kept = [index for index in range(len(names)) if not _names_rows(table, index)]
+    table, _ = _with_numbered_header(table)
+    names, wanted = [simplify(name) for name in table.names], train.feature_names
+    kept = [index for index in range(len(names)) if not _is_index(table, index)]
     if len(kept) == len(wanted) and not (table.header and train.table.header):
         return replace(train, table=table, features=kept, label=None, notes=[])
-    if names == [plain(name) for name in train.table.names]:
+    if names == [simplify(name) for name in train.table.names]:
         return replace(train, table=table, notes=[])
-    label_name = None if train.label is None else plain(train.table.names[train.label])
+    label_name = None if train.label is None else simplify(train.table.names[train.label])
     label = names.index(label_name) if label_name in names else None
     given = [names[index] for index in kept if index != label]
     if sorted(given) != sorted(wanted) or len(set(given)) < len(given):
         raise NbgpuError(
             f"{table.path} and {train.table.path} differ in their columns: "
-            f"{some(sorted(set(given) ^ set(wanted))) or 'some names come twice'}. "
+            f"{name_some(sorted(set(given) ^ set(wanted))) or 'some names come twice'}. "
             "If one of these is the label, pass it as label=; or load each file by itself."
         )
     places = {name: index for index, name in enumerate(names)}
     return replace(train, table=table, features=[places[n] for n in wanted], label=label, notes=[])
 
 
-def check(columns: Columns, request: Request) -> None:
+def check_columns(columns: Columns, request: Request) -> None:
     """Refuse a missing label column, or a column of text, before the long read."""
     table = columns.table
     if request.label is not None and columns.label is None:
@@ -118,7 +120,7 @@ def check(columns: Columns, request: Request) -> None:
             )
 
 
-def _with_counted_header(table: TextTable) -> tuple[TextTable, list[str]]:
+def _with_numbered_header(table: TextTable) -> tuple[TextTable, list[str]]:
     """pandas calls unnamed columns 0, 1, 2, which reads like a row of data."""
     (line, first), *rest = table.sample
     counts = [str(index) for index in range(len(first))]
@@ -130,11 +132,11 @@ def _with_counted_header(table: TextTable) -> tuple[TextTable, list[str]]:
     return table, [f"{table.path}, line {line} was read as data. If it is a header, remove it."]
 
 
-def _names_rows(table: TextTable, index: int) -> bool:
+def _is_index(table: TextTable, index: int) -> bool:
     """A saved index or an id, which would be a useless or a leaking feature."""
     if not table.header:
         return False
-    name = plain(table.header[index])
+    name = simplify(table.header[index])
     cells = [cells[index] for _, cells in table.sample]
     if not any(cells) and not name:
         return True
@@ -143,10 +145,10 @@ def _names_rows(table: TextTable, index: int) -> bool:
     return name in _ROW_NAMES and len(set(cells)) == len(cells)
 
 
-def _unnamed_label(table: TextTable, features: list[int], held_out: Columns | None) -> int | None:
+def _infer_label(table: TextTable, features: list[int], held_out: Columns | None) -> int | None:
     if held_out and table.header and held_out.table.header:
         there = set(held_out.feature_names)
-        only_here = [index for index in features if plain(table.header[index]) not in there]
+        only_here = [index for index in features if simplify(table.header[index]) not in there]
         if len(only_here) == 1:
             return only_here[0]
     if len(features) != _DIGIT_PIXELS + 1:

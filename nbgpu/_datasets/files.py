@@ -100,7 +100,7 @@ def words(name: str) -> list[str]:
     return re.findall(r"t10k|[^\W\d_]+|\d+", spaced)
 
 
-def split_named(name: str) -> str | None:
+def split_in_name(name: str) -> str | None:
     """train, valid or test if a name says so, as `Training` and `seg_test` do; or `extra`."""
     said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
     return said[0] if len(set(said)) == 1 else None
@@ -108,11 +108,11 @@ def split_named(name: str) -> str | None:
 
 def split_of(path: str) -> str | None:
     """The split named by the last part of a path that names one."""
-    split = next(filter(None, map(split_named, reversed(path.split("/")))), None)
+    split = next(filter(None, map(split_in_name, reversed(path.split("/")))), None)
     return "test" if split == "extra" else split
 
 
-def some(names: Iterable[object], shown: int = 3) -> str:
+def name_some(names: Iterable[object], shown: int = 3) -> str:
     """`a, b, c and 12 more`."""
     every = [str(name) for name in names]
     rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
@@ -121,4 +121,4 @@ def some(names: Iterable[object], shown: int = 3) -> str:
 
 def left_out(source: object, names: Sequence[str], why: str) -> list[str]:
     """The note that keeps a skipped file from being skipped silently."""
-    return [f"Left out of {source}: {some(names)} ({why})."] if names else []
+    return [f"Left out of {source}: {name_some(names)} ({why})."] if names else []

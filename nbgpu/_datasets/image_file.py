@@ -14,13 +14,13 @@ MAX_PIXELS = 120_000_000
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 
 
-def decode(path: str, size: int | None, doubts: dict[str, list[str]]) -> Image.Image:
-    """An `L` or `RGB` image. What deserves a warning is added to `doubts`, as `{why: paths}`."""
+def decode(path: str, size: int | None, issues: dict[str, list[str]]) -> Image.Image:
+    """An `L` or `RGB` image. What deserves a warning is added to `issues`, as `{why: paths}`."""
     try:
         data = Path(path).read_bytes()
-        image, doubt = _any_image(data, size)
-        if doubt:
-            doubts.setdefault(doubt, []).append(path)
+        image, issue = _decode_bytes(data, size)
+        if issue:
+            issues.setdefault(issue, []).append(path)
         return image if size is None else fit(image, (size, size))
     except UnidentifiedImageError as error:
         raise damaged(path, "it is not an image" if data else "it is empty") from error
@@ -33,7 +33,7 @@ def fit(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR)
 
 
-def _any_image(data: bytes, size: int | None) -> tuple[Image.Image, str | None]:
+def _decode_bytes(data: bytes, size: int | None) -> tuple[Image.Image, str | None]:
     Image.init()
     opened = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     if opened.width * opened.height > MAX_PIXELS:
@@ -44,18 +44,18 @@ def _any_image(data: bytes, size: int | None) -> tuple[Image.Image, str | None]:
     animated = opened.format != "MPO" and getattr(opened, "is_animated", False)
     if size:
         opened.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a smaller scale
-    image, doubt = plain(opened)
-    return image, "have several frames, and only the first was read" if animated else doubt
+    image, issue = plain(opened)
+    return image, "have several frames, and only the first was read" if animated else issue
 
 
 def plain(image: Image.Image) -> tuple[Image.Image, str | None]:
     """Turns an image upright in place; gives it as `L` or `RGB`, with any reason for doubt."""
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    return _from_deep(image) if image.mode.startswith(("I", "F")) else (_from_colours(image), None)
+    return _to_8_bit(image) if image.mode.startswith(("I", "F")) else (_to_grey_or_rgb(image), None)
 
 
-def _from_colours(image: Image.Image) -> Image.Image:
+def _to_grey_or_rgb(image: Image.Image) -> Image.Image:
     """Grey or RGB. Alpha is dropped, as torchvision and fastai do, unless it is all there is."""
     if image.mode in ("L", "RGB"):
         return image
@@ -73,7 +73,7 @@ def _from_colours(image: Image.Image) -> Image.Image:
     return (full or image).convert("L" if grey else "RGB")
 
 
-def _from_deep(image: Image.Image) -> tuple[Image.Image, str | None]:
+def _to_8_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
     """16-bit and float grey, which Pillow's own conversion would clip to white."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
@@ -81,5 +81,5 @@ def _from_deep(image: Image.Image) -> tuple[Image.Image, str | None]:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {white}")
     pixels = (values * np.float32(255 / white)).round().astype(np.uint8)
     dark = white > 1 and 0 < values.max() < 1024
-    doubt = "use few of their 16 bits, so are nearly black" if dark else None
-    return Image.fromarray(pixels), doubt
+    issue = "use few of their 16 bits, so are nearly black" if dark else None
+    return Image.fromarray(pixels), issue

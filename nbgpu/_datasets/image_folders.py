@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nbgpu._datasets.files import Files, left_out, some, split_named, words
+from nbgpu._datasets.files import Files, left_out, name_some, split_in_name, words
 from nbgpu._datasets.image_stack import Listing
 from nbgpu._errors import NbgpuError
 
@@ -36,7 +36,7 @@ def sort_by_folder(files: Files) -> ByFolder:
     for folder, names in images.items():
         if depth is None:
             parts.setdefault("train", {})[folder] = names
-        elif len(folder) > depth and split_named(folder[depth]):
+        elif len(folder) > depth and split_in_name(folder[depth]):
             parts.setdefault(folder[depth], {})[folder[:depth] + folder[depth + 1 :]] = names
         else:
             outside += names
@@ -53,10 +53,10 @@ def _split_depth(folders: list[Folder]) -> int | None:
     for depth in range(max(map(len, folders))):
         deep = [folder for folder in folders if len(folder) > depth]
         names = {folder[depth] for folder in deep}
-        splits = {name: split for name in names if (split := split_named(name))}
+        splits = {name: split for name in names if (split := split_in_name(name))}
         kinds = set(splits.values())
         inside = {f[depth + 1] for f in deep if f[depth] in splits and len(f) > depth + 1}
-        if len(kinds) == 1 and len(set(filter(None, map(split_named, inside)))) > 1:
+        if len(kinds) == 1 and len(set(filter(None, map(split_in_name, inside)))) > 1:
             continue  # a wrapper around the real splits
         # `test tube` and `steam train` are splits only if nothing else fits.
         bare = {split for name, split in splits.items() if name.isalnum()}
@@ -70,7 +70,7 @@ def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str
     """`{split: folder}`, train first."""
     chosen: dict[str, str] = {}
     for name in names:
-        other = chosen.setdefault(split := split_named(name) or "train", name)
+        other = chosen.setdefault(split := split_in_name(name) or "train", name)
         if other != name:
             raise NbgpuError(
                 f"{files.path} has both {other} and {name}, and only one can be the {split} "
@@ -87,7 +87,7 @@ def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str
 def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) -> Listing:
     """One split. The classes are the first folders that differ; deeper ones belong to them."""
     [folder, *others] = images
-    generic = not folder or split_named(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
+    generic = not folder or split_in_name(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
     if not others and generic and not known & set(folder):
         return Listing(images[folder])
     levels = [set(names) for names in zip(*images, strict=False)]
@@ -99,13 +99,13 @@ def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) ->
     for folder, names in images.items():
         if len(folder) <= depth:
             raise NbgpuError(
-                f"In {files.path}, {some(names)} lie beside the class folders, in none of them. "
+                f"In {files.path}, {name_some(names)} lie beside the class folders, in none of them. "
                 "Move each into its class's folder, or out of the dataset."
             )
         if known and folder[depth] not in known:
             raise NbgpuError(
                 f"{files.locate(names[0])} is in the class {folder[depth]!r}, which the training "
-                f"images lack (they have {some(sorted(known), 10)}). Rename or remove its folder, "
+                f"images lack (they have {name_some(sorted(known), 10)}). Rename or remove its folder, "
                 "or pass the path of the training folder."
             )
         listing.names += names

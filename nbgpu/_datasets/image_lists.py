@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import Files, is_image, some, split_of
-from nbgpu._datasets.labels import LABEL_NAMES, label_column, no_such_column, plain
+from nbgpu._datasets.files import Files, is_image, name_some, split_of
+from nbgpu._datasets.labels import LABEL_NAMES, label_column, no_such_column, simplify
 from nbgpu._datasets.numerals import is_missing_label
 from nbgpu._datasets.text_table import Row, TextTable, sniff
 from nbgpu._errors import NbgpuError
@@ -16,7 +16,7 @@ _SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "par
 _FILE_WORDS = ("file", "path", "image", "img", "name", "id")
 
 
-class Index:
+class ImageIndex:
     """Finds the images that a cell may mean: by path or name, with or without the suffix."""
 
     def __init__(self, images: list[str]) -> None:
@@ -58,7 +58,7 @@ class ImageList:
 
     @property
     def other_columns(self) -> list[int]:
-        names = [plain(name) for name in self.table.names]
+        names = [simplify(name) for name in self.table.names]
         taken = (self.file_column, self.split_column)
         saved_index = ("", "unnamed0", "index", "id")
         return [i for i, name in enumerate(names) if i not in taken and name not in saved_index]
@@ -71,7 +71,7 @@ class ImageList:
             raise no_such_column(self.table.path, request.label, self.table.names)
         return others[0] if found is None and request.label is None and len(others) == 1 else found
 
-    def entries(self, index: Index, label_at: int | None, decimal: str | None) -> list[Entry]:
+    def entries(self, index: ImageIndex, label_at: int | None, decimal: str | None) -> list[Entry]:
         entries = [self._entry(index, row, label_at) for row in self.table.rows()]
         labels = {entry.label for entry in entries if entry.label}
         with_comma = sorted(label for label in labels if "," in label)
@@ -84,12 +84,12 @@ class ImageList:
             )
         return [replace(e, label=e.label and e.label.replace(",", ".")) for e in entries]
 
-    def _entry(self, index: Index, row: Row, label_at: int | None) -> Entry:
+    def _entry(self, index: ImageIndex, row: Row, label_at: int | None) -> Entry:
         number, cells = row
         where, cell = f"{self.table.path}, line {number:,}", cells[self.file_column]
         split = split_of(self.name)
         if self.split_column is not None:
-            split = _split_said(cells[self.split_column], self.table.names[self.split_column])
+            split = _parse_split(cells[self.split_column], self.table.names[self.split_column])
             if split is None:
                 raise NbgpuError(
                     f"{where}: {cells[self.split_column]!r} is not a split. "
@@ -99,7 +99,9 @@ class ImageList:
         if not found:
             raise NbgpuError(f"{where}: there is no image {cell!r}. Add it, or remove the line.")
         if len(found) > 1:
-            raise NbgpuError(f"{where}: {cell!r} could be {some(found)}. Write the path in full.")
+            raise NbgpuError(
+                f"{where}: {cell!r} could be {name_some(found)}. Write the path in full."
+            )
         split = split or split_of(found[0].rpartition("/")[0]) or "train"
         label = None if label_at is None else cells[label_at]
         if label is not None and is_missing_label(label):
@@ -109,14 +111,14 @@ class ImageList:
         return Entry(found[0], split, label)
 
 
-def open_list(files: Files, name: str, index: Index) -> ImageList | None:
+def open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
     """The table as a list of images, if one of its columns mostly names them."""
     table = sniff(
         files.root / name, lambda row: any(is_image(c) or index.find(c) for c in row[:64])
     )
     if table is None:
         return None
-    names = [plain(name) for name in table.names]
+    names = [simplify(name) for name in table.names]
 
     def likelihood(column: int) -> tuple[bool, bool, bool, int]:
         named = Counter(cells[column] for _, cells in table.sample if index.find(cells[column]))
@@ -132,15 +134,15 @@ def open_list(files: Files, name: str, index: Index) -> ImageList | None:
         (
             at
             for at, heading in enumerate(names)
-            if heading in _SPLIT_COLUMNS and _split_said(table.sample[0][1][at], heading)
+            if heading in _SPLIT_COLUMNS and _parse_split(table.sample[0][1][at], heading)
         ),
         None,
     )
     return ImageList(name, table, column, split_column)
 
 
-def _split_said(cell: str, heading: str) -> str | None:
-    if plain(heading) == "isvalid":  # fastai's convention
+def _parse_split(cell: str, heading: str) -> str | None:
+    if simplify(heading) == "isvalid":  # fastai's convention
         return {"true": "valid", "1": "valid", "false": "train", "0": "train"}.get(cell.lower())
     return split_of(cell)
 

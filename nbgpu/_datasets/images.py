@@ -7,19 +7,19 @@ import numpy as np
 
 from nbgpu._datasets import image_stack
 from nbgpu._datasets.contents import Contents, Request
-from nbgpu._datasets.files import Files, is_submission, left_out, some, split_of
+from nbgpu._datasets.files import Files, is_submission, left_out, name_some, split_of
 from nbgpu._datasets.image_folders import ByFolder, sort_by_folder
-from nbgpu._datasets.image_lists import Entry, ImageList, Index, open_list
+from nbgpu._datasets.image_lists import Entry, ImageIndex, ImageList, open_list
 from nbgpu._datasets.image_stack import Listing
-from nbgpu._datasets.labels import numbered
+from nbgpu._datasets.labels import encode_labels
 from nbgpu._errors import NbgpuError
 
-_MOST_TABLES = 12  # more in one folder are annotations, one to an image
+_MAX_TABLES = 12  # more in one folder are annotations, one to an image
 
 
-def read(files: Files, request: Request) -> Contents:
-    index = Index(files.images if files.tables else [])
-    lists = _lists(files, index)
+def read_images(files: Files, request: Request) -> Contents:
+    index = ImageIndex(files.images if files.tables else [])
+    lists = _open_lists(files, index)
     try:
         by_folder = sort_by_folder(files)
     except NbgpuError:
@@ -27,13 +27,13 @@ def read(files: Files, request: Request) -> Contents:
             raise
         by_folder = ByFolder({}, [])
     chosen = files.path.is_file() or request.label is not None
-    if lists and (chosen or _overrule(lists, index, by_folder, request)):
-        listings, notes = _by_lists(lists, index, files, request)
-        contents = image_stack.read(listings, files, request)
-        contents = numbered(contents.splits, notes + contents.notes)
+    if lists and (chosen or _lists_give_labels(lists, index, by_folder, request)):
+        listings, notes = _listings_from_lists(lists, index, files, request)
+        contents = image_stack.decode_splits(listings, files, request)
+        contents = encode_labels(contents.splits, notes + contents.notes)
     else:
         _check_nothing_is_missed(files, by_folder, request)
-        contents = image_stack.read(by_folder.listings, files, request)
+        contents = image_stack.decode_splits(by_folder.listings, files, request)
         numbers = {name: number for number, name in enumerate(by_folder.classes)}
         for split in contents.splits.values():
             if split.labels is not None:
@@ -46,9 +46,9 @@ def read(files: Files, request: Request) -> Contents:
     return contents
 
 
-def _lists(files: Files, index: Index) -> list[ImageList]:
+def _open_lists(files: Files, index: ImageIndex) -> list[ImageList]:
     crowded = Counter(name.rpartition("/")[0] for name in files.tables)
-    names = [name for name in files.tables if crowded[name.rpartition("/")[0]] <= _MOST_TABLES]
+    names = [name for name in files.tables if crowded[name.rpartition("/")[0]] <= _MAX_TABLES]
     lists = []
     for name in names:
         try:
@@ -60,7 +60,9 @@ def _lists(files: Files, index: Index) -> list[ImageList]:
     return sorted(filter(None, lists), key=lambda found: is_submission(found.name))
 
 
-def _overrule(lists: list[ImageList], index: Index, by_folder: ByFolder, request: Request) -> bool:
+def _lists_give_labels(
+    lists: list[ImageList], index: ImageIndex, by_folder: ByFolder, request: Request
+) -> bool:
     """Whether the tables give the labels. Class folders stand unless a table disagrees."""
     lists = [found for found in lists if not is_submission(found.name)]
     if len(by_folder.classes) < 2:
@@ -87,7 +89,7 @@ def _overrule(lists: list[ImageList], index: Index, by_folder: ByFolder, request
             return True
         if found.other_columns and not agreeing:
             by_folder.notes.append(
-                f"The classes are the folders' names ({some(by_folder.classes)}). To take them "
+                f"The classes are the folders' names ({name_some(by_folder.classes)}). To take them "
                 f"from {found.table.path} instead, pass one of its columns as label=."
             )
     return False
@@ -97,8 +99,8 @@ def _one_to_one(pairs: set[tuple[str, str]]) -> bool:
     return len(pairs) == len({left for left, _ in pairs}) == len({right for _, right in pairs})
 
 
-def _by_lists(
-    lists: list[ImageList], index: Index, files: Files, request: Request
+def _listings_from_lists(
+    lists: list[ImageList], index: ImageIndex, files: Files, request: Request
 ) -> tuple[dict[str, Listing], list[str]]:
     entries: dict[str, Entry] = {}
     for found in lists:
@@ -144,7 +146,7 @@ def _label_column(found: ImageList, request: Request) -> int | None:
         names = [found.table.names[at] if found.table.header else at for at in found.other_columns]
         raise NbgpuError(
             f"{found.table.path} does not say which column holds the labels. "
-            f"Pass one as label=: {some(map(repr, names), 12)}."
+            f"Pass one as label=: {name_some(map(repr, names), 12)}."
         )
     return column
 
@@ -157,7 +159,7 @@ def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
         if 0 < len(labels) < len(members):
             raise NbgpuError(
                 f"In {files.path}, some {split} images have labels and these have none: "
-                f"{some(entry.image for entry in members if entry.label is None)}. "
+                f"{name_some(entry.image for entry in members if entry.label is None)}. "
                 "Label them, or pass the path of the table that lists the rest."
             )
         if members:

@@ -6,7 +6,7 @@ from unicodedata import normalize
 import numpy as np
 
 from nbgpu._datasets.contents import Array, Contents, Split
-from nbgpu._datasets.files import some, words
+from nbgpu._datasets.files import name_some, words
 from nbgpu._errors import NbgpuError
 
 # Names that say "label", the plainest first.
@@ -22,7 +22,7 @@ _KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as 
 _FEW_CLASSES = 50
 
 
-def plain(name: str) -> str:
+def simplify(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return "".join(words(name)) or name
 
@@ -33,10 +33,10 @@ def label_column(
     """The column asked for, or else the one whose name says that it is the label."""
     if isinstance(label, int):
         return label % len(names) if -len(names) <= label < len(names) else None
-    plains = ["" if index == ignore else plain(name) for index, name in enumerate(names)]
+    plains = ["" if index == ignore else simplify(name) for index, name in enumerate(names)]
     if label is not None:
         found = [index for index, name in enumerate(names) if name == label]
-        found = found or [index for index, name in enumerate(plains) if name == plain(label)]
+        found = found or [index for index, name in enumerate(plains) if name == simplify(label)]
     else:
         # `label` and `target` side by side is a question; `label` beside `y` is not.
         strong = set().union(*LABEL_NAMES[:3])
@@ -46,7 +46,7 @@ def label_column(
     if len(found) > 1:
         raise NbgpuError(
             f"{source} has several columns that could be the label: "
-            f"{some(repr(names[index]) for index in found)}. "
+            f"{name_some(repr(names[index]) for index in found)}. "
             f"Choose one by name or position, such as label={found[0]}."
         )
     return found[0] if found else None
@@ -55,16 +55,16 @@ def label_column(
 def no_such_column(source: object, label: object, names: Sequence[str]) -> NbgpuError:
     return NbgpuError(
         f"{source} has no column {label!r}. Pass as label= a position from 0 to {len(names) - 1}, "
-        f"or one of: {some(map(repr, names), 12)}."
+        f"or one of: {name_some(map(repr, names), 12)}."
     )
 
 
-def numbered(splits: dict[str, Split], notes: list[str]) -> Contents:
+def encode_labels(splits: dict[str, Split], notes: list[str]) -> Contents:
     """Give every split's raw labels one numbering, so that `classes[label]` is the label."""
     raw = [split.labels for split in splits.values() if split.labels is not None]
     if not raw:
         return Contents(splits, None, notes)
-    values, classes = _number(np.concatenate(raw))
+    values, classes = _encode(np.concatenate(raw))
     for split in splits.values():
         if split.labels is not None:
             split.labels, values = values[: len(split.labels)], values[len(split.labels) :]
@@ -77,10 +77,12 @@ def _look_alikes(classes: list[str]) -> list[str]:
     for name in classes:
         groups.setdefault(normalize("NFKC", name).casefold().strip(" ."), []).append(name)
     alike = [" and ".join(map(repr, g)) for key, g in groups.items() if len(g) > 1 and len(key) > 1]
-    return [f"Classes that differ only in how they are written: {some(alike)}."] if alike else []
+    return (
+        [f"Classes that differ only in how they are written: {name_some(alike)}."] if alike else []
+    )
 
 
-def _number(labels: Array) -> tuple[Array, list[str] | None]:
+def _encode(labels: Array) -> tuple[Array, list[str] | None]:
     if labels.ndim > 1:
         one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
         if one_hot:
@@ -95,7 +97,7 @@ def _number(labels: Array) -> tuple[Array, list[str] | None]:
         if not np.isfinite(numbers).all():
             names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
             return merged[codes].astype(np.int64), names.tolist()
-        return _number(numbers[codes])
+        return _encode(numbers[codes])
     if (distinct == distinct.round()).all():
         low, high = int(distinct[0]), int(distinct[-1])
         if low >= 0 and high < max(_KEPT_BELOW, 2 * len(distinct)):

@@ -10,7 +10,7 @@ from nbgpu._datasets.files import (
     is_image,
     is_submission,
     left_out,
-    some,
+    name_some,
     split_of,
     walk,
     words,
@@ -24,7 +24,7 @@ _READS = (
 )
 
 
-def survey(path: Path) -> Files:
+def find_files(path: Path) -> Files:
     """Every file whose change would change the result."""
     if path.is_dir():
         return walk(path)
@@ -41,23 +41,23 @@ def survey(path: Path) -> Files:
     return files
 
 
-def read(files: Files, request: Request) -> Contents:
+def read_files(files: Files, request: Request) -> Contents:
     data_tables = [name for name in files.tables if not is_submission(name)]
     if files.path.is_file():
         data_tables = files.tables
     if files.images and not _are_illustrations(files, [*files.arrays, *data_tables]):
-        return images.read(files, request)
+        return images.read_images(files, request)
     if files.arrays:
-        contents = arrays.read(files, request)
+        contents = arrays.read_arrays(files, request)
         unused = [name for name in data_tables if not name.lower().endswith(".txt")]
     elif data_tables:
-        chosen = _by_split(files, data_tables)
-        contents = tables.read(
+        chosen = _tables_by_split(files, data_tables)
+        contents = tables.read_tables(
             {split: files.root / name for split, name in chosen.items()}, request
         )
         unused = [name for name in data_tables if name not in chosen.values()]
     else:
-        found = f" It has {some(files.unreadable)}." if files.unreadable else ""
+        found = f" It has {name_some(files.unreadable)}." if files.unreadable else ""
         raise NbgpuError(f"{files.path} holds no dataset.{found} {_READS}")
     contents.notes += left_out(files.path, [*unused, *files.images], "pass a path to load another")
     return contents
@@ -99,7 +99,7 @@ def _is_labels(name: str) -> bool:
     return not {"labels", "y", "targets"}.isdisjoint(words(name))
 
 
-def _by_split(files: Files, names: list[str]) -> dict[str, str]:
+def _tables_by_split(files: Files, names: list[str]) -> dict[str, str]:
     """`{split: table}`, train first."""
     if not any(map(split_of, names)):
         names = [name for name in names if not name.lower().endswith(".txt")] or names
@@ -109,7 +109,7 @@ def _by_split(files: Files, names: list[str]) -> dict[str, str]:
     apart = [name for _, name in named if _is_labels(name)]
     if len(chosen) < len(named) or (len(names) > 1 and (apart or "train" not in chosen)):
         raise NbgpuError(
-            f"{files.path} holds several tables ({some(names, 6)}) that are not one each for "
+            f"{files.path} holds several tables ({name_some(names, 6)}) that are not one each for "
             "train, valid and test. Pass the path of one, or join them with pandas and pass "
             "the arrays to nbgpu.preload."
         )

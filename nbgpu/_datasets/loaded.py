@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import some
+from nbgpu._datasets.files import name_some
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident import Resident, from_tensors
@@ -91,5 +91,5 @@ def _summary(contents: Contents, request: Request) -> str:
             shape = "×".join(map(str, split.x.shape[1:]))
             lines.append(f"  {name:<8} {count} of {shape}{', no labels' * (split.labels is None)}")
     if contents.classes:
-        lines.append(f"  classes  {some(contents.classes, 10)}")
+        lines.append(f"  classes  {name_some(contents.classes, 10)}")
     return "\n".join(lines)

@@ -40,7 +40,7 @@ def load(
         An object with `train`, `valid` and `test` (preloaded datasets or None), `classes`,
         `loaders(batch_size)` and `dls(bs)`. Images are served as float32 CHW from 0 to 1.
     """
-    _check(name_or_path, image_size, valid, seed, label, decimal)
+    _check_options(name_or_path, image_size, valid, seed, label, decimal)
     size = None if image_size is None else int(image_size)
     request = Request(os.fspath(name_or_path), resolve_device(device), size, label, decimal)
     name = named.find(name_or_path) if isinstance(name_or_path, str) else None
@@ -78,16 +78,16 @@ def _read_path(request: Request) -> Contents:
             f"Check the path (the working folder is {Path.cwd()}), "
             f"or use one of: {', '.join(named.DATASETS)}."
         )
-    files = layout.survey(path)
+    files = layout.find_files(path)
     entry = disk_cache.entry_for(files, request)
     contents = disk_cache.read(entry, request)
     if contents is None:
-        contents = layout.read(files, request)
+        contents = layout.read_files(files, request)
         disk_cache.write(entry, contents)
     return contents
 
 
-def _check(
+def _check_options(
     source: object, image_size: object, valid: object, seed: object, label: object, decimal: object
 ) -> None:
     if not isinstance(source, str | os.PathLike):

@@ -40,7 +40,7 @@ def find(text: str) -> str | None:
     return next((name for name in DATASETS if name.replace("-", "") == plain), None)
 
 
-def is_at_hand(name: str) -> bool:
+def is_local(name: str) -> bool:
     """Whether it loads without a download."""
     return DATASETS[name].downloader is None or _entry(name).exists()
 

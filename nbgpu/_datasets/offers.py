@@ -16,7 +16,7 @@ from nbgpu._units import plural
 KAGGLE_INPUT = Path("/kaggle/input")
 PHOTO_SIZE = 128  # for images that differ in size, and so cannot be loaded as they are
 
-_MOST_FILES = 300_000  # listing more would keep the user waiting
+_MAX_FILES = 300_000  # listing more would keep the user waiting
 _SAMPLED = 8
 
 
@@ -36,12 +36,12 @@ def offers() -> list[Offer]:
 def offer(source: str) -> Offer:
     if name := named.find(source):
         dataset = named.DATASETS[name]
-        about = dataset.about + ("" if named.is_at_hand(name) else ", to download")
+        about = dataset.about + ("" if named.is_local(name) else ", to download")
         return Offer(source, about, dataset.nbytes)
     # Whatever is wrong with it, loading it will say.
     with suppress(NbgpuError, OSError):
-        files = walk(Path(source).expanduser(), _MOST_FILES)
-        return _images(source, files) if files.images else _numbers(source, files)
+        files = walk(Path(source).expanduser(), _MAX_FILES)
+        return _image_offer(source, files) if files.images else _numeric_offer(source, files)
     return Offer(source)
 
 
@@ -54,7 +54,7 @@ def _mounted() -> list[Path]:
     return [path for path in found if path.is_dir() and path.name not in ("models", "notebooks")]
 
 
-def _images(source: str, files: Files) -> Offer:
+def _image_offer(source: str, files: Files) -> Offer:
     sampled = files.images[:: max(1, len(files.images) // _SAMPLED)]
     images = [decode(files.locate(name), None, {}) for name in sampled]
     size = PHOTO_SIZE if len({image.size for image in images}) > 1 else None
@@ -64,7 +64,7 @@ def _images(source: str, files: Files) -> Offer:
     return Offer(source, about, len(files.images) * each, size)
 
 
-def _numbers(source: str, files: Files) -> Offer:
+def _numeric_offer(source: str, files: Files) -> Offer:
     """From the files' sizes, so too low for compressed ones."""
     names = files.arrays or files.tables
     if not names:
@@ -72,6 +72,6 @@ def _numbers(source: str, files: Files) -> Offer:
     nbytes = sum((files.root / name).stat().st_size for name in names)
     if not files.arrays and (table := sniff(files.root / names[0], columns.is_data)):
         cells = [cell for _, row in table.sample for cell in row]
-        pixels = columns.assign(table, Request(source, resolve_device("cpu"))).side
+        pixels = columns.assign_columns(table, Request(source, resolve_device("cpu"))).side
         nbytes = nbytes * len(cells) * (1 if pixels else 4) // len(",".join(cells))
     return Offer(source, plural(len(names), "array file" if files.arrays else "table"), nbytes)

@@ -11,7 +11,7 @@ from nbgpu._datasets import columns as roles
 from nbgpu._datasets import numerals
 from nbgpu._datasets.columns import Columns
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.labels import numbered
+from nbgpu._datasets.labels import encode_labels
 from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.progress import Progress
@@ -20,13 +20,15 @@ from nbgpu._machine.devices import device_memory
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
-def read(paths: dict[str, Path], request: Request) -> Contents:
+def read_tables(paths: dict[str, Path], request: Request) -> Contents:
     """`{split: file}`. The first file's columns set the pattern for the rest."""
     first, *others = (_open(path) for path in paths.values())
-    held_out = roles.assign(others[-1], request) if others and request.label is None else None
-    train = roles.assign(first, request, held_out)
-    roles.check(train, request)
-    every = [train, *(roles.assign_like(table, train) for table in others)]
+    held_out = (
+        roles.assign_columns(others[-1], request) if others and request.label is None else None
+    )
+    train = roles.assign_columns(first, request, held_out)
+    roles.check_columns(train, request)
+    every = [train, *(roles.match_columns(table, train) for table in others)]
     dtype = np.dtype(np.uint8 if train.side and not _has_fractions(train) else np.float32)
     counts = _count_rows(every, len(train.features) * dtype.itemsize, request)
     with Progress(total=sum(counts), desc="Reading", unit=" rows", leave=False, delay=0.5) as bar:
@@ -40,7 +42,7 @@ def read(paths: dict[str, Path], request: Request) -> Contents:
                 bar.update(len(block))
             x = x[:done].reshape(done, 1, train.side, -1) if train.side else x[:done]
             splits[name] = Split(x, parser.labels())
-    return numbered(splits, train.notes)
+    return encode_labels(splits, train.notes)
 
 
 def _open(path: Path) -> TextTable:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from nbgpu._datasets.labels import LABEL_NAMES, plain
+from nbgpu._datasets.labels import LABEL_NAMES, simplify
 from nbgpu._datasets.unpacking import damaged, open_bytes
 from nbgpu._errors import NbgpuError
 
@@ -143,7 +143,7 @@ def _names(cells: list[str]) -> bool:
     return (
         unnamed_first
         or first_is_id
-        or any(plain(cell) in _NAMING for cell in cells if cell[:1].isalpha())
+        or any(simplify(cell) in _NAMING for cell in cells if cell[:1].isalpha())
     )
 
 

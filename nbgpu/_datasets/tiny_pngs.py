@@ -13,15 +13,15 @@ from PIL import Image
 
 from nbgpu._datasets.contents import Array
 
-_MOST_BYTES = 60_000
-_END = b"\0\0\0\0IEND\xaeB`\x82"
+_TINY_BYTES = 60_000
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
-def decode_together(paths: list[str], channels: int, height: int, width: int) -> Array | None:
+def decode_tiny_pngs(paths: list[str], channels: int, height: int, width: int) -> Array | None:
     """NCHW pixels if every file is just a header and 8-bit pixels of this shape; else None."""
     row = 1 + width * channels  # each row starts with the number of its filter
-    if height * row > _MOST_BYTES:
+    if height * row > _TINY_BYTES:
         return None
     fields = b"IHDR" + struct.pack(">IIBB3x", width, height, 8, 0 if channels == 1 else 2)
     start = b"\x89PNG\r\n\x1a\n\0\0\0\r" + fields + zlib.crc32(fields).to_bytes(4)
@@ -29,11 +29,11 @@ def decode_together(paths: list[str], channels: int, height: int, width: int) ->
     for path in paths:
         file = os.open(path, _READ_ONLY)
         try:
-            data = os.read(file, _MOST_BYTES)
+            data = os.read(file, _TINY_BYTES)
         finally:
             os.close(file)
         one_chunk = data[37:41] == b"IDAT" and len(data) == int.from_bytes(data[33:37]) + 57
-        if not (one_chunk and data.startswith(start) and data.endswith(_END)):
+        if not (one_chunk and data.startswith(start) and data.endswith(_PNG_END)):
             return None
         try:
             images.append(zlib.decompress(data[41:-16]))  # which checks the pixels' checksum

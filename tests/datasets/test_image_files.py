@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from nbgpu._datasets import image_file
-from nbgpu._datasets.tiny_pngs import decode_together
+from nbgpu._datasets.tiny_pngs import decode_tiny_pngs
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 
 NOISE = np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)
@@ -46,7 +46,7 @@ def test_tiny_pngs_decoded_together_match_pillow(real_data):
     decoded = 0
     for path in (real_data / "pngsuite").glob("*.png"):
         for channels in (1, 3):
-            if (ours := decode_together([str(path)] * 3, channels, 32, 32)) is not None:
+            if (ours := decode_tiny_pngs([str(path)] * 3, channels, 32, 32)) is not None:
                 theirs = np.atleast_3d(Image.open(path)).transpose(2, 0, 1)
                 assert np.array_equal(ours, [theirs] * 3), path.name
                 decoded += 1

@@ -86,7 +86,7 @@ def test_bad_sources(tmp_path):
 
 def test_too_large_is_refused_before_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "device_memory", lambda _: Space(0, 40))
-    monkeypatch.setattr(image_stack, "_in_steps", None)
+    monkeypatch.setattr(image_stack, "_run_in_batches", None)
     message = refusal(write(tmp_path, PETS))
     assert "needs 32 B" in message
     assert "image_size=" in message
@@ -120,7 +120,7 @@ def test_a_second_load_reads_the_cache_and_the_input_is_untouched(tmp_path, cach
     first = load(tmp_path)
     expected = greys(first)
     first.train.tensors[0].zero_()
-    monkeypatch.setattr(layout, "read", None)
+    monkeypatch.setattr(layout, "read_files", None)
     assert greys(load(tmp_path)) == expected
     assert sorted(tmp_path.rglob("*")) == before
     [entry] = cache.rglob("*.safetensors")
