@@ -2,15 +2,23 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
+from nbgpu._datasets.files import name_some
+from nbgpu._errors import NbgpuError
 from nbgpu._feed.budget import ensure_fits
+from nbgpu._feed.order import permutation
+from nbgpu._units import plural
 
 Array = np.ndarray[Any, Any]
 
 CHUNK_BYTES = 16_000_000  # readers work in pieces of about this size, so memory stays flat
+_KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as they stand
+_FEW_CLASSES = 50
 
 
 @dataclass
@@ -57,3 +65,126 @@ class Request:
 def chunk_rows(row_bytes: int) -> int:
     """How many rows of this size make one piece of work."""
     return max(1, CHUNK_BYTES // max(1, row_bytes))
+
+
+def encode_labels(splits: dict[str, Split], notes: list[str]) -> Contents:
+    """Give every split's raw labels one numbering, so that `classes[label]` is the label."""
+    raw = [split.labels for split in splits.values() if split.labels is not None]
+    if not raw:
+        return Contents(splits, None, notes)
+    values, classes = _encode(np.concatenate(raw))
+    for split in splits.values():
+        if split.labels is not None:
+            split.labels, values = values[: len(split.labels)], values[len(split.labels) :]
+    return Contents(splits, classes, notes + _look_alikes(classes or []))
+
+
+def _look_alikes(classes: list[str]) -> list[str]:
+    """`cat`, `Cat` and `cat.` may be slips. `a` and `A` may well be two letters."""
+    groups: dict[str, list[str]] = {}
+    for name in classes:
+        groups.setdefault(normalize("NFKC", name).casefold().strip(" ."), []).append(name)
+    alike = [" and ".join(map(repr, g)) for key, g in groups.items() if len(g) > 1 and len(key) > 1]
+    return (
+        [f"Classes that differ only in how they are written: {name_some(alike)}."] if alike else []
+    )
+
+
+def _encode(labels: Array) -> tuple[Array, list[str] | None]:
+    if labels.ndim > 1:
+        one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+        if one_hot:
+            return labels.argmax(1).astype(np.int64), [str(n) for n in range(labels.shape[1])]
+        return labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
+    distinct, codes = np.unique(labels, return_inverse=True)
+    if labels.dtype.kind not in "iuf":
+        try:
+            numbers = distinct.astype(np.float64)
+        except ValueError:
+            numbers = np.array([np.nan])
+        if not np.isfinite(numbers).all():
+            names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
+            return merged[codes].astype(np.int64), names.tolist()
+        return _encode(numbers[codes])
+    if (distinct == distinct.round()).all():
+        low, high = int(distinct[0]), int(distinct[-1])
+        if low >= 0 and high < max(_KEPT_BELOW, 2 * len(distinct)):
+            return labels.astype(np.int64), [str(number) for number in range(high + 1)]
+        if len(distinct) <= max(2, min(_FEW_CLASSES, len(labels) // 2)):
+            return codes.astype(np.int64), [str(int(number)) for number in distinct]
+    return labels.astype(np.float32), None  # amounts to predict, not classes
+
+
+def resize(contents: Contents, request: Request) -> None:
+    """Apply `image_size` to images that came as arrays; files are resized as they are decoded."""
+    size = request.image_size
+    if size is None:
+        return
+    if not all(split.holds_images for split in contents.splits.values()):
+        raise NbgpuError(f"{request.source} holds no images to resize. Leave image_size= out.")
+    todo = [split for split in contents.splits.values() if split.x.shape[2:] != (size, size)]
+    if todo:
+        request.ensure_room(sum(split.x[:, :, 0, 0].nbytes for split in todo) * size * size)
+    for split in todo:
+        split.x = _resized(split.x, size)
+
+
+def _resized(images: Array, size: int) -> Array:
+    count, channels, height, width = images.shape
+    side = min(height, width)
+    top, left = (height - side) // 2, (width - side) // 2
+    squares = torch.from_numpy(images)[:, :, top : top + side, left : left + side]
+    result = np.empty((count, channels, size, size), images.dtype)
+    step = chunk_rows(4 * channels * max(side, size) ** 2)
+    for start in range(0, count, step):
+        piece = squares[start : start + step].float()
+        piece = interpolate(piece, (size, size), mode="bilinear", antialias=True)
+        result[start : start + step] = (
+            piece.round_() if result.dtype == np.uint8 else piece
+        ).numpy()
+    return result
+
+
+def assign_splits(contents: Contents, source: str, valid: float | None, seed: int) -> None:
+    """A labelled held-out split is `valid`, an unlabelled one `test`; `valid=` makes another."""
+    splits = contents.splits
+    if "train" not in splits:
+        first = splits.pop(name := "valid" if "valid" in splits else "test")
+        splits["train" if first.labels is not None or splits or name == "valid" else "test"] = first
+    if "train" in splits and splits["train"].labels is not None:
+        if "valid" in splits and splits["valid"].labels is None and "test" not in splits:
+            splits["test"] = splits.pop("valid")
+        if "test" in splits and splits["test"].labels is not None and "valid" not in splits:
+            splits["valid"] = splits.pop("test")
+    if not valid:
+        return
+    if "train" not in splits or len(splits) == 3:
+        has = "its own valid and test splits" if "train" in splits else "no training samples"
+        raise NbgpuError(f"{source} has {has}, so valid={valid} cannot apply. Leave it out.")
+    if "valid" in splits:
+        splits["test"] = splits["valid"]
+    total = len(splits["train"].x)
+    held = round(total * valid)
+    if not 0 < held < total:
+        raise NbgpuError(
+            f"valid={valid} would hold out {held} of the {plural(total, 'sample')} in {source}. "
+            "Pass a share that leaves samples on both sides."
+        )
+    splits["train"], splits["valid"] = _hold_out(splits["train"], held, seed)
+
+
+def _hold_out(split: Split, held: int, seed: int) -> tuple[Split, Split]:
+    """Swap the chosen rows to the end and cut there, so that no second copy is ever needed."""
+    total = len(split.x)
+    cut = total - held
+    generator = torch.Generator().manual_seed(int(seed))
+    chosen = np.zeros(total, bool)
+    chosen[permutation(total, generator)[:held].numpy()] = True
+    leaving, coming = np.flatnonzero(chosen[:cut]), cut + np.flatnonzero(~chosen[cut:])
+    arrays = [array for array in (split.x, split.labels) if array is not None]
+    step = chunk_rows(split.x[0].nbytes)
+    for start in range(0, len(leaving), step):
+        front, back = leaving[start : start + step], coming[start : start + step]
+        for array in arrays:
+            array[front], array[back] = array[back], array[front]
+    return Split(*(array[:cut] for array in arrays)), Split(*(array[cut:] for array in arrays))

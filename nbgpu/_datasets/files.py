@@ -1,10 +1,17 @@
 """Listing a folder's files by kind, and reading meaning from their names."""
 
+import bz2
+import gzip
+import lzma
 import os
 import re
-from collections.abc import Iterable, Sequence
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 from nbgpu._errors import NbgpuError
 
@@ -30,6 +37,9 @@ _SPLIT_WORDS = {
     "extra": "pred predict prediction predictions unlabeled unlabelled",
 }
 _SPLITS = {word: split for split, spellings in _SPLIT_WORDS.items() for word in spellings.split()}
+
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @dataclass
@@ -122,3 +132,36 @@ def name_some(names: Iterable[object], shown: int = 3) -> str:
 def left_out(source: object, names: Sequence[str], why: str) -> list[str]:
     """The note that keeps a skipped file from being skipped silently."""
     return [f"Left out of {source}: {name_some(names)} ({why})."] if names else []
+
+
+def damaged(name: object, cause: object) -> NbgpuError:
+    return NbgpuError(
+        f"{name} cannot be read: {str(cause).rstrip('.')}. "
+        "If it is damaged or incomplete, fetch or save it again, or remove it."
+    )
+
+
+@contextmanager
+def open_bytes(path: Path, member: str | None = None) -> Iterator[IO[bytes]]:
+    """Its unpacked bytes. Browsers unpack downloads and keep the name, so contents decide."""
+    with ExitStack() as stack:
+        stream: IO[bytes] = stack.enter_context(path.open("rb"))
+        start = stream.read(8)
+        stream.seek(0)
+        try:
+            if start.startswith(b"PK\3\4"):
+                archive = stack.enter_context(zipfile.ZipFile(stream))
+                stream = stack.enter_context(archive.open(member or _only_member(archive, path)))
+            for magic, unpack in _UNPACKERS.items():
+                if start.startswith(magic):
+                    stream = stack.enter_context(unpack(stream))
+            yield stream
+        except DAMAGE as error:
+            raise damaged(path, error) from error
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if len(names) != 1:
+        raise NbgpuError(f"{path} is an archive of several files. Unpack it and pass the folder.")
+    return names[0]

@@ -1,9 +1,14 @@
 """Splits and classes from the names of the folders that images are in."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from nbgpu._datasets.files import Files, left_out, name_some, split_in_name, words
-from nbgpu._datasets.image_stack import Listing
+import numpy as np
+
+from nbgpu._datasets.contents import Contents, Request, encode_labels
+from nbgpu._datasets.files import Files, is_submission, left_out, name_some, split_in_name, words
+from nbgpu._datasets.image_file import Listing, decode_splits
+from nbgpu._datasets.image_lists import ImageIndex, ImageList, listings_from_lists, open_lists
 from nbgpu._errors import NbgpuError
 
 Folder = tuple[str, ...]
@@ -111,3 +116,85 @@ def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) ->
         listing.names += names
         listing.labels += [folder[depth]] * len(names)
     return listing
+
+
+def read_images(files: Files, request: Request) -> Contents:
+    index = ImageIndex(files.images if files.tables else [])
+    lists = open_lists(files, index)
+    try:
+        by_folder = sort_by_folder(files)
+    except NbgpuError:
+        if not lists:
+            raise
+        by_folder = ByFolder({}, [])
+    chosen = files.path.is_file() or request.label is not None
+    if lists and (chosen or _lists_give_labels(lists, index, by_folder, request)):
+        listings, notes = listings_from_lists(lists, index, files, request)
+        contents = decode_splits(listings, files, request)
+        contents = encode_labels(contents.splits, notes + contents.notes)
+    else:
+        _check_nothing_is_missed(files, by_folder, request)
+        contents = decode_splits(by_folder.listings, files, request)
+        numbers = {name: number for number, name in enumerate(by_folder.classes)}
+        for split in contents.splits.values():
+            if split.labels is not None:
+                split.labels = np.array([numbers[name] for name in split.labels], np.int64)
+        contents.classes = by_folder.classes or None
+        contents.notes += by_folder.notes
+    contents.notes += left_out(
+        files.path, files.unreadable + files.arrays, "load reads no such image"
+    )
+    return contents
+
+
+def _lists_give_labels(
+    lists: list[ImageList], index: ImageIndex, by_folder: ByFolder, request: Request
+) -> bool:
+    """Whether the tables give the labels. Class folders stand unless a table disagrees."""
+    lists = [found for found in lists if not is_submission(found.name)]
+    if len(by_folder.classes) < 2:
+        return bool(lists)
+    for found in lists:
+        rows = [(index.find(row[found.file_column]), row) for _, row in found.table.rows()]
+        placed = [(images[0].rpartition("/")[0], row) for images, row in rows if len(images) == 1]
+        if 10 * len(placed) < sum(len(listing.labels) for listing in by_folder.listings.values()):
+            continue  # numbers in some other table that happen to be files' names
+        classes = set(by_folder.classes)
+        of_folder = [(next((p for p in f.split("/") if p in classes), None), r) for f, r in placed]
+        agreeing = [
+            column
+            for column in found.other_columns
+            if _one_to_one({(name, row[column]) for name, row in of_folder if name})
+        ]
+        try:
+            column = found.label_column(request)
+        except NbgpuError:
+            if not agreeing:
+                raise
+            continue
+        if column is not None and column not in agreeing:
+            return True
+        if found.other_columns and not agreeing:
+            by_folder.notes.append(
+                f"The classes are the folders' names ({name_some(by_folder.classes)}). To take them "
+                f"from {found.table.path} instead, pass one of its columns as label=."
+            )
+    return False
+
+
+def _one_to_one(pairs: set[tuple[str, str]]) -> bool:
+    return len(pairs) == len({left for left, _ in pairs}) == len({right for _, right in pairs})
+
+
+def _check_nothing_is_missed(files: Files, by_folder: ByFolder, request: Request) -> None:
+    """A table beside unsorted images is meant to label them, even if it fails to."""
+    tables = [name for name in files.tables if not is_submission(name)]
+    tables = [name for name in tables if Path(name).suffix != ".txt" or "label" in Path(name).stem]
+    if tables and len(by_folder.classes) < 2:
+        raise NbgpuError(
+            f"{files.locate(tables[0])} names none of the images, such as {files.images[0]}. "
+            "Give it a column of their file names, or pass the path of the table or of the "
+            "images' own folder."
+        )
+    if request.label is not None:
+        raise NbgpuError(f"{files.path} has no table that lists its images. Leave label= out.")

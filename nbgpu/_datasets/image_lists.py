@@ -5,15 +5,17 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from nbgpu._datasets.columns import is_missing_label, label_column, no_such_column
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import Files, is_image, name_some, split_of
-from nbgpu._datasets.labels import LABEL_NAMES, label_column, no_such_column, simplify
-from nbgpu._datasets.numerals import is_missing_label
-from nbgpu._datasets.text_table import Row, TextTable, sniff
+from nbgpu._datasets.files import Files, is_image, is_submission, left_out, name_some, split_of
+from nbgpu._datasets.image_file import Listing
+from nbgpu._datasets.text_table import LABEL_NAMES, Row, TextTable, simplify, sniff
 from nbgpu._errors import NbgpuError
 
 _SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "partition", "isvalid"}
 _FILE_WORDS = ("file", "path", "image", "img", "name", "id")
+
+_MAX_TABLES = 12  # more in one folder are annotations, one to an image
 
 
 class ImageIndex:
@@ -154,3 +156,85 @@ def _folded(text: str) -> str:
 def _stem_key(stem: str) -> str:
     """Spreadsheets turn the id 00042 into 42."""
     return stem.lstrip("0") or "0" if stem.isdigit() else stem
+
+
+def open_lists(files: Files, index: ImageIndex) -> list[ImageList]:
+    crowded = Counter(name.rpartition("/")[0] for name in files.tables)
+    names = [name for name in files.tables if crowded[name.rpartition("/")[0]] <= _MAX_TABLES]
+    lists = []
+    for name in names:
+        try:
+            lists.append(open_list(files, name, index))
+        except NbgpuError:
+            if not name.lower().endswith(".txt"):  # notes need not be tables
+                raise
+    # Kaggle's sample submission has made-up labels, but gives the order of the test images.
+    return sorted(filter(None, lists), key=lambda found: is_submission(found.name))
+
+
+def listings_from_lists(
+    lists: list[ImageList], index: ImageIndex, files: Files, request: Request
+) -> tuple[dict[str, Listing], list[str]]:
+    entries: dict[str, Entry] = {}
+    for found in lists:
+        if is_submission(found.name):
+            for _, row in found.table.rows():
+                for image in index.find(row[found.file_column], "test")[:1]:
+                    entries.setdefault(image, Entry(image, "test", None))
+            continue
+        for entry in found.entries(index, _label_column(found, request), request.decimal):
+            earlier = entries.get(entry.image)
+            if (
+                earlier
+                and None not in (earlier.label, entry.label)
+                and earlier.label != entry.label
+            ):
+                raise NbgpuError(
+                    f"{found.table.path} gives {entry.image} the label {entry.label!r}, but it "
+                    f"already has {earlier.label!r}. Keep one label for each image, or pass the "
+                    "path of one table."
+                )
+            if earlier:  # one table may give the split, and another the label
+                split = earlier.split if entry.split == "train" else entry.split
+                entry = Entry(entry.image, split, earlier.label or entry.label)
+            entries[entry.image] = entry
+    unlisted = [image for image in files.images if image not in entries]
+    if files.path.is_file():
+        folders = {image.rpartition("/")[0] for image in entries}
+        beside = [image for image in unlisted if image.rpartition("/")[0] in folders]
+        return _listings(entries, files), left_out(files.path, beside, "it does not list them")
+    for image in unlisted:
+        if split_of(image.rpartition("/")[0]) != "test":
+            raise NbgpuError(
+                f"{lists[0].table.path} does not list {files.locate(image)}. Add a line for it, "
+                "or pass the table's own path to load only the images that it lists."
+            )
+        entries[image] = Entry(image, "test", None)
+    return _listings(entries, files), []
+
+
+def _label_column(found: ImageList, request: Request) -> int | None:
+    column = found.label_column(request)
+    if column is None and found.other_columns and split_of(found.name) != "test":
+        names = [found.table.names[at] if found.table.header else at for at in found.other_columns]
+        raise NbgpuError(
+            f"{found.table.path} does not say which column holds the labels. "
+            f"Pass one as label=: {name_some(map(repr, names), 12)}."
+        )
+    return column
+
+
+def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
+    listings = {}
+    for split in ("train", "valid", "test"):
+        members = [entry for entry in entries.values() if entry.split == split]
+        labels = [entry.label for entry in members if entry.label is not None]
+        if 0 < len(labels) < len(members):
+            raise NbgpuError(
+                f"In {files.path}, some {split} images have labels and these have none: "
+                f"{name_some(entry.image for entry in members if entry.label is None)}. "
+                "Label them, or pass the path of the table that lists the rest."
+            )
+        if members:
+            listings[split] = Listing([entry.image for entry in members], labels)
+    return listings

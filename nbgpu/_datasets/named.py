@@ -1,16 +1,27 @@
 """The datasets that `load` knows by name."""
 
+import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
+from tarfile import TarError
 from typing import Any
 
 import numpy as np
 
 from nbgpu._datasets import disk_cache
 from nbgpu._datasets.contents import Contents, Request, Split
-from nbgpu._datasets.downloads import downloading
 from nbgpu._errors import NbgpuError
+from nbgpu._machine import platform
+
+STALL_SECONDS = 30
+_WITHOUT_NETWORK = (
+    "On Kaggle, turn on Internet in the notebook's settings, or attach the dataset with "
+    "Add Input and load its folder in /kaggle/input. nbgpu.load('digits') needs no network."
+)
 
 
 @dataclass(frozen=True)
@@ -87,3 +98,25 @@ def _split(dataset: Any) -> Split:
     images = np.asarray(dataset.data)
     images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
     return Split(np.ascontiguousarray(images), np.asarray(dataset.targets, np.int64))
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """Refuses while offline, gives up on a stalled server, and says what to do on a failure."""
+    if platform.offline():
+        raise NbgpuError(
+            f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
+            f"Unset it, or pass the path of a copy. {_WITHOUT_NETWORK}"
+        )
+    patience = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(patience or STALL_SECONDS)  # torchvision would wait for ever
+    try:
+        yield
+    except (OSError, RuntimeError, HTTPException, EOFError, TarError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise NbgpuError(
+            f"{name} could not be downloaded ({reason}). Its server may be down: try again later, "
+            "or pass the path of a copy. Or this machine may have no internet. " + _WITHOUT_NETWORK
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)

@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbgpu._datasets import columns, named
+from nbgpu._datasets import named
+from nbgpu._datasets.columns import assign_columns, is_data
 from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import Files, walk
 from nbgpu._datasets.image_file import decode
@@ -70,8 +71,8 @@ def _numeric_offer(source: str, files: Files) -> Offer:
     if not names:
         return Offer(source, "no images, tables or arrays")
     nbytes = sum((files.root / name).stat().st_size for name in names)
-    if not files.arrays and (table := sniff(files.root / names[0], columns.is_data)):
+    if not files.arrays and (table := sniff(files.root / names[0], is_data)):
         cells = [cell for _, row in table.sample for cell in row]
-        pixels = columns.assign_columns(table, Request(source, resolve_device("cpu"))).side
+        pixels = assign_columns(table, Request(source, resolve_device("cpu"))).side
         nbytes = nbytes * len(cells) * (1 if pixels else 4) // len(",".join(cells))
     return Offer(source, plural(len(names), "array file" if files.arrays else "table"), nbytes)

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from nbgpu._datasets import disk_cache
-from nbgpu._datasets.downloads import downloading
 from nbgpu._datasets.loading import load
+from nbgpu._datasets.named import downloading
 from nbgpu._errors import NbgpuError
 
 FLOWERS = "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz"

@@ -7,11 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from nbgpu._datasets import columns as roles
-from nbgpu._datasets import numerals
-from nbgpu._datasets.columns import Columns
-from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.labels import encode_labels
+from nbgpu._datasets.columns import (
+    Columns,
+    assign_columns,
+    check_columns,
+    decimal_mark,
+    is_byte,
+    is_data,
+    is_missing,
+    is_missing_label,
+    is_number,
+    match_columns,
+    value,
+)
+from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels
 from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.progress import Progress
@@ -23,12 +32,10 @@ _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE
 def read_tables(paths: dict[str, Path], request: Request) -> Contents:
     """`{split: file}`. The first file's columns set the pattern for the rest."""
     first, *others = (_open(path) for path in paths.values())
-    held_out = (
-        roles.assign_columns(others[-1], request) if others and request.label is None else None
-    )
-    train = roles.assign_columns(first, request, held_out)
-    roles.check_columns(train, request)
-    every = [train, *(roles.match_columns(table, train) for table in others)]
+    held_out = assign_columns(others[-1], request) if others and request.label is None else None
+    train = assign_columns(first, request, held_out)
+    check_columns(train, request)
+    every = [train, *(match_columns(table, train) for table in others)]
     dtype = np.dtype(np.uint8 if train.side and not _has_fractions(train) else np.float32)
     counts = _count_rows(every, len(train.features) * dtype.itemsize, request)
     with Progress(total=sum(counts), desc="Reading", unit=" rows", leave=False, delay=0.5) as bar:
@@ -46,7 +53,7 @@ def read_tables(paths: dict[str, Path], request: Request) -> Contents:
 
 
 def _open(path: Path) -> TextTable:
-    table = sniff(path, roles.is_data)
+    table = sniff(path, is_data)
     if table is None:
         raise NbgpuError(
             f"{path} has no rows of numbers. load reads numeric tables, and lists of images that "
@@ -58,7 +65,7 @@ def _open(path: Path) -> TextTable:
 def _has_fractions(columns: Columns) -> bool:
     """Pixels that were scaled before saving are served as they are."""
     cells = {row[index] for _, row in columns.table.sample for index in columns.features}
-    return any(re.search("[.,]", cell) and not numerals.is_byte(cell) for cell in cells)
+    return any(re.search("[.,]", cell) and not is_byte(cell) for cell in cells)
 
 
 def _count_rows(every: list[Columns], row_bytes: int, request: Request) -> list[int]:
@@ -93,7 +100,7 @@ class _Parser:
         self._features = np.array(columns.features)
         self._others = sorted(set(range(len(self._table.names))) - set(columns.features))
         numeric = columns.features if columns.label is None else [*columns.features, columns.label]
-        self._mark = decimal or numerals.decimal_mark(self._table, numeric)
+        self._mark = decimal or decimal_mark(self._table, numeric)
         self._pixels = dtype == np.uint8
         self._labels: list[Array] = []
 
@@ -162,10 +169,10 @@ class _Parser:
         if cell.isascii() and cell.isdigit():
             return float(cell)
         with suppress(ValueError):
-            return numerals.value(cell, self._mark)
-        if numerals.is_missing(cell):
+            return value(cell, self._mark)
+        if is_missing(cell):
             fault = f"the value is missing ({cell!r}). Fill it in, or remove the row"
-        elif numerals.is_number(cell):
+        elif is_number(cell):
             fault = f"{cell!r} is unclear. Correct it, or pass decimal='.' or decimal=','"
         else:
             fault = f"{cell!r} is not a number. Correct it, or remove the row"
@@ -177,21 +184,21 @@ class _Parser:
             return f"{cell!r} looks like a row of totals. Remove it"
         if index != self._columns.label:
             return None
-        if numerals.is_missing_label(cell):
+        if is_missing_label(cell):
             return f"the label is missing ({cell!r}). Fill it in, or remove the row"
-        if not numerals.is_number(cell) and self._labels_are_numbers(index):
+        if not is_number(cell) and self._labels_are_numbers(index):
             return f"{cell!r} is not a number like the other labels. Correct it, or remove the row"
         return None
 
     def _labels_are_numbers(self, index: int) -> bool:
         sample = self._table.sample
-        numbers = sum(numerals.is_number(cells[index]) for _, cells in sample)
+        numbers = sum(is_number(cells[index]) for _, cells in sample)
         return index != self._columns.label or numbers >= max(2, len(sample) - 1)
 
     def _typed(self, cells: list[str]) -> Array:
         distinct = {cell: cell for cell in cells}
         with suppress(ValueError):
-            numbers = {cell: numerals.value(cell, self._mark) for cell in distinct}
+            numbers = {cell: value(cell, self._mark) for cell in distinct}
             if not any(cell.isalpha() for cell in distinct):  # True and False keep their names
                 return np.array([numbers[cell] for cell in cells])
         return np.array([distinct[cell] for cell in cells], object)

@@ -11,9 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from nbgpu._datasets.labels import LABEL_NAMES, simplify
-from nbgpu._datasets.unpacking import damaged, open_bytes
+from nbgpu._datasets.files import damaged, open_bytes, words
 from nbgpu._errors import NbgpuError
+
+# Names that say "label", the plainest first.
+LABEL_NAMES = (
+    {"label", "labels"},
+    {"target", "targets"},
+    {"class", "classes", "classname", "classlabel", "labelname"},
+    {"classid", "labelid"},
+    {"species", "breed", "digit", "outcome", "diagnosis", "category", "variety"},
+    {"y"},
+)
 
 MAX_LINE = 16_000_000
 SPACES = " "  # as a separator, any run of spaces and tabs
@@ -28,6 +37,11 @@ _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+
+
+def simplify(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return "".join(words(name)) or name
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:

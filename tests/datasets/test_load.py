@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import nbgpu
-from nbgpu._datasets import disk_cache, image_stack, layout
+from nbgpu._datasets import disk_cache, image_file, loading
 from nbgpu._feed import budget
 from nbgpu._machine.host import Space
 from tests.datasets.helpers import greys, load, load_warned, refusal, served, write
@@ -86,7 +86,7 @@ def test_bad_sources(tmp_path):
 
 def test_too_large_is_refused_before_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "device_memory", lambda _: Space(0, 40))
-    monkeypatch.setattr(image_stack, "_run_in_batches", None)
+    monkeypatch.setattr(image_file, "_run_in_batches", None)
     message = refusal(write(tmp_path, PETS))
     assert "needs 32 B" in message
     assert "image_size=" in message
@@ -120,7 +120,7 @@ def test_a_second_load_reads_the_cache_and_the_input_is_untouched(tmp_path, cach
     first = load(tmp_path)
     expected = greys(first)
     first.train.tensors[0].zero_()
-    monkeypatch.setattr(layout, "read_files", None)
+    monkeypatch.setattr(loading, "read_files", None)
     assert greys(load(tmp_path)) == expected
     assert sorted(tmp_path.rglob("*")) == before
     [entry] = cache.rglob("*.safetensors")

@@ -13,7 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
-from nbgpu._datasets import downloads, samples
+from nbgpu._datasets import named, samples
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 from tests.datasets.test_arrays import idx
 
@@ -103,7 +103,7 @@ def test_a_dead_mirror_is_not_blamed_on_the_connection(site):
 
 
 def test_a_silent_server_is_given_up_on(site, monkeypatch):
-    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(named, "STALL_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/"
         monkeypatch.setattr(datasets.MNIST, "mirrors", [url])
