@@ -62,6 +62,11 @@ class Request:
             ensure_fits(nbytes, device, f"the data of {self.source}", way_out)
 
 
+def fits_float32(values: Array) -> Array:
+    """Which values are finite, and stay so as float32."""
+    return np.abs(values) <= np.finfo(np.float32).max
+
+
 def chunk_rows(row_bytes: int) -> int:
     """How many rows of this size make one piece of work."""
     return max(1, CHUNK_BYTES // max(1, row_bytes))

@@ -5,11 +5,11 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from nbgpu._datasets.columns import is_missing_label, label_column, no_such_column
+from nbgpu._datasets.columns import find_label, is_missing_label, no_such_column
 from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import Files, is_image, is_submission, left_out, name_some, split_of
 from nbgpu._datasets.image_file import Listing
-from nbgpu._datasets.text_table import LABEL_NAMES, Row, TextTable, simplify, sniff
+from nbgpu._datasets.text_table import ANY_LABEL_NAME, Row, TextTable, simplify, sniff
 from nbgpu._errors import NbgpuError
 
 _SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "partition", "isvalid"}
@@ -68,9 +68,9 @@ class ImageList:
     def label_column(self, request: Request) -> int | None:
         """The column asked for, or named as labels are, or else the only other one."""
         others = self.other_columns
-        found = label_column(self.table.names, request.label, self.table.path, self.file_column)
+        found = find_label(self.table, request.label, self.file_column)
         if found is None and request.label is not None and split_of(self.name) != "test":
-            raise no_such_column(self.table.path, request.label, self.table.names)
+            raise no_such_column(self.table, request.label)
         return others[0] if found is None and request.label is None and len(others) == 1 else found
 
     def entries(self, index: ImageIndex, label_at: int | None, decimal: str | None) -> list[Entry]:
@@ -126,7 +126,7 @@ def open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
         named = Counter(cells[column] for _, cells in table.sample if index.find(cells[column]))
         most = 2 * len(named) >= len(table.sample) or 2 * named.total() > len(table.sample) > 0
         suffixed = any("." in cell for cell in named)
-        most = most and not any(names[column] in tier for tier in LABEL_NAMES)
+        most = most and names[column] not in ANY_LABEL_NAME
         return most, suffixed, any(word in names[column] for word in _FILE_WORDS), len(named)
 
     column = max(range(min(len(names), 64)), key=likelihood)

@@ -22,7 +22,6 @@ from nbgpu._datasets.files import (
 )
 from nbgpu._datasets.image_folders import read_images
 from nbgpu._datasets.loaded import Loaded
-from nbgpu._datasets.tables import read_tables
 from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
 from nbgpu._machine.devices import DeviceLike, resolve_device
@@ -155,6 +154,8 @@ def read_files(files: Files, request: Request) -> Contents:
         contents = read_arrays(files, request)
         unused = [name for name in data_tables if not name.lower().endswith(".txt")]
     elif data_tables:
+        from nbgpu._datasets.tables import read_tables  # pandas is slow to import
+
         chosen = _tables_by_split(files, data_tables)
         contents = read_tables(
             {split: files.root / name for split, name in chosen.items()}, request

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from nbgpu._datasets import named
 from nbgpu._datasets.columns import assign_columns, is_data
-from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import Files, walk
 from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError
-from nbgpu._machine.devices import resolve_device
 from nbgpu._units import plural
 
 KAGGLE_INPUT = Path("/kaggle/input")
@@ -73,6 +71,6 @@ def _numeric_offer(source: str, files: Files) -> Offer:
     nbytes = sum((files.root / name).stat().st_size for name in names)
     if not files.arrays and (table := sniff(files.root / names[0], is_data)):
         cells = [cell for _, row in table.sample for cell in row]
-        pixels = assign_columns(table, Request(source, resolve_device("cpu"))).side
+        pixels = assign_columns(table).side
         nbytes = nbytes * len(cells) * (1 if pixels else 4) // len(",".join(cells))
     return Offer(source, plural(len(names), "array file" if files.arrays else "table"), nbytes)

@@ -1,59 +1,58 @@
-"""Numeric tables, Kaggle's digit CSVs among them, read block by block into one array."""
+"""Reads numeric tables, Kaggle's digit CSVs among them, block by block into one array."""
 
+import io
+import math
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
+import pandas as pd
+from numpy.typing import DTypeLike
 
-from nbgpu._datasets.columns import (
-    Columns,
-    assign_columns,
-    check_columns,
-    decimal_mark,
-    is_byte,
-    is_data,
-    is_missing,
-    is_missing_label,
-    is_number,
-    match_columns,
-    value,
-)
-from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels
-from nbgpu._datasets.text_table import SPACES, TextTable, filled, sniff
+from nbgpu._datasets import columns
+from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels, fits_float32
+from nbgpu._datasets.files import damaged
+from nbgpu._datasets.text_table import SPACES, Record, TextTable, sniff
 from nbgpu._errors import NbgpuError
 from nbgpu._feed.progress import Progress
 from nbgpu._machine.devices import device_memory
 
+_BLOCK_ROWS = 10_000
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand or so, or one?
+# A number for each decimal mark. pandas' own `thousands=` would read 1,5 as 15.
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?=.?\d)(\d*|[1-9]\d?\d?([{other}'’\s]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
 
 
 def read_tables(paths: dict[str, Path], request: Request) -> Contents:
-    """`{split: file}`. The first file's columns set the pattern for the rest."""
+    """Read `{split: file}`. The first file's columns set the pattern for the rest."""
     first, *others = (_open(path) for path in paths.values())
-    held_out = assign_columns(others[-1], request) if others and request.label is None else None
-    train = assign_columns(first, request, held_out)
-    check_columns(train, request)
-    every = [train, *(match_columns(table, train) for table in others)]
-    dtype = np.dtype(np.uint8 if train.side and not _has_fractions(train) else np.float32)
-    counts = _count_rows(every, len(train.features) * dtype.itemsize, request)
+    train = columns.assign_columns(first, request.label, others[-1] if others else None)
+    columns.check_columns(train, request.label)
+    every = [train, *(columns.match_columns(table, train) for table in others)]
+    dtype = np.dtype(np.uint8 if train.side and not train.has_fractions() else np.float32)
+    row_bytes = len(train.features) * dtype.itemsize
+    counts = [_count_rows(roles.table, row_bytes, request) for roles in every]
+    request.ensure_room(sum(counts) * row_bytes)
+    shape = (1, train.side, train.side) if train.side else (len(train.features),)
     with Progress(total=sum(counts), desc="Reading", unit=" rows", leave=False, delay=0.5) as bar:
-        splits = {}
-        for name, columns, count in zip(paths, every, counts, strict=True):
-            x = np.empty((count, len(columns.features)), dtype)
-            parser, done = _Parser(columns, request.decimal, dtype), 0
-            for block in parser.blocks():
-                x[done : done + len(block)] = block
-                done += len(block)
-                bar.update(len(block))
-            x = x[:done].reshape(done, 1, train.side, -1) if train.side else x[:done]
-            splits[name] = Split(x, parser.labels())
+        splits = {
+            name: _Parser(roles, request.decimal, dtype).read((count, *shape), bar)
+            for name, roles, count in zip(paths, every, counts, strict=True)
+        }
     return encode_labels(splits, train.notes)
 
 
 def _open(path: Path) -> TextTable:
-    table = sniff(path, is_data)
+    table = sniff(path, columns.is_data)
     if table is None:
         raise NbgpuError(
             f"{path} has no rows of numbers. load reads numeric tables, and lists of images that "
@@ -62,157 +61,158 @@ def _open(path: Path) -> TextTable:
     return table
 
 
-def _has_fractions(columns: Columns) -> bool:
-    """Pixels that were scaled before saving are served as they are."""
-    cells = {row[index] for _, row in columns.table.sample for index in columns.features}
-    return any(re.search("[.,]", cell) and not is_byte(cell) for cell in cells)
-
-
-def _count_rows(every: list[Columns], row_bytes: int, request: Request) -> list[int]:
-    """A first, quick pass, which stops as soon as the rows so far would not fit."""
-    counts: list[int] = []
-    for columns in every:
-        counts.append(0)
-        for step, (_, lines) in enumerate(columns.table.blocks()):
-            counts[-1] += len(filled(lines))
-            if step == 0:
-                _refuse_the_hopeless(columns.table, lines, row_bytes, request)
-            if step % 64 == 63:
-                request.ensure_room(sum(counts) * row_bytes)
-    request.ensure_room(sum(counts) * row_bytes)
-    return counts
-
-
-def _refuse_the_hopeless(
-    table: TextTable, lines: list[str], row_bytes: int, request: Request
-) -> None:
-    """Judge by the file's size, with a wide margin because its first lines may be short ones."""
-    estimate = table.path.stat().st_size * len(filled(lines)) // sum(map(len, lines)) * row_bytes
-    if estimate > 2 * device_memory(request.device).total:
-        request.ensure_room(estimate)
+def _count_rows(table: TextTable, row_bytes: int, request: Request) -> int:
+    """Count a table's rows, but refuse it as soon as it is clear that they will not fit."""
+    records, count = table.records(), 0
+    while lengths := [len(text) for _, text in islice(records, _BLOCK_ROWS)]:
+        # The file's size gives an estimate. Its margin is wide, since first lines may be short.
+        estimate = table.path.stat().st_size * len(lengths) // sum(lengths) * row_bytes
+        if count == 0 and estimate > 2 * device_memory(request.device).total:
+            request.ensure_room(estimate)
+        count += len(lengths)
+        request.ensure_room(count * row_bytes)
+    return count
 
 
 class _Parser:
-    """NumPy parses a plain block. Any other goes cell by cell, which can also say what is wrong."""
+    """Parses one table with pandas, and names the line and column of a cell that is unusable."""
 
-    def __init__(self, columns: Columns, decimal: str | None, dtype: np.dtype[np.generic]) -> None:
-        self._columns, self._table = columns, columns.table
-        self._features = np.array(columns.features)
-        self._others = sorted(set(range(len(self._table.names))) - set(columns.features))
-        numeric = columns.features if columns.label is None else [*columns.features, columns.label]
-        self._mark = decimal or decimal_mark(self._table, numeric)
-        self._pixels = dtype == np.uint8
-        self._labels: list[Array] = []
+    def __init__(self, roles: columns.Columns, decimal: str | None, dtype: DTypeLike) -> None:
+        self._table, self._features, self._label = roles.table, roles.features, roles.label
+        self._dtype = dtype
+        label = [] if self._label is None else [self._label]
+        self._mark = decimal or _find_decimal_mark(self._table, self._features + label)
+        self._text_columns = {0, *label} - set(self._features)
+        cells = self._table.sample_cells(*label)
+        numbers = [cell for cell in cells if not math.isnan(self._number(cell))]
+        self._numeric_labels = numbers == cells or len(numbers) >= max(2, len(cells) - 1)
+        # True and False keep their names.
+        self._named_labels = not self._numeric_labels or any(map(str.isalpha, numbers))
 
-    def blocks(self) -> Iterator[Array]:
-        for first, lines in self._table.blocks():
-            if rows := filled(lines):
-                block, others = self._quickly(rows) or self._carefully(first, lines)
-                if (label := self._columns.label) is not None:
-                    self._labels.append(self._typed(others[label]))
-                yield block
+    def read(self, shape: tuple[int, ...], bar: Progress) -> Split:
+        x, labels, done = np.empty(shape, self._dtype), [], 0
+        # pandas pays for each column of each block, so a wider table gets blocks of more cells.
+        records, step = self._table.records(), _BLOCK_ROWS // math.isqrt(len(self._table.names))
+        while block := list(islice(records, step)):
+            frame = self._frame(block)
+            values = self._numbers(frame[self._features].to_numpy())
+            texts = [(at, cell.strip()) for at in self._text_columns for cell in frame[at].unique()]
+            if not self._in_range(values).all() or any(self._text_fault(*text) for text in texts):
+                self._refuse(block)
+            x[done : done + len(block)] = values.reshape(-1, *shape[1:])
+            if self._label is not None:
+                cells = frame[self._label].str.strip().to_numpy(object)
+                labels.append(cells if self._named_labels else self._numbers(cells))
+            done += len(block)
+            bar.update(len(block))
+        return Split(x[:done], np.concatenate(labels) if labels else None)
 
-    def labels(self) -> Array | None:
-        if not self._labels:
-            return None
-        if any(part.dtype == object for part in self._labels):
-            return np.concatenate([_as_text(part) for part in self._labels])
-        return np.concatenate(self._labels)
-
-    def _quickly(self, lines: list[str]) -> tuple[Array, dict[int, list[str]]] | None:
-        separator, commas = self._table.separator, self._mark == ","
-        if commas:
-            if separator == "," or any("." in line for line in lines):
-                return None
-            lines = [line.replace(",", ".") for line in lines]
-        others: dict[int, list[str]] = {index: [] for index in self._others}
-        try:
-            values = np.loadtxt(
-                lines,
-                delimiter=None if separator == SPACES else separator,
-                quotechar='"',
-                comments=None,
-                converters={
-                    i: lambda cell, to=to: to.append(cell) or 0 for i, to in others.items()
-                },
-                encoding=None,
-                ndmin=2,
-            )
-        except ValueError:
-            return None
-        if values.shape[1] != len(self._table.names):
-            return None
-        for index, cells in others.items():
-            others[index] = [(c.replace(".", ",") if commas else c).strip() for c in cells]
-            if any(self._fault(index, cell) or '"' in cell for cell in set(others[index])):
-                return None
-        block = values[:, self._features]
-        return (block, others) if self._in_range(block).all() else None
-
-    def _carefully(self, first: int, lines: list[str]) -> tuple[Array, dict[int, list[str]]]:
-        rows, features = [], self._columns.features
-        others: dict[int, list[str]] = {index: [] for index in self._others}
-        for number, cells in self._table.rows_of(first, lines):
-            for index in others:
-                if fault := self._fault(index, cells[index]):
-                    raise self._refusal(number, index, fault)
-                others[index].append(cells[index])
-            row = np.array([self._number(number, index, cells[index]) for index in features])
-            if not (usable := self._in_range(row)).all():
-                index = features[usable.argmin()]
-                kind = "a pixel from 0 to 255" if self._pixels else "within float32's range"
-                raise self._refusal(number, index, f"{cells[index]!r} is not {kind}. Correct it")
-            rows.append(row)
-        return np.reshape(rows, (-1, len(features))), others
-
-    def _number(self, line: int, index: int, cell: str) -> float:
-        if cell.isascii() and cell.isdigit():
-            return float(cell)
+    def _frame(self, block: list[Record]) -> pd.DataFrame:
+        """A block's cells: numbers in the columns that pandas can convert, and text in the rest."""
+        separator, width = self._table.separator, len(self._table.names)
         with suppress(ValueError):
-            return value(cell, self._mark)
-        if is_missing(cell):
-            fault = f"the value is missing ({cell!r}). Fill it in, or remove the row"
-        elif is_number(cell):
-            fault = f"{cell!r} is unclear. Correct it, or pass decimal='.' or decimal=','"
-        else:
-            fault = f"{cell!r} is not a number. Correct it, or remove the row"
-        raise self._refusal(line, index, fault)
+            frame = pd.read_csv(
+                io.BytesIO("".join(text for _, text in block).encode()),
+                sep=r"\s+" if separator == SPACES else separator,
+                header=None,
+                dtype=dict.fromkeys(self._text_columns, object),
+                decimal=self._mark or ".",
+                skipinitialspace=True,
+                na_filter=False,
+                low_memory=False,
+            )
+            # pandas pads short rows, so every row must be seen to end in the last column.
+            filled = frame.iloc[:, width - 1 :].to_numpy(object) != ""
+            if filled[:, :1].sum() == len(block) and not filled[:, 1:].any():
+                return frame
+        return pd.DataFrame([self._table.cells(*record) for record in block], dtype=object)
 
-    def _fault(self, index: int, cell: str) -> str | None:
-        """What is wrong with a label or a row's name."""
-        if _TOTAL.fullmatch(cell) and index == 0 and self._labels_are_numbers(index):
+    def _numbers(self, cells: Array) -> Array:
+        """Cells as numbers, with NaN for any that is not one."""
+        if cells.dtype != object:
+            return cells
+        codes, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
+        numbers = [
+            self._number(cell.strip()) if isinstance(cell, str) else cell for cell in distinct
+        ]
+        return np.array(numbers, float)[codes].reshape(cells.shape)
+
+    def _number(self, cell: str) -> float:
+        """What pandas leaves as text: grouped thousands, typographic minus signs, True, False."""
+        cell, mark = cell.replace("\N{MINUS SIGN}", "-").lower(), self._mark or "."
+        unclear = self._mark is None and "," in cell and _AMBIGUOUS.fullmatch(cell)
+        if unclear or not _NUMBER[mark].fullmatch(cell):
+            return {"true": 1, "false": 0}.get(cell, math.nan)
+        return float(re.sub(rf"[^-e\d{mark}]", "", cell).replace(mark, "."))
+
+    def _in_range(self, values: Array) -> Array:
+        if self._dtype != np.uint8:
+            return fits_float32(values)
+        return (values >= 0) & (values <= 255) & (values == np.round(values))
+
+    def _refuse(self, block: list[Record]) -> NoReturn:
+        """Raise for a block's first unusable cell."""
+        for line, text in block:
+            cells = self._table.cells(line, text)
+            faults = {at: self._text_fault(at, cells[at]) for at in self._text_columns}
+            usable = self._in_range(self._numbers(np.array(cells, object)[self._features]))
+            if not usable.all():
+                at = self._features[usable.argmin()]
+                faults[at] = self._feature_fault(cells[at])
+            for at, fault in faults.items():
+                if fault:
+                    name = self._table.names[at]
+                    raise NbgpuError(
+                        f"{self._table.path}, line {line:,}, column {name!r}: {fault}."
+                    )
+        raise damaged(self._table.path, f"the quotes from line {block[0][0]:,} on are unclear")
+
+    def _feature_fault(self, cell: str) -> str:
+        """Why a feature's cell is unusable."""
+        if columns.is_missing(cell):
+            return f"the value is missing ({cell!r}). Fill it in, or remove the row"
+        if not columns.is_number(cell):
+            return f"{cell!r} is not a number. Correct it, or remove the row"
+        if math.isnan(self._number(cell)):
+            return f"{cell!r} is unclear. Correct it, or pass decimal='.' or decimal=','"
+        kind = "a pixel from 0 to 255" if self._dtype == np.uint8 else "within float32's range"
+        return f"{cell!r} is not {kind}. Correct it"
+
+    def _text_fault(self, column: int, cell: str) -> str | None:
+        """What is wrong with a label or a row's name, if anything."""
+        is_label = column == self._label
+        if column == 0 and _TOTAL.fullmatch(cell) and (self._numeric_labels or not is_label):
             return f"{cell!r} looks like a row of totals. Remove it"
-        if index != self._columns.label:
-            return None
-        if is_missing_label(cell):
+        if is_label and columns.is_missing_label(cell):
             return f"the label is missing ({cell!r}). Fill it in, or remove the row"
-        if not is_number(cell) and self._labels_are_numbers(index):
+        if is_label and self._numeric_labels and math.isnan(self._number(cell)):
             return f"{cell!r} is not a number like the other labels. Correct it, or remove the row"
         return None
 
-    def _labels_are_numbers(self, index: int) -> bool:
-        sample = self._table.sample
-        numbers = sum(is_number(cells[index]) for _, cells in sample)
-        return index != self._columns.label or numbers >= max(2, len(sample) - 1)
 
-    def _typed(self, cells: list[str]) -> Array:
-        distinct = {cell: cell for cell in cells}
-        with suppress(ValueError):
-            numbers = {cell: value(cell, self._mark) for cell in distinct}
-            if not any(cell.isalpha() for cell in distinct):  # True and False keep their names
-                return np.array([numbers[cell] for cell in cells])
-        return np.array([distinct[cell] for cell in cells], object)
-
-    def _in_range(self, values: Array) -> Array:
-        usable: Array = np.abs(values) <= np.finfo(np.float32).max
-        if self._pixels:
-            usable = (values >= 0) & (values <= 255) & (values == values.round())
-        return usable
-
-    def _refusal(self, line: int, index: int, fault: str) -> NbgpuError:
-        name = self._table.names[index]
-        return NbgpuError(f"{self._table.path}, line {line:,}, column {name!r}: {fault}.")
-
-
-def _as_text(labels: Array) -> Array:
-    return labels if labels.dtype == object else np.array([f"{n:.15g}" for n in labels], object)
+def _find_decimal_mark(table: TextTable, numeric: list[int]) -> str | None:
+    """The decimal mark that the first rows prove, or None if they show none."""
+    proofs: dict[str, str] = {}
+    ambiguous = []
+    for line, cells in table.sample:
+        for cell in (cells[column] for column in numeric):
+            marks = (
+                [] if cell.isdigit() or not columns.is_number(cell) else re.findall("[.,]", cell)
+            )
+            if marks and _AMBIGUOUS.fullmatch(cell):
+                if "," in cell or table.separator == ";":
+                    ambiguous.append(f"line {line}: {cell!r}")
+            elif marks:
+                mark = marks[-1]
+                if marks.count(mark) > 1:  # 1.234.567 proves the comma
+                    mark = "," if mark == "." else "."
+                proofs.setdefault(mark, f"{cell!r} on line {line}")
+    if len(proofs) == 2:
+        both = ", ".join(proofs.values())
+        raise NbgpuError(f"{table.path} mixes decimal marks: {both}. Write them all one way.")
+    if ambiguous and not proofs:
+        raise NbgpuError(
+            f"{table.path}, {ambiguous[0]} could have decimals or thousands. "
+            "Say which is the decimal mark with decimal='.' or decimal=','."
+        )
+    return next(iter(proofs), None)

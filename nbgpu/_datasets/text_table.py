@@ -1,42 +1,80 @@
 """Delimited text as people and spreadsheets save it: its encoding, separator, header and rows."""
 
-import codecs
 import csv
 import io
+import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import IO
+from statistics import mode, multimode
+
+from charset_normalizer import from_bytes
 
 from nbgpu._datasets.files import damaged, open_bytes, words
 from nbgpu._errors import NbgpuError
 
-# Names that say "label", the plainest first.
+MAX_LINE = 16_000_000
+SPACES = " "  # as a separator, any run of spaces and tabs
+# Column names that say "label", the plainest first.
 LABEL_NAMES = (
-    {"label", "labels"},
-    {"target", "targets"},
-    {"class", "classes", "classname", "classlabel", "labelname"},
+    {"label", "labels", "target", "targets", "class", "classes"}
+    | {"classname", "classlabel", "labelname"},
     {"classid", "labelid"},
     {"species", "breed", "digit", "outcome", "diagnosis", "category", "variety"},
     {"y"},
 )
+ANY_LABEL_NAME = set().union(*LABEL_NAMES)
 
-MAX_LINE = 16_000_000
-SPACES = " "  # as a separator, any run of spaces and tabs
+Record = tuple[int, str]  # a row's text, which may span lines, after the number of its first line
+Row = tuple[int, list[str]]  # the same, cut into cells
 
-Row = tuple[int, list[str]]  # a line's number, and its cells
+# A table has too few words to tell one legacy encoding from another.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODING_SAMPLE_BYTES = 4_000_000
+_SNIFFED_RECORDS = 200
+_BLANK = re.compile(r'[\s,;|"\x1a]*$|# |#$')  # an empty row, or a comment
+_QUOTED_CELL = re.compile(r'(^|[\t,;|]) *"| "\w')
 
-_HEAD_LINES = 200
-_BLOCK_CHARACTERS = 1_000_000
-_NAMING = set().union(*LABEL_NAMES)
-_EMPTY = re.compile(r'[\s,;|"\x1a]*$|# |#$')  # an empty row, or a comment
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+
+@dataclass(frozen=True)
+class TextTable:
+    """A table's file and form, with its first rows of data as `sample`."""
+
+    path: Path
+    encoding: str
+    separator: str
+    header: list[str] | None
+    sample: list[Row]
+
+    @property
+    def names(self) -> list[str]:
+        return self.header or [str(index) for index in range(len(self.sample[0][1]))]
+
+    def sample_cells(self, *columns: int) -> list[str]:
+        return [cells[column] for _, cells in self.sample for column in columns]
+
+    def records(self) -> Iterator[Record]:
+        """The text of every row of data."""
+        start = self.sample[0][0]
+        for line, text in _read_records(self.path, self.encoding):
+            if line >= start and not _BLANK.match(text):
+                yield line, text
+
+    def cells(self, line: int, text: str) -> list[str]:
+        """A record's cells, which must be as many as the table's columns."""
+        cells, width = _split(self.path, line, text, self.separator), len(self.sample[0][1])
+        if len(cells) < width or any(cells[width:]):
+            raise NbgpuError(
+                f"{self.path}, line {line:,} has {len(cells):,} cells, but the table "
+                f"has {width:,} columns. Mend or remove that line."
+            )
+        return cells[:width]
+
+    def rows(self) -> Iterator[Row]:
+        return ((line, self.cells(line, text)) for line, text in self.records())
 
 
 def simplify(name: str) -> str:
@@ -44,190 +82,120 @@ def simplify(name: str) -> str:
     return "".join(words(name)) or name
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("nbgpu-windows-1252", _as_windows_1252)
-
-
-@dataclass(frozen=True)
-class TextTable:
-    path: Path
-    separator: str
-    header: list[str] | None  # as wide as the rows
-    sample: list[Row]  # the first rows of data
-
-    @property
-    def names(self) -> list[str]:
-        return self.header or [str(index) for index in range(len(self.sample[0][1]))]
-
-    def blocks(self) -> Iterator[tuple[int, list[str]]]:
-        """The data's lines, many at a time, each block with the number of its first line."""
-        with _open_text(self.path) as text:
-            number = self.sample[0][0]
-            for _ in range(number - 1):
-                text.readline()
-            while block := text.read(_BLOCK_CHARACTERS) + _line(text, self.path):
-                lines, quotes = io.StringIO(block).readlines(), block.count('"')
-                for _ in range(_HEAD_LINES):  # never cut inside a quoted cell
-                    if quotes % 2 and (line := _line(text, self.path)):
-                        lines.append(line)
-                        quotes += line.count('"')
-                yield number, lines
-                number += len(lines)
-
-    def rows_of(self, first: int, lines: list[str]) -> Iterator[Row]:
-        """A block's rows, less the empty ones, each exactly as wide as the table."""
-        width = len(self.names)
-        for number, cells in _parse(self.path, lines, self.separator, first):
-            if any(cells) and not _EMPTY.match(lines[number - first]):
-                if any(cells[width:]) or len(cells) < width:
-                    raise NbgpuError(
-                        f"{self.path}, line {number:,} has {len(cells):,} cells, but the table "
-                        f"has {width:,} columns. Mend or remove that line."
-                    )
-                yield number, cells[:width]
-
-    def rows(self) -> Iterator[Row]:
-        for first, lines in self.blocks():
-            yield from self.rows_of(first, lines)
-
-
-def filled(lines: list[str]) -> list[str]:
-    return [line for line in lines if not _EMPTY.match(line)]
-
-
 def sniff(path: Path, is_data: Callable[[list[str]], bool]) -> TextTable | None:
     """Work out a table's form from its first lines; None if `is_data` accepts none of them."""
-    lines = _head(path)
-    separator = _separator(path, lines)
+    encoding, head, size = _detect_encoding(path), {}, 0
+    for line, text in islice(_read_records(path, encoding), _SNIFFED_RECORDS):
+        head[line] = text
+        if (size := size + len(text)) >= MAX_LINE:
+            break
+    filled = {line: text for line, text in head.items() if not _BLANK.match(text)}
+    separator = _find_separator(path, list(filled.items()) or [(1, "\n")])
     # numpy.savetxt writes the header as a comment.
-    parsed = _parse(path, [re.sub(r"^#( |$)", "", line) for line in lines], separator, 1)
-    rows = [(number, cells) for number, cells in parsed if any(cells)]
-    body = [(number, cells) for number, cells in rows if not _EMPTY.match(lines[number - 1])]
-    data = [(number, cells) for number, cells in body if is_data(cells)]
-    naming = [row for row in data if _names(row[1])]
-    if len(naming) == 1 and not any(_names(cells) for n, cells in rows if n < naming[0][0]):
+    rows = [(n, _split(path, n, re.sub("^#( |$)", "", head[n]), separator)) for n in head]
+    rows = [(line, cells) for line, cells in rows if any(cells)]
+    data = [(line, cells) for line, cells in rows if line in filled and is_data(cells)]
+    naming = [row for row in data if _is_header(row[1])]
+    if len(naming) == 1 and not any(_is_header(cells) for n, cells in rows if n < naming[0][0]):
         data.remove(naming[0])  # more than one, or one under a header, is a label's value
     if not data:
         return None
     # A title may hold a number too, so the data starts with the first row that is like the most.
-    forms = [(_used(cells), *(is_data([cell]) for cell in cells[:16])) for _, cells in data]
-    usual = max(reversed(forms), key=Counter(forms).__getitem__)
+    forms = [(_width(cells), *(is_data([cell]) for cell in cells[:16])) for _, cells in data]
+    usual = mode(reversed(forms))
     width, first_usual = usual[0], data[forms.index(usual)][0]
     above = [row for row in rows if row[0] < first_usual and row not in data]
-    header_line, header = _header(above, width, lines)
-    if header and len(header) < width and lines[first_usual - 1].startswith('"'):
+    header_line, header = _find_header(above, width, head)
+    if header and len(header) < width and head[first_usual].startswith('"'):
         header = ["", *header]  # R names no column for its quoted row names
     if header:
-        start, width = next(number for number, _ in body if number > header_line), len(header)
+        start, width = header_line + 1, len(header)
     else:  # a short or spoilt first row must not pass for a title
-        start = next(
-            n
-            for n, cells in data
-            if n == first_usual or is_data(cells[:1]) or _used(cells) >= width
-        )
-    sample = [(number, (cells + [""] * width)[:width]) for number, cells in body if number >= start]
-    return TextTable(path, separator, header, sample)
+        start = next(line for line, cells in data if is_data(cells[:1]) or _width(cells) >= width)
+    body = [(line, cells + [""] * width) for line, cells in rows if line in filled]
+    sample = [(line, cells[:width]) for line, cells in body if line >= start]
+    return TextTable(path, encoding, separator, header, sample)
 
 
-def _header(above: list[Row], width: int, lines: list[str]) -> tuple[int, list[str] | None]:
-    """Among the lines above the data, the one that names the columns."""
-    rows = [(number, cells[: _used(cells)]) for number, cells in above]
-    fitting = [
-        (number, cells)
-        for number, cells in rows
-        if len(cells) == width or (len(cells) > width and not _EMPTY.match(lines[number - 1]))
-    ]
-    one_short = [
-        (number, cells)
-        for number, cells in rows
-        if len(cells) == width - 1 > 1 and (_names(cells) or lines[number - 1].startswith('"'))
-    ]
-    candidates = [row for row in fitting if _names(row[1])] or fitting or one_short
+def _find_header(above: list[Row], width: int, head: dict[int, str]) -> Row | tuple[int, None]:
+    """Among the rows above the data, the one that names the columns."""
+    fitting, one_short = [], []
+    for line, cells in above:
+        cells = cells[: _width(cells)]
+        if len(cells) == width or (len(cells) > width and not _BLANK.match(head[line])):
+            fitting.append((line, cells))
+        elif width > 2 and len(cells) == width - 1 and (_is_header(cells) or head[line][0] == '"'):
+            one_short.append((line, cells))
+    candidates = [row for row in fitting if _is_header(row[1])] or fitting or one_short
     return candidates[-1] if candidates else (0, None)
 
 
-def _names(cells: list[str]) -> bool:
-    """A header even if it is mostly numbers: `label,400,410`, or pandas' `,0,1,2`."""
+def _is_header(cells: list[str]) -> bool:
+    """Whether a row names columns, even if mostly by numbers: `label,400,410`, pandas' `,0,1`."""
     unnamed_first = not cells[0] and cells[1:3] == ["0", "1"][: len(cells) - 1]
-    first_is_id = cells[0].lower() in ("id", "index")
-    return (
-        unnamed_first
-        or first_is_id
-        or any(simplify(cell) in _NAMING for cell in cells if cell[:1].isalpha())
-    )
+    has_label = any(simplify(cell) in ANY_LABEL_NAME for cell in cells if cell[:1].isalpha())
+    return unnamed_first or has_label or cells[0].lower() in ("id", "index")
 
 
-def _separator(path: Path, lines: list[str]) -> str:
-    """The one that cuts most lines into equally many cells. Commas may be decimal: they yield."""
-    body = filled(lines) or ["\n"]
-    if told := re.fullmatch(r'"?sep=(.)"?\s*', body[0], re.IGNORECASE):  # Excel's hint
-        return told[1]
-    body = body[-50:]
-    agreeing = {}
+def _find_separator(path: Path, records: list[Record]) -> str:
+    """The separator that cuts most rows into equally many cells. A comma loses a tie."""
+    if hint := re.fullmatch(r'"?sep=(.)"?\s*', records[0][1], re.IGNORECASE):  # Excel's
+        return hint[1]
+    records, votes = records[-50:], {}
     for separator in ("\t", ";", "|", ",", SPACES):
-        widths = [len(cells) for _, cells in _parse(path, body, separator, 1)]
-        agreeing[separator] = widths.count(width) if (width := _commonest(widths)) > 1 else 0
-    best = max("\t;|,", key=agreeing.__getitem__)
-    spaced_decimals = re.fullmatch(r"\s*([-+\d,]*\d +)+[-+\d,]+\s*", body[-1]) and best == ","
-    if spaced_decimals and agreeing[SPACES] >= agreeing[best]:
+        widths = [len(_split(path, *record, separator)) for record in records]
+        votes[separator] = widths.count(width) if (width := max(multimode(widths))) > 1 else 0
+    best = max("\t;|,", key=votes.__getitem__)
+    spaced_decimals = re.fullmatch(r"\s*([-+\d,]*\d +)+[-+\d,]+\s*", records[-1][1])
+    if spaced_decimals and best == "," and votes[SPACES] >= votes[best]:
         return SPACES
-    if 2 * agreeing[best] < len(body) and agreeing[SPACES] > max(agreeing[best], len(body) // 3):
+    if 2 * votes[best] < len(records) and votes[SPACES] > max(votes[best], len(records) // 3):
         return SPACES
-    return best if 2 * agreeing[best] >= min(len(body), 4) else ","
+    return best if 2 * votes[best] >= min(len(records), 4) else ","
 
 
-def _parse(path: Path, lines: list[str], separator: str, first: int) -> Iterator[Row]:
+def _split(path: Path, line: int, text: str, separator: str) -> list[str]:
+    """A record's cells, without the spaces around them."""
     if separator == SPACES:
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    number = first
+        text = text.replace("\t", " ").strip()
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        for cells in reader:
-            yield number, [cell.strip() for cell in cells]
-            number = first + reader.line_num
+        return [cell.strip() for cells in rows for cell in cells]
     except csv.Error as error:
-        raise damaged(f"{path}, line {number:,}", f"a quote is never closed ({error})") from error
+        raise damaged(f"{path}, line {line:,}", f"a quote is never closed ({error})") from error
 
 
-def _head(path: Path) -> list[str]:
-    lines: list[str] = []
-    size = 0
-    with _open_text(path) as text:
-        while len(lines) < _HEAD_LINES and size < MAX_LINE and (line := _line(text, path)):
-            lines.append(line)
-            size += len(line)
-    return lines
-
-
-def _line(text: IO[str], path: Path) -> str:
-    line = text.readline(MAX_LINE)
-    if len(line) == MAX_LINE or "\0" in line:
-        raise damaged(path, "it is not a text table, or has lines of over 16 MB")
-    return line
-
-
-@contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
-    with open_bytes(path) as stream:
-        start = stream.read(64)
-    encoding = next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), None)
-    for offset, name in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if not encoding and 4 * start[offset::2].count(0) > len(start):
-            encoding = name
-    errors = "replace" if encoding else "nbgpu-windows-1252"
-    with open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, encoding or "utf-8-sig", errors)
-
-
-def _used(cells: list[str]) -> int:
+def _width(cells: list[str]) -> int:
     """A row's width without the empty cells at its end."""
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
 
 
-def _commonest(widths: list[int]) -> int:
-    counts = Counter(widths)
-    return max(counts, key=lambda width: (counts[width], width))
+def _read_records(path: Path, encoding: str) -> Iterator[Record]:
+    """A file's lines, with those of a quoted cell joined."""
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding) as file:
+        lines = enumerate(iter(partial(file.readline, MAX_LINE), ""), 1)
+        try:
+            for line, text in lines:
+                if '"' in text and text.count('"') % 2 and _QUOTED_CELL.search(text):
+                    for _, more in lines:
+                        text += more
+                        if more.count('"') % 2 or len(text) > csv.field_size_limit():
+                            break
+                if len(text) >= MAX_LINE or "\0" in text:
+                    raise damaged(path, "it is not a text table, or has lines of over 16 MB")
+                yield line, text
+        except UnicodeError as error:
+            raise NbgpuError(f"{path} is not all in one encoding. Save it as UTF-8.") from error
+
+
+def _detect_encoding(path: Path) -> str:
+    """The encoding of a file's first megabytes, since the whole may not fit in memory."""
+    with open_bytes(path) as stream:
+        sample = bytearray(stream.read(_ENCODING_SAMPLE_BYTES))
+        while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
+            sample += more
+    # No threshold: to charset-normalizer, a table's digits and signs look like a wrong guess.
+    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if match is None:
+        raise damaged(path, "it is not a text table in UTF-8, UTF-16 or Windows-1252")
+    return "utf_8_sig" if match.encoding in ("ascii", "utf_8") else match.encoding

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from nbgpu._datasets import text_table
+from nbgpu._datasets import tables, text_table
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 
 PLAIN = "a,b,label\n1.5,-2,1\n3000,0.25,0\n5,6,2\n"
@@ -108,6 +108,9 @@ def test_kinds_of_label(tmp_path, cells, labels, classes):
         (PLAIN + "1,2\n", "line 5 has 2 cells"),
         (PLAIN + "1,2,3,4\n", "line 5 has 4 cells"),
         (PLAIN + PLAIN, "line 5"),
+        ("a,b,id\n1,2,7\n3,4,8\n5,9\n", "line 4 has 2 cells"),
+        (PLAIN + ROWS * 100 + '"1,5",2,1\n', "line 305, column 'a': '1,5' is unclear"),
+        (PLAIN + '"1,2,0\n' + ROWS, "line 5"),
         ("a,b,label\n1,2\n" + ROWS, "line 2 has 2 cells"),
         ("a,b,label\n1,2,3,4\n" + ROWS, "line 2 has 4 cells"),
         ("a,b,label\ncm,kg,kind\n" + ROWS, "line 2"),
@@ -149,7 +152,7 @@ def test_an_id_is_not_a_feature(tmp_path):
 
 
 def test_many_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_table, "_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(tables, "_BLOCK_ROWS", 14)
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 3)), columns=list("abc"))
     frame["label"] = ["1", "two\nlines", "1.5", "x,y"] * 125
     frame.to_csv(path := tmp_path / "t.csv")
@@ -159,6 +162,22 @@ def test_many_blocks(tmp_path, monkeypatch):
     assert [data.classes[n] for n in labels] == frame["label"].tolist()
     write(tmp_path, {"t.csv": path.read_text() + "500,1,oops,3,1\n"})
     assert "line 627, column 'b'" in refusal(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("sampled", [100, 104, 108, 10_000])
+def test_names_survive_each_encoding(tmp_path, monkeypatch, encoding, sampled):
+    """Some of the samples end inside a character."""
+    monkeypatch.setattr(text_table, "_ENCODING_SAMPLE_BYTES", sampled)
+    text = "größe,label\n" + "1,café\n2,thé\n" * 50
+    assert load(table(tmp_path, text.encode(encoding))).classes == ["café", "thé"]
+
+
+def test_accents_beyond_the_sample_must_be_utf8(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_table, "_ENCODING_SAMPLE_BYTES", 100)
+    text = "a,label\n" + "1,tea\n" * 50 + "2,café\n"
+    assert load(table(tmp_path, text)).classes == ["café", "tea"]
+    assert "Save it as UTF-8" in refusal(table(tmp_path, text.encode("cp1252")))
 
 
 def test_a_vast_table_is_refused_by_its_size(tmp_path):
