@@ -2,36 +2,33 @@
 
 import hashlib
 import json
-import math
 import os
 import shutil
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
+import torch
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, __version__, safe_open
+from safetensors.numpy import save_file
 
-from nbgpu._datasets.contents import Array, Contents, Request, Split
+from nbgpu._datasets.contents import Contents, Request, Split
 from nbgpu._datasets.files import Files
 from nbgpu._errors import NbgpuWarning
+from nbgpu._machine.devices import device_memory
 from nbgpu._units import format_bytes
 
 VERSION = "1"
 LIMIT_BYTES = 20_000_000_000  # beyond this, the entries used longest ago are deleted
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "U8": np.dtype("u1"),
-    "F32": np.dtype("<f4"),
-    "I64": np.dtype("<i8"),
-}
 _CLOCK_TICK_NS = 20_000_000
+_WRITER_COPIES = tuple(map(int, __version__.split(".")[:2])) < (0, 8)
 
 
 def cache_root() -> Path:
-    """`NBGPU_CACHE`, else the user's cache folder."""
+    """The cache's folder: `NBGPU_CACHE`, else the user's cache folder."""
     if chosen := os.environ.get("NBGPU_CACHE"):
         return Path(chosen).expanduser()
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
@@ -39,7 +36,7 @@ def cache_root() -> Path:
 
 
 def entry_for(files: Files, request: Request) -> Path:
-    """`<what was asked>-<the state of its files>.safetensors`, so a change is a different entry."""
+    """The entry's path, named for the request and its files' state, so that a change misses."""
     asked = (VERSION, str(files.path.resolve()), request.image_size, request.label, request.decimal)
     state, newest = hashlib.sha256(repr(files.unreadable).encode()), 0
     for name in (*files.images, *files.tables, *files.arrays):
@@ -56,52 +53,45 @@ def entry_for(files: Files, request: Request) -> Path:
 def read(entry: Path, request: Request) -> Contents | None:
     """The cached dataset, or None if the entry is missing, damaged or of another version."""
     try:
-        with safe_open(entry, "np") as file:  # it checks the header against the file's size
+        # As torch tensors the file is mapped, copy on write. As NumPy arrays it is copied too.
+        with safe_open(entry, "pt") as file:
             about = file.metadata() or {}
-        if about["version"] != VERSION:
-            return None
-        request.ensure_room(entry.stat().st_size)
-        arrays = _read_arrays(entry)
-        splits = {
-            name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels"))
-            for name in json.loads(about["splits"])
-        }
-        contents = Contents(splits, json.loads(about["classes"]), json.loads(about["notes"]))
-    except (OSError, SafetensorError, KeyError, ValueError):
+            if about["version"] != VERSION:
+                return None
+            request.ensure_room(entry.stat().st_size)
+            arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
+        names, classes, notes = (json.loads(about[key]) for key in ("splits", "classes", "notes"))
+        splits = {name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels")) for name in names}
+    except (OSError, RuntimeError, SafetensorError, KeyError, ValueError):
         return None
     with suppress(OSError):
         os.utime(entry)  # for eviction
-    return contents
-
-
-def _read_arrays(entry: Path) -> dict[str, Array]:
-    """By hand, because the library's mapping of the file would count as a second copy."""
-    with entry.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        del header["__metadata__"]
-        origin, arrays = file.tell(), {}
-        for name, stored in header.items():
-            file.seek(origin + stored["data_offsets"][0])
-            values = np.fromfile(file, _DTYPES[stored["dtype"]], math.prod(stored["shape"]))
-            arrays[name] = values.reshape(stored["shape"])
-    return arrays
+    return Contents(splits, classes, notes)
 
 
 def write(entry: Path, contents: Contents) -> None:
     """Save an entry whole or not at all. A cache that cannot be written only costs time."""
-    partial = entry.parent / "entry.partial"
+    arrays = {
+        f"{name}.{part}": np.ascontiguousarray(array)
+        for name, split in contents.splits.items()
+        for part, array in (("x", split.x), ("labels", split.labels))
+        if array is not None
+    }
+    about = {"splits": list(contents.splits), "classes": contents.classes, "notes": contents.notes}
+    metadata = {"version": VERSION} | {key: json.dumps(value) for key, value in about.items()}
+    draft = entry.parent / "writer.partial" / entry.name
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        # One writer at a time, so a killed writer's leftover is overwritten by the next.
+        # One writer at a time, so each can delete what a killed one left behind.
         with FileLock(entry.parent / "writer.lock"):
-            _make_room(entry, sum(split.x.nbytes for split in contents.splits.values()))
+            _make_room(entry, sum(array.nbytes for array in arrays.values()))
+            draft.parent.mkdir(exist_ok=True)
             try:
-                with partial.open("wb") as file:
-                    _write_safetensors(file, contents)
-                partial.replace(entry)
+                save_file(arrays, draft, metadata)
+                draft.replace(entry)
             finally:
-                partial.unlink(missing_ok=True)
-    except (OSError, NotImplementedError) as error:
+                shutil.rmtree(draft.parent)
+    except (OSError, SafetensorError, NotImplementedError) as error:
         warnings.warn(
             f"The data is loaded, but could not be cached in {entry.parent}: {error}. "
             "Set NBGPU_CACHE to a writable folder with room to make the next load faster.",
@@ -111,6 +101,7 @@ def write(entry: Path, contents: Contents) -> None:
 
 
 def _make_room(entry: Path, nbytes: int) -> None:
+    """Evict stale and least recently used entries. Raises OSError if there is still no room."""
     key = entry.stem.partition("-")[0]
     for stale in entry.parent.glob(f"{key}-*.safetensors"):
         stale.unlink()
@@ -121,27 +112,5 @@ def _make_room(entry: Path, nbytes: int) -> None:
             other.unlink()
     if 2 * nbytes > (free := shutil.disk_usage(entry.parent).free):
         raise OSError(f"{format_bytes(nbytes)} is over half of the {format_bytes(free)} free there")
-
-
-def _write_safetensors(file: IO[bytes], contents: Contents) -> None:
-    """By hand, because the library's writer copies every array in the versions that hosts ship."""
-    arrays = {f"{name}.x": split.x for name, split in contents.splits.items()}
-    for name, split in contents.splits.items():
-        if split.labels is not None:
-            arrays[f"{name}.labels"] = split.labels
-    about = {"splits": list(contents.splits), "classes": contents.classes, "notes": contents.notes}
-    header: dict[str, object] = {
-        "__metadata__": {"version": VERSION} | {key: json.dumps(about[key]) for key in about}
-    }
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps each one aligned
-    end = 0
-    for name in names:
-        array = arrays[name]
-        start, end = end, end + array.nbytes
-        header[name] = dict(dtype=codes[array.dtype], shape=array.shape, data_offsets=(start, end))  # noqa: C408
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        file.write(np.ascontiguousarray(arrays[name]).data)
+    if _WRITER_COPIES and nbytes > device_memory(torch.device("cpu")).free * 0.8:
+        raise OSError("safetensors before 0.8 needs a second copy in RAM, so upgrade it")

@@ -24,10 +24,9 @@ _BLOCK_ROWS = 10_000
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand or so, or one?
 # A number for each decimal mark. pandas' own `thousands=` would read 1,5 as 15.
+_GROUPED = r"[1-9]\d?\d?([%s'\u2019\s]\d{3})+"
 _NUMBER = {
-    mark: re.compile(
-        rf"[-+]?(?=.?\d)(\d*|[1-9]\d?\d?([{other}'’\s]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?"
-    )
+    mark: re.compile(rf"[-+]?(?=.?\d)(\d*|{_GROUPED % other})([{mark}]\d*)?(e[-+]?\d+)?")
     for mark, other in (".,", ",.")
 }
 
