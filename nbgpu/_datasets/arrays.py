@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from nbgpu._datasets.contents import Array, Contents, Request, Split, chunk_rows, encode_labels
+from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels, row_chunks
 from nbgpu._datasets.files import (
     DAMAGE,
     Files,
@@ -62,11 +62,10 @@ class StoredArray:
             )
         count, *row = self.shape
         row_bytes = math.prod(row) * self.dtype.itemsize
-        step = count if self.fortran else chunk_rows(row_bytes)
         with _opened(self.path, self.member) as stream:
             stream.read(self.offset)
-            for start in range(0, count, step):
-                rows = min(step, count - start)
+            for chunk in [slice(0, count)] if self.fortran else row_chunks(count, row_bytes):
+                rows = chunk.stop - chunk.start
                 data = stream.read(rows * row_bytes)
                 if len(data) < rows * row_bytes:
                     raise damaged(self, f"it ends before its {count:,} rows do")

@@ -48,8 +48,8 @@ def is_missing_label(cell: str) -> bool:
 
 def is_data(cells: list[str]) -> bool:
     """Whether a row has enough numbers to be data, even beside an id and a label."""
-    numbers = sum(map(is_number, cells))
-    text = len(cells) - numbers - sum(map(is_missing, cells))
+    others = [cell for cell in cells if not cell.isdigit() and not is_number(cell)]
+    numbers, text = len(cells) - len(others), sum(not is_missing(cell) for cell in others)
     return numbers > 0 and text <= max(numbers, len(cells) * 3 // 4)
 
 
@@ -149,11 +149,11 @@ def check_columns(columns: Columns, asked: str | int | None) -> None:
     if asked is not None and columns.label is None:
         raise no_such_column(table, asked)
     for at in columns.features:
-        cells = [cell for cell in table.sample_cells(at) if not is_missing(cell)]
-        if cells and not any(map(is_number, cells)):
+        cells = table.sample_cells(at)
+        if not any(map(is_number, cells)) and (text := [c for c in cells if not is_missing(c)]):
             name = table.names[at] if table.header else at
             raise NbgpuError(
-                f"{table.path}, column {name!r} holds text, such as {cells[0]!r}. "
+                f"{table.path}, column {name!r} holds text, such as {text[0]!r}. "
                 f"If it is the label, pass label={name!r}. Otherwise drop it or encode it as "
                 "numbers with pandas, and pass the arrays to nbgpu.preload."
             )

@@ -16,7 +16,7 @@ from nbgpu._units import plural
 
 Array = np.ndarray[Any, Any]
 
-CHUNK_BYTES = 16_000_000  # readers work in pieces of about this size, so memory stays flat
+CHUNK_BYTES = 4_000_000  # readers work in chunks of about this size, so memory stays flat
 _KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as they stand
 _FEW_CLASSES = 50
 
@@ -67,9 +67,10 @@ def fits_float32(values: Array) -> Array:
     return np.abs(values) <= np.finfo(np.float32).max
 
 
-def chunk_rows(row_bytes: int) -> int:
-    """How many rows of this size make one piece of work."""
-    return max(1, CHUNK_BYTES // max(1, row_bytes))
+def row_chunks(count: int, row_bytes: int) -> list[slice]:
+    """Slices that cut so many rows into chunks of about `CHUNK_BYTES`."""
+    step = max(1, CHUNK_BYTES // max(1, row_bytes))
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def encode_labels(splits: dict[str, Split], notes: list[str]) -> Contents:
@@ -140,13 +141,9 @@ def _resized(images: Array, size: int) -> Array:
     top, left = (height - side) // 2, (width - side) // 2
     squares = torch.from_numpy(images)[:, :, top : top + side, left : left + side]
     result = np.empty((count, channels, size, size), images.dtype)
-    step = chunk_rows(4 * channels * max(side, size) ** 2)
-    for start in range(0, count, step):
-        piece = squares[start : start + step].float()
-        piece = interpolate(piece, (size, size), mode="bilinear", antialias=True)
-        result[start : start + step] = (
-            piece.round_() if result.dtype == np.uint8 else piece
-        ).numpy()
+    for rows in row_chunks(count, 4 * channels * max(side, size) ** 2):
+        chunk = interpolate(squares[rows].float(), (size, size), mode="bilinear", antialias=True)
+        result[rows] = (chunk.round_() if result.dtype == np.uint8 else chunk).numpy()
     return result
 
 
@@ -187,9 +184,8 @@ def _hold_out(split: Split, held: int, seed: int) -> tuple[Split, Split]:
     chosen[permutation(total, generator)[:held].numpy()] = True
     leaving, coming = np.flatnonzero(chosen[:cut]), cut + np.flatnonzero(~chosen[cut:])
     arrays = [array for array in (split.x, split.labels) if array is not None]
-    step = chunk_rows(split.x[0].nbytes)
-    for start in range(0, len(leaving), step):
-        front, back = leaving[start : start + step], coming[start : start + step]
+    for rows in row_chunks(len(leaving), split.x[0].nbytes):
+        front, back = leaving[rows], coming[rows]
         for array in arrays:
             array[front], array[back] = array[back], array[front]
     return Split(*(array[:cut] for array in arrays)), Split(*(array[cut:] for array in arrays))

@@ -15,7 +15,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, __version__, safe_open
 from safetensors.numpy import save_file
 
-from nbgpu._datasets.contents import Contents, Request, Split
+from nbgpu._datasets.contents import Array, Contents, Request, Split, row_chunks
 from nbgpu._datasets.files import Files
 from nbgpu._errors import NbgpuWarning
 from nbgpu._machine.devices import device_memory
@@ -53,13 +53,12 @@ def entry_for(files: Files, request: Request) -> Path:
 def read(entry: Path, request: Request) -> Contents | None:
     """The cached dataset, or None if the entry is missing, damaged or of another version."""
     try:
-        # As torch tensors the file is mapped, copy on write. As NumPy arrays it is copied too.
-        with safe_open(entry, "pt") as file:
-            about = file.metadata() or {}
-            if about["version"] != VERSION:
-                return None
-            request.ensure_room(entry.stat().st_size)
-            arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
+        with safe_open(entry, "np") as file:
+            about, keys = file.metadata() or {}, file.keys()
+        if about["version"] != VERSION:
+            return None
+        request.ensure_room(entry.stat().st_size)
+        arrays = {key: _read_array(entry, key) for key in keys}
         names, classes, notes = (json.loads(about[key]) for key in ("splits", "classes", "notes"))
         splits = {name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels")) for name in names}
     except (OSError, RuntimeError, SafetensorError, KeyError, ValueError):
@@ -67,6 +66,19 @@ def read(entry: Path, request: Request) -> Contents | None:
     with suppress(OSError):
         os.utime(entry)  # for eviction
     return Contents(splits, classes, notes)
+
+
+def _read_array(entry: Path, key: str) -> Array:
+    """Copy a tensor out of the file, mapping it anew for each chunk so that memory stays flat."""
+
+    def mapped() -> Array:
+        with safe_open(entry, "pt") as file:  # for NumPy, the library would copy it all
+            return np.asarray(file.get_tensor(key))
+
+    array = np.empty_like(mapped())
+    for rows in row_chunks(len(array), array[:1].nbytes):
+        array[rows] = mapped()[rows]
+    return array
 
 
 def write(entry: Path, contents: Contents) -> None:

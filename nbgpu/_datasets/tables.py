@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import sys
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -81,26 +82,27 @@ class _Parser:
         self._dtype = dtype
         label = [] if self._label is None else [self._label]
         self._mark = decimal or _find_decimal_mark(self._table, self._features + label)
-        self._text_columns = {0, *label} - set(self._features)
+        self._checked = {0, *label} - set(self._features)  # the label, and a row's name
         cells = self._table.sample_cells(*label)
         numbers = [cell for cell in cells if not math.isnan(self._number(cell))]
         self._numeric_labels = numbers == cells or len(numbers) >= max(2, len(cells) - 1)
         # True and False keep their names.
         self._named_labels = not self._numeric_labels or any(map(str.isalpha, numbers))
+        self._converters = dict.fromkeys(label, _label_text) if self._named_labels else {}
 
     def read(self, shape: tuple[int, ...], bar: Progress) -> Split:
+        """Parse every row into an array of this shape."""
         x, labels, done = np.empty(shape, self._dtype), [], 0
         # pandas pays for each column of each block, so a wider table gets blocks of more cells.
         records, step = self._table.records(), _BLOCK_ROWS // math.isqrt(len(self._table.names))
         while block := list(islice(records, step)):
             frame = self._frame(block)
             values = self._numbers(frame[self._features].to_numpy())
-            texts = [(at, cell.strip()) for at in self._text_columns for cell in frame[at].unique()]
-            if not self._in_range(values).all() or any(self._text_fault(*text) for text in texts):
+            if not self._in_range(values).all() or self._has_text_fault(frame):
                 self._refuse(block)
             x[done : done + len(block)] = values.reshape(-1, *shape[1:])
             if self._label is not None:
-                cells = frame[self._label].str.strip().to_numpy(object)
+                cells = frame[self._label].to_numpy(copy=True)  # a view would keep the block
                 labels.append(cells if self._named_labels else self._numbers(cells))
             done += len(block)
             bar.update(len(block))
@@ -114,7 +116,7 @@ class _Parser:
                 io.BytesIO("".join(text for _, text in block).encode()),
                 sep=r"\s+" if separator == SPACES else separator,
                 header=None,
-                dtype=dict.fromkeys(self._text_columns, object),
+                converters=self._converters,
                 decimal=self._mark or ".",
                 skipinitialspace=True,
                 na_filter=False,
@@ -123,13 +125,13 @@ class _Parser:
             # pandas pads short rows, so every row must be seen to end in the last column.
             filled = frame.iloc[:, width - 1 :].to_numpy(object) != ""
             if filled[:, :1].sum() == len(block) and not filled[:, 1:].any():
-                return frame
+                return frame.copy()  # which joins the columns, so that selecting is quick
         return pd.DataFrame([self._table.cells(*record) for record in block], dtype=object)
 
     def _numbers(self, cells: Array) -> Array:
         """Cells as numbers, with NaN for any that is not one."""
         if cells.dtype != object:
-            return cells
+            return cells.astype(float, copy=False)
         codes, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
         numbers = [
             self._number(cell.strip()) if isinstance(cell, str) else cell for cell in distinct
@@ -149,11 +151,19 @@ class _Parser:
             return fits_float32(values)
         return (values >= 0) & (values <= 255) & (values == np.round(values))
 
+    def _has_text_fault(self, frame: pd.DataFrame) -> bool:
+        for at in self._checked:
+            cells = frame[at].to_numpy()
+            suspects = cells if cells.dtype == object else cells[~np.isfinite(cells)]
+            if any(self._text_fault(at, str(cell).strip()) for cell in set(suspects)):
+                return True
+        return False
+
     def _refuse(self, block: list[Record]) -> NoReturn:
         """Raise for a block's first unusable cell."""
         for line, text in block:
             cells = self._table.cells(line, text)
-            faults = {at: self._text_fault(at, cells[at]) for at in self._text_columns}
+            faults = {at: self._text_fault(at, cells[at]) for at in self._checked}
             usable = self._in_range(self._numbers(np.array(cells, object)[self._features]))
             if not usable.all():
                 at = self._features[usable.argmin()]
@@ -184,9 +194,13 @@ class _Parser:
             return f"{cell!r} looks like a row of totals. Remove it"
         if is_label and columns.is_missing_label(cell):
             return f"the label is missing ({cell!r}). Fill it in, or remove the row"
-        if is_label and self._numeric_labels and math.isnan(self._number(cell)):
+        if is_label and self._numeric_labels and not math.isfinite(self._number(cell)):
             return f"{cell!r} is not a number like the other labels. Correct it, or remove the row"
         return None
+
+
+def _label_text(cell: str) -> str:
+    return sys.intern(cell.strip())  # one string for each class, not each row
 
 
 def _find_decimal_mark(table: TextTable, numeric: list[int]) -> str | None:
