@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from nbgpu._datasets.files import left_out, name_some
+from nbgpu._datasets.files import name_some
 from nbgpu._datasets.text_table import LABEL_NAMES, TextTable, simplify
 from nbgpu._errors import NbgpuError
 
@@ -116,8 +116,9 @@ def assign_columns(
             f"{table.path} has {len(features):,} pixel columns, which make no square image. "
             "They are served as they stand, one row of numbers for each sample."
         )
-    ids = [repr(names[at]) for at in indexes if simplify(names[at]) in _ID_NAMES - {"index"}]
-    notes += left_out(table.path, ids, "a column that only names the rows")
+    if ids := [repr(names[at]) for at in indexes if simplify(names[at]) in _ID_NAMES - {"index"}]:
+        why = "a column that only names the rows"
+        notes.append(f"Left out of {table.path}: {name_some(ids)} ({why}).")
     return Columns(table, features, label, None, notes)
 
 

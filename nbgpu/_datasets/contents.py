@@ -1,11 +1,13 @@
-"""What every reader is given, and what it gives back."""
+"""A dataset in main memory, and the steps that every format shares: labels, size and splits."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
 from nbgpu._datasets.files import name_some
@@ -14,7 +16,7 @@ from nbgpu._feed.budget import ensure_fits
 from nbgpu._feed.order import permutation
 from nbgpu._units import plural
 
-Array = np.ndarray[Any, Any]
+Array = NDArray[Any]
 
 CHUNK_BYTES = 4_000_000  # readers work in chunks of about this size, so memory stays flat
 _KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as they stand
@@ -23,7 +25,7 @@ _FEW_CLASSES = 50
 
 @dataclass
 class Split:
-    """`x` is uint8 only for images, which are then served divided by 255; otherwise float32."""
+    """One split's samples and labels. `x` is float32, or uint8 for pixels to divide by 255."""
 
     x: Array
     labels: Array | None = None
@@ -44,7 +46,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Request:
-    """One call of `load`."""
+    """The arguments of one call of `load` that bear on reading."""
 
     source: str
     device: torch.device
@@ -60,11 +62,6 @@ class Request:
         )
         for device in dict.fromkeys((self.device, torch.device("cpu"))):
             ensure_fits(nbytes, device, f"the data of {self.source}", way_out)
-
-
-def fits_float32(values: Array) -> Array:
-    """Which values are finite, and stay so as float32."""
-    return np.abs(values) <= np.finfo(np.float32).max
 
 
 def row_chunks(count: int, row_bytes: int) -> list[slice]:
@@ -86,17 +83,17 @@ def encode_labels(splits: dict[str, Split], notes: list[str]) -> Contents:
 
 
 def _look_alikes(classes: list[str]) -> list[str]:
-    """`cat`, `Cat` and `cat.` may be slips. `a` and `A` may well be two letters."""
+    """A note on classes such as `cat` and `Cat.`, which may be slips. `a` and `A` may not be."""
     groups: dict[str, list[str]] = {}
     for name in classes:
         groups.setdefault(normalize("NFKC", name).casefold().strip(" ."), []).append(name)
     alike = [" and ".join(map(repr, g)) for key, g in groups.items() if len(g) > 1 and len(key) > 1]
-    return (
-        [f"Classes that differ only in how they are written: {name_some(alike)}."] if alike else []
-    )
+    note = f"Classes that differ only in how they are written: {name_some(alike)}."
+    return [note] if alike else []
 
 
 def _encode(labels: Array) -> tuple[Array, list[str] | None]:
+    """Class numbers and their names; or amounts to predict, and None."""
     if labels.ndim > 1:
         one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
         if one_hot:
@@ -104,21 +101,18 @@ def _encode(labels: Array) -> tuple[Array, list[str] | None]:
         return labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
     distinct, codes = np.unique(labels, return_inverse=True)
     if labels.dtype.kind not in "iuf":
-        try:
-            numbers = distinct.astype(np.float64)
-        except ValueError:
-            numbers = np.array([np.nan])
-        if not np.isfinite(numbers).all():
-            names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
-            return merged[codes].astype(np.int64), names.tolist()
-        return _encode(numbers[codes])
+        with suppress(ValueError):
+            if np.isfinite(numbers := distinct.astype(np.float64)).all():
+                return _encode(numbers[codes])
+        names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
+        return merged[codes].astype(np.int64), names.tolist()
     if (distinct == distinct.round()).all():
         low, high = int(distinct[0]), int(distinct[-1])
         if low >= 0 and high < max(_KEPT_BELOW, 2 * len(distinct)):
             return labels.astype(np.int64), [str(number) for number in range(high + 1)]
         if len(distinct) <= max(2, min(_FEW_CLASSES, len(labels) // 2)):
             return codes.astype(np.int64), [str(int(number)) for number in distinct]
-    return labels.astype(np.float32), None  # amounts to predict, not classes
+    return labels.astype(np.float32), None
 
 
 def resize(contents: Contents, request: Request) -> None:
@@ -132,23 +126,18 @@ def resize(contents: Contents, request: Request) -> None:
     if todo:
         request.ensure_room(sum(split.x[:, :, 0, 0].nbytes for split in todo) * size * size)
     for split in todo:
-        split.x = _resized(split.x, size)
-
-
-def _resized(images: Array, size: int) -> Array:
-    count, channels, height, width = images.shape
-    side = min(height, width)
-    top, left = (height - side) // 2, (width - side) // 2
-    squares = torch.from_numpy(images)[:, :, top : top + side, left : left + side]
-    result = np.empty((count, channels, size, size), images.dtype)
-    for rows in row_chunks(count, 4 * channels * max(side, size) ** 2):
-        chunk = interpolate(squares[rows].float(), (size, size), mode="bilinear", antialias=True)
-        result[rows] = (chunk.round_() if result.dtype == np.uint8 else chunk).numpy()
-    return result
+        count, channels, height, width = split.x.shape
+        side = min(height, width)
+        top, left = (height - side) // 2, (width - side) // 2
+        squares = torch.from_numpy(split.x)[:, :, top : top + side, left : left + side]
+        split.x = np.empty((count, channels, size, size), split.x.dtype)
+        for rows in row_chunks(count, 4 * channels * max(side, size) ** 2):
+            chunk = interpolate(squares[rows].float(), size, mode="bilinear", antialias=True)
+            split.x[rows] = (chunk.round_() if split.x.dtype == np.uint8 else chunk).numpy()
 
 
 def assign_splits(contents: Contents, source: str, valid: float | None, seed: int) -> None:
-    """A labelled held-out split is `valid`, an unlabelled one `test`; `valid=` makes another."""
+    """Call a labelled held-out split `valid` and an unlabelled one `test`, and apply `valid=`."""
     splits = contents.splits
     if "train" not in splits:
         first = splits.pop(name := "valid" if "valid" in splits else "test")

@@ -1,4 +1,4 @@
-"""Listing a folder's files by kind, and reading meaning from their names."""
+"""Lists a folder's files by kind, reads meaning from their names, and opens them."""
 
 import bz2
 import gzip
@@ -16,10 +16,9 @@ from typing import IO, Any
 from nbgpu._errors import NbgpuError
 
 MAX_FILES = 5_000_000
+SPLITS = ("train", "valid", "test")
 
 _IMAGE = re.compile("png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif")
-_COMPRESSIONS = frozenset({"gz", "bz2", "xz", "zip"})
-_TABLE_SUFFIXES = frozenset({"csv", "tsv", "txt"})
 _IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d?\b")
 # What lies around in datasets without being data. Other files are reported as left out.
 _SIDECAR = re.compile(
@@ -29,16 +28,15 @@ _SIDECAR = re.compile(
 _JUNK = re.compile(
     r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$", re.IGNORECASE
 )
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?")
+_DOCUMENTS = re.compile(r"(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?")
 _SPLIT_WORDS = {
     "train": "train training trainset trn",
     "valid": "valid val validation validate validating valset validset dev eval evaluation",
     "test": "test testing testset tests t10k holdout",
     "extra": "pred predict prediction predictions unlabeled unlabelled",
 }
-_SPLITS = {word: split for split, spellings in _SPLIT_WORDS.items() for word in spellings.split()}
-
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_SPLIT_OF_WORD = {word: split for split, text in _SPLIT_WORDS.items() for word in text.split()}
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
@@ -53,19 +51,29 @@ class Files:
     arrays: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
+    @property
+    def data_tables(self) -> list[str]:
+        """The tables, less Kaggle's sample submission unless that is what was asked for."""
+        return [name for name in self.tables if self.path.is_file() or not is_submission(name)]
+
+    def left_out(self, names: Sequence[str], why: str) -> list[str]:
+        """The note, if any is due, that keeps files from being skipped silently."""
+        return [f"Left out of {self.path}: {name_some(names)} ({why})."] if names else []
+
     def locate(self, name: str) -> str:
         return f"{self.root}{os.sep}{name}"
 
     def add(self, name: str) -> None:
+        """File a name under its kind."""
         if is_image(name):
             self.images.append(name)
             return
         base = name.rpartition("/")[2].lower()
         stem, _, suffix = base.rpartition(".")
-        unpacked = stem.rpartition(".")[2] if suffix in _COMPRESSIONS else suffix
-        if _PAPERWORK.fullmatch(base):
+        unpacked = stem.rpartition(".")[2] if suffix in ("gz", "bz2", "xz", "zip") else suffix
+        if _DOCUMENTS.fullmatch(base):
             return
-        if unpacked in _TABLE_SUFFIXES:
+        if unpacked in ("csv", "tsv", "txt"):
             self.tables.append(name)
         elif suffix in ("npy", "npz") or (suffix != "zip" and _IDX.search(base)):
             self.arrays.append(name)
@@ -105,14 +113,14 @@ def is_submission(name: str) -> bool:
 
 
 def words(name: str) -> list[str]:
-    """`X_train`, `xTrain` and `x-train.npy` all begin `x`, `train`."""
+    """A name's words in lower case: `X_train` and `xTrain` both give `x`, `train`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     return re.findall(r"t10k|[^\W\d_]+|\d+", spaced)
 
 
 def split_in_name(name: str) -> str | None:
-    """train, valid or test if a name says so, as `Training` and `seg_test` do; or `extra`."""
-    said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
+    """The split that a name such as `Training` or `seg_test` gives: one of `SPLITS`, or `extra`."""
+    said = [_SPLIT_OF_WORD[word] for word in words(name) if word in _SPLIT_OF_WORD]
     return said[0] if len(set(said)) == 1 else None
 
 
@@ -123,15 +131,10 @@ def split_of(path: str) -> str | None:
 
 
 def name_some(names: Iterable[object], shown: int = 3) -> str:
-    """`a, b, c and 12 more`."""
+    """A short list for a message: `a, b, c and 12 more`."""
     every = [str(name) for name in names]
     rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
     return ", ".join(every[:shown]) + rest
-
-
-def left_out(source: object, names: Sequence[str], why: str) -> list[str]:
-    """The note that keeps a skipped file from being skipped silently."""
-    return [f"Left out of {source}: {name_some(names)} ({why})."] if names else []
 
 
 def damaged(name: object, cause: object) -> NbgpuError:
@@ -143,7 +146,7 @@ def damaged(name: object, cause: object) -> NbgpuError:
 
 @contextmanager
 def open_bytes(path: Path, member: str | None = None) -> Iterator[IO[bytes]]:
-    """Its unpacked bytes. Browsers unpack downloads and keep the name, so contents decide."""
+    """Open a file, unpacking it by its contents: browsers unpack downloads and keep the name."""
     with ExitStack() as stack:
         stream: IO[bytes] = stack.enter_context(path.open("rb"))
         start = stream.read(8)
@@ -156,7 +159,7 @@ def open_bytes(path: Path, member: str | None = None) -> Iterator[IO[bytes]]:
                 if start.startswith(magic):
                     stream = stack.enter_context(unpack(stream))
             yield stream
-        except DAMAGE as error:
+        except _DAMAGE as error:
             raise damaged(path, error) from error
 
 

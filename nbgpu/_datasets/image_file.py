@@ -1,4 +1,4 @@
-"""One image file as 8-bit grey or RGB pixels, the right way up."""
+"""Decodes image files to upright 8-bit grey or RGB pixels: one file, or many into one array."""
 
 import io
 import os
@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,21 +22,20 @@ from nbgpu._feed.progress import Progress
 from nbgpu._machine.host import usable_cores
 
 MAX_PIXELS = 120_000_000
+Issues = dict[str, list[str]]  # {what deserves a warning: the files that it is true of}
 
 # Not every format that Pillow knows: for some it starts another program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-
 _TINY_BYTES = 60_000
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-
 _PROBED = 16  # files looked at before allocating, to learn the size and whether there is colour
 _BATCH = 32
 _SLOW_FILE_SECONDS = 400e-6  # under this, threads lose more in passing the GIL than they gain
 
 
-def decode(path: str, size: int | None, issues: dict[str, list[str]]) -> Image.Image:
-    """An `L` or `RGB` image. What deserves a warning is added to `issues`, as `{why: paths}`."""
+def decode(path: str, size: int | None, issues: Issues) -> Image.Image:
+    """Decode a file as `L` or `RGB`, adding to `issues`."""
     try:
         data = Path(path).read_bytes()
         image, issue = _decode_bytes(data, size)
@@ -69,14 +69,14 @@ def _decode_bytes(data: bytes, size: int | None) -> tuple[Image.Image, str | Non
 
 
 def plain(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """Turns an image upright in place; gives it as `L` or `RGB`, with any reason for doubt."""
+    """Turn an image upright in place, and give it as `L` or `RGB` with any issue to warn of."""
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return _to_8_bit(image) if image.mode.startswith(("I", "F")) else (_to_grey_or_rgb(image), None)
 
 
 def _to_grey_or_rgb(image: Image.Image) -> Image.Image:
-    """Grey or RGB. Alpha is dropped, as torchvision and fastai do, unless it is all there is."""
+    """Convert an image. Alpha is dropped, as by torchvision, unless it is all there is."""
     if image.mode in ("L", "RGB"):
         return image
     grey = image.mode in ("1", "LA", "La")
@@ -94,7 +94,7 @@ def _to_grey_or_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """16-bit and float grey, which Pillow's own conversion would clip to white."""
+    """Scale 16-bit and float grey, which Pillow's own conversion would clip to white."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= white):
@@ -106,7 +106,10 @@ def _to_8_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
 
 
 def decode_tiny_pngs(paths: list[str], channels: int, height: int, width: int) -> Array | None:
-    """NCHW pixels if every file is just a header and 8-bit pixels of this shape; else None."""
+    """Decode plain 8-bit PNGs of this shape as one tall image, to NCHW; None if any is not one.
+
+    For 28×28 images, a call for each file to Pillow, torchvision or OpenCV costs far more.
+    """
     row = 1 + width * channels  # each row starts with the number of its filter
     if height * row > _TINY_BYTES:
         return None
@@ -151,26 +154,31 @@ class _ColourFound(Exception):
 
 
 def decode_splits(listings: dict[str, Listing], files: Files, request: Request) -> Contents:
-    """The images of every split, at one size and with one number of channels."""
+    """Decode the images of every split, at one size and with one number of channels."""
     names = [name for listing in listings.values() for name in listing.names]
-    issues: dict[str, list[str]] = {}
-    pixels = _stack(names, files, request, issues)
+    issues: Issues = {}
+    pixels = None
+    with suppress(_ColourFound):
+        pixels = _stack(files, names, 1, request, issues)
+    if pixels is None:  # start again, now that the grey array is freed: widening it needs both
+        pixels = _stack(files, names, 3, request, issues)
     splits = {}
     for name, listing in listings.items():
         labels = np.array(listing.labels, object) if listing.labels else None
         splits[name] = Split(pixels[: len(listing.names)], labels)
         pixels = pixels[len(listing.names) :]
-    notes = [
-        f"These images {why}: {name_some(sorted(set(found)))}." for why, found in issues.items()
-    ]
+    notes = [f"These images {why}: {name_some(sorted(set(issues[why])))}." for why in issues]
     return Contents(splits, None, notes)
 
 
-def _stack(names: list[str], files: Files, request: Request, issues: dict[str, list[str]]) -> Array:
+def _stack(
+    files: Files, names: list[str], channels: int, request: Request, issues: Issues
+) -> Array:
+    """Decode files into one NCHW array."""
     first = files.locate(names[0])
     width, height = decode(first, request.image_size, {}).size
 
-    def pixels_of(path: str, channels: int) -> Array:
+    def pixels_of(path: str) -> Array:
         image = decode(path, request.image_size, issues)
         if image.size != (width, height):
             raise NbgpuError(
@@ -178,56 +186,44 @@ def _stack(names: list[str], files: Files, request: Request, issues: dict[str, l
                 f"{image.width}×{image.height}. Pass image_size=, such as image_size=64, "
                 "to resize them all."
             )
-        if image.mode == "L":
-            return np.asarray(image)
-        if channels == 1:
+        if image.mode == "RGB" and channels == 1:
             raise _ColourFound
-        return np.asarray(image).transpose(2, 0, 1)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
-    def attempt(channels: int) -> Array:
-        for name in names[:: max(1, len(names) // _PROBED)]:
-            pixels_of(files.locate(name), channels)
-        request.ensure_room(len(names) * channels * height * width)
-        stack = np.empty((len(names), channels, height, width), np.uint8)
+    def fill(rows: slice, stop: threading.Event) -> None:
+        paths = [files.locate(name) for name in names[rows]]
+        if (pixels := decode_tiny_pngs(paths, channels, height, width)) is not None:
+            stack[rows] = pixels
+            return
+        for index, path in enumerate(paths, rows.start):
+            if not stop.is_set():
+                stack[index] = pixels_of(path)
 
-        def fill(start: int, stop: threading.Event) -> None:
-            paths = [files.locate(name) for name in names[start : start + _BATCH]]
-            if (pixels := decode_tiny_pngs(paths, channels, height, width)) is not None:
-                stack[start : start + _BATCH] = pixels
-                return
-            for index, path in enumerate(paths, start):
-                if not stop.is_set():
-                    stack[index] = pixels_of(path, channels)
-
-        _run_in_batches(fill, len(names))
-        return stack
-
-    try:
-        return attempt(channels=1)
-    except _ColourFound:
-        pass  # start again, once the grey array is freed: widening it would need both at once
-    return attempt(channels=3)
+    for name in names[:: max(1, len(names) // _PROBED)]:
+        pixels_of(files.locate(name))
+    request.ensure_room(len(names) * channels * height * width)
+    stack = np.empty((len(names), channels, height, width), np.uint8)
+    _run_in_batches(fill, len(names))
+    return stack
 
 
-def _run_in_batches(work: Callable[[int, threading.Event], None], count: int) -> None:
-    """Alone while steps are quick; in threads for large images and slow disks."""
+def _run_in_batches(work: Callable[[slice, threading.Event], None], count: int) -> None:
+    """Do each batch's work: here while batches are quick, in threads for large or slow files."""
     stop = threading.Event()
 
     def run(start: int) -> int:
-        work(start, stop)
+        work(slice(start, start + _BATCH), stop)
         return min(_BATCH, count - start)
 
     starts = iter(range(0, count, _BATCH))
-    with Progress(
-        total=count, desc="Reading images", unit=" images", leave=False, delay=0.5
-    ) as bar:
-        slow_steps = 0
+    with Progress(total=count, desc="Reading", unit=" images", leave=False, delay=0.5) as bar:
+        slow_batches = 0
         for start in starts:
             began = time.perf_counter()
             bar.update(run(start))
             slow = time.perf_counter() - began > _BATCH * _SLOW_FILE_SECONDS
-            slow_steps = slow_steps + 1 if slow else 0
-            if slow_steps == 3:
+            slow_batches = slow_batches + 1 if slow else 0
+            if slow_batches == 3:
                 break
         with ThreadPoolExecutor(min(16, 2 * usable_cores()), "nbgpu-load") as pool:
             try:

@@ -1,14 +1,13 @@
-"""Splits and classes from the names of the folders that images are in."""
+"""Reads a folder of images, whose labels are its folders' names unless a table says otherwise."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from nbgpu._datasets.contents import Contents, Request, encode_labels
-from nbgpu._datasets.files import Files, is_submission, left_out, name_some, split_in_name, words
+from nbgpu._datasets.files import SPLITS, Files, is_submission, name_some, split_in_name, words
 from nbgpu._datasets.image_file import Listing, decode_splits
-from nbgpu._datasets.image_lists import ImageIndex, ImageList, listings_from_lists, open_lists
+from nbgpu._datasets.image_lists import ImageList, listings_from_lists, open_lists
 from nbgpu._errors import NbgpuError
 
 Folder = tuple[str, ...]
@@ -18,39 +17,106 @@ _NO_CLASS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "fi
 _NO_CLASS |= {"png", "jpg", "jpeg", "all", "dummy", "none", "nolabel"}
 
 
-@dataclass
-class ByFolder:
-    listings: dict[str, Listing]
-    notes: list[str]
+def read_images(files: Files, request: Request) -> Contents:
+    """Decode every image, and label it by its folder or by the tables that list it."""
+    lists = open_lists(files)
+    try:
+        listings, notes = _listings_from_folders(files)
+    except NbgpuError:
+        if not lists:
+            raise
+        listings, notes = {}, []
+    labels = [label for listing in listings.values() for label in listing.labels]
+    classes = sorted(set(labels))  # the order of torchvision's ImageFolder and of fastai
+    chosen = files.path.is_file() or request.label is not None
+    if lists and (chosen or _lists_give_labels(lists, labels, request, notes)):
+        listings, notes = listings_from_lists(lists, files, request)
+        contents = decode_splits(listings, files, request)
+        contents = encode_labels(contents.splits, contents.notes)
+    else:
+        _check_no_table_is_missed(files, classes, request)
+        contents = decode_splits(listings, files, request)
+        contents.classes, numbers = classes or None, {name: n for n, name in enumerate(classes)}
+        for split in contents.splits.values():
+            if split.labels is not None:
+                split.labels = np.array([numbers[name] for name in split.labels], np.int64)
+    notes += files.left_out(files.unreadable + files.arrays, "load reads no such image")
+    contents.notes += notes
+    return contents
 
-    @property
-    def classes(self) -> list[str]:
-        """In the order of torchvision's ImageFolder and of fastai."""
-        return sorted({label for listing in self.listings.values() for label in listing.labels})
+
+def _lists_give_labels(
+    lists: list[ImageList], folder_labels: list[str], request: Request, notes: list[str]
+) -> bool:
+    """Whether the tables give the labels. Class folders stand unless a table disagrees."""
+    lists, classes = [found for found in lists if not is_submission(found.name)], set(folder_labels)
+    if len(classes) < 2:
+        return bool(lists)
+    for found in lists:
+        rows = [
+            (images[0].split("/")[:-1], row) for images, row in found.matches() if len(images) == 1
+        ]
+        if 10 * len(rows) < len(folder_labels):
+            continue  # numbers in some other table that happen to be files' names
+        classed = [(next((p for p in folder if p in classes), None), row) for folder, row in rows]
+        agreeing = []
+        for at in found.other_columns:
+            pairs = {(name, row[at]) for name, row in classed if name}
+            if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
+                agreeing.append(at)
+        try:
+            column = found.label_column(request)
+        except NbgpuError:
+            if not agreeing:
+                raise
+            continue
+        if column is not None and column not in agreeing:
+            return True
+        if found.other_columns and not agreeing:
+            notes.append(
+                f"The classes are the folders' names ({name_some(sorted(classes))}). To take "
+                f"them from {found.table.path} instead, pass one of its columns as label=."
+            )
+    return False
 
 
-def sort_by_folder(files: Files) -> ByFolder:
-    """Reads `class/`, `split/class/` and `class/split/`, however deeply they are wrapped."""
+def _check_no_table_is_missed(files: Files, classes: list[str], request: Request) -> None:
+    """Refuse a table beside unsorted images: it is meant to label them, even if it fails to."""
+    tables = [
+        name for name in files.data_tables if name[-4:] != ".txt" or "label" in Path(name).stem
+    ]
+    if tables and len(classes) < 2:
+        raise NbgpuError(
+            f"{files.locate(tables[0])} names none of the images, such as {files.images[0]}. "
+            "Give it a column of their file names, or pass the path of the table or of the "
+            "images' own folder."
+        )
+    if request.label is not None:
+        raise NbgpuError(f"{files.path} has no table that lists its images. Leave label= out.")
+
+
+def _listings_from_folders(files: Files) -> tuple[dict[str, Listing], list[str]]:
+    """Read `class/`, `split/class/` and `class/split/`, however deeply they are wrapped."""
     grouped: dict[str, list[str]] = {}
     for name in files.images:
         grouped.setdefault(name.rpartition("/")[0], []).append(name)
     images = {tuple(filter(None, folder.split("/"))): names for folder, names in grouped.items()}
     depth = _split_depth(list(images))
+    if depth is None:
+        return {"train": _by_class(images, set(), files)}, []
     parts: dict[str, dict[Folder, list[str]]] = {}
     outside: list[str] = []
     for folder, names in images.items():
-        if depth is None:
-            parts.setdefault("train", {})[folder] = names
-        elif len(folder) > depth and split_in_name(folder[depth]):
+        if len(folder) > depth and split_in_name(folder[depth]):
             parts.setdefault(folder[depth], {})[folder[:depth] + folder[depth + 1 :]] = names
         else:
             outside += names
-    notes = left_out(files.path, outside, "outside the train, valid and test folders")
+    notes = files.left_out(outside, "outside the train, valid and test folders")
     listings: dict[str, Listing] = {}
     for split, name in _split_folders(list(parts), files, notes).items():
         known = set(listings["train"].labels) if "train" in listings else set()
         listings[split] = _by_class(parts[name], known, files)
-    return ByFolder(listings, notes)
+    return listings, notes
 
 
 def _split_depth(folders: list[Folder]) -> int | None:
@@ -72,7 +138,7 @@ def _split_depth(folders: list[Folder]) -> int | None:
 
 
 def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str, str]:
-    """`{split: folder}`, train first."""
+    """Choose each split's folder, train first."""
     chosen: dict[str, str] = {}
     for name in names:
         other = chosen.setdefault(split := split_in_name(name) or "train", name)
@@ -85,12 +151,12 @@ def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str
         if "test" in chosen and "valid" not in chosen:
             chosen["valid"] = chosen.pop("test")
         if chosen.setdefault("test", extra) != extra:
-            notes += left_out(files.path, [extra], "there are three splits without it")
-    return {split: chosen[split] for split in ("train", "valid", "test") if split in chosen}
+            notes += files.left_out([extra], "there are three splits without it")
+    return {split: chosen[split] for split in SPLITS if split in chosen}
 
 
 def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) -> Listing:
-    """One split. The classes are the first folders that differ; deeper ones belong to them."""
+    """List one split. Its classes are the first folders that differ; deeper ones are theirs."""
     [folder, *others] = images
     generic = not folder or split_in_name(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
     if not others and generic and not known & set(folder):
@@ -104,97 +170,15 @@ def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) ->
     for folder, names in images.items():
         if len(folder) <= depth:
             raise NbgpuError(
-                f"In {files.path}, {name_some(names)} lie beside the class folders, in none of them. "
-                "Move each into its class's folder, or out of the dataset."
+                f"In {files.path}, {name_some(names)} lie beside the class folders, in none "
+                "of them. Move each into its class's folder, or out of the dataset."
             )
         if known and folder[depth] not in known:
             raise NbgpuError(
                 f"{files.locate(names[0])} is in the class {folder[depth]!r}, which the training "
-                f"images lack (they have {name_some(sorted(known), 10)}). Rename or remove its folder, "
-                "or pass the path of the training folder."
+                f"images lack (they have {name_some(sorted(known), 10)}). Rename or remove its "
+                "folder, or pass the path of the training folder."
             )
         listing.names += names
         listing.labels += [folder[depth]] * len(names)
     return listing
-
-
-def read_images(files: Files, request: Request) -> Contents:
-    index = ImageIndex(files.images if files.tables else [])
-    lists = open_lists(files, index)
-    try:
-        by_folder = sort_by_folder(files)
-    except NbgpuError:
-        if not lists:
-            raise
-        by_folder = ByFolder({}, [])
-    chosen = files.path.is_file() or request.label is not None
-    if lists and (chosen or _lists_give_labels(lists, index, by_folder, request)):
-        listings, notes = listings_from_lists(lists, index, files, request)
-        contents = decode_splits(listings, files, request)
-        contents = encode_labels(contents.splits, notes + contents.notes)
-    else:
-        _check_nothing_is_missed(files, by_folder, request)
-        contents = decode_splits(by_folder.listings, files, request)
-        numbers = {name: number for number, name in enumerate(by_folder.classes)}
-        for split in contents.splits.values():
-            if split.labels is not None:
-                split.labels = np.array([numbers[name] for name in split.labels], np.int64)
-        contents.classes = by_folder.classes or None
-        contents.notes += by_folder.notes
-    contents.notes += left_out(
-        files.path, files.unreadable + files.arrays, "load reads no such image"
-    )
-    return contents
-
-
-def _lists_give_labels(
-    lists: list[ImageList], index: ImageIndex, by_folder: ByFolder, request: Request
-) -> bool:
-    """Whether the tables give the labels. Class folders stand unless a table disagrees."""
-    lists = [found for found in lists if not is_submission(found.name)]
-    if len(by_folder.classes) < 2:
-        return bool(lists)
-    for found in lists:
-        rows = [(index.find(row[found.file_column]), row) for _, row in found.table.rows()]
-        placed = [(images[0].rpartition("/")[0], row) for images, row in rows if len(images) == 1]
-        if 10 * len(placed) < sum(len(listing.labels) for listing in by_folder.listings.values()):
-            continue  # numbers in some other table that happen to be files' names
-        classes = set(by_folder.classes)
-        of_folder = [(next((p for p in f.split("/") if p in classes), None), r) for f, r in placed]
-        agreeing = [
-            column
-            for column in found.other_columns
-            if _one_to_one({(name, row[column]) for name, row in of_folder if name})
-        ]
-        try:
-            column = found.label_column(request)
-        except NbgpuError:
-            if not agreeing:
-                raise
-            continue
-        if column is not None and column not in agreeing:
-            return True
-        if found.other_columns and not agreeing:
-            by_folder.notes.append(
-                f"The classes are the folders' names ({name_some(by_folder.classes)}). To take them "
-                f"from {found.table.path} instead, pass one of its columns as label=."
-            )
-    return False
-
-
-def _one_to_one(pairs: set[tuple[str, str]]) -> bool:
-    return len(pairs) == len({left for left, _ in pairs}) == len({right for _, right in pairs})
-
-
-def _check_nothing_is_missed(files: Files, by_folder: ByFolder, request: Request) -> None:
-    """A table beside unsorted images is meant to label them, even if it fails to."""
-    tables = [name for name in files.tables if not is_submission(name)]
-    tables = [name for name in tables if Path(name).suffix != ".txt" or "label" in Path(name).stem]
-    if tables and len(by_folder.classes) < 2:
-        raise NbgpuError(
-            f"{files.locate(tables[0])} names none of the images, such as {files.images[0]}. "
-            "Give it a column of their file names, or pass the path of the table or of the "
-            "images' own folder."
-        )
-    if request.label is not None:
-        raise NbgpuError(f"{files.path} has no table that lists its images. Leave label= out.")

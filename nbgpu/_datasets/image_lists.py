@@ -1,21 +1,24 @@
-"""Tables that list images, with or without their labels."""
+"""Finds images' splits and labels in the tables that list them."""
 
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from posixpath import basename, dirname
 
 from nbgpu._datasets.columns import find_label, is_missing_label, no_such_column
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import Files, is_image, is_submission, left_out, name_some, split_of
+from nbgpu._datasets.files import SPLITS, Files, is_image, is_submission, name_some, split_of
 from nbgpu._datasets.image_file import Listing
-from nbgpu._datasets.text_table import ANY_LABEL_NAME, Row, TextTable, simplify, sniff
+from nbgpu._datasets.text_table import ANY_LABEL_NAME, TextTable, simplify, sniff
 from nbgpu._errors import NbgpuError
 
 _SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "partition", "isvalid"}
 _FILE_WORDS = ("file", "path", "image", "img", "name", "id")
-
 _MAX_TABLES = 12  # more in one folder are annotations, one to an image
+
+Entry = tuple[str, str, str | None]  # an image, its split and its label
 
 
 class ImageIndex:
@@ -24,13 +27,14 @@ class ImageIndex:
     def __init__(self, images: list[str]) -> None:
         self._by_name: dict[str, list[str]] = {}
         for image in images:
-            name = _folded(image.rpartition("/")[2])
-            for key in {name, _stem_key(name.rpartition(".")[0])}:
+            name = _folded(basename(image))
+            for key in {name, _without_zeros(name.rpartition(".")[0])}:
                 self._by_name.setdefault(key, []).append(image)
 
     def find(self, cell: str, split: str | None = None) -> list[str]:
+        """The images of that name whose folders best match the cell's, and then the split."""
         parts = _folded(cell).replace("\\", "/").split("/")
-        found = self._by_name.get(_stem_key(parts[-1]), [])
+        found = self._by_name.get(_without_zeros(parts[-1]), [])
         if len(found) < 2:
             return found
 
@@ -45,86 +49,100 @@ class ImageIndex:
 
 
 @dataclass(frozen=True)
-class Entry:
-    image: str
-    split: str
-    label: str | None
-
-
-@dataclass(frozen=True)
 class ImageList:
+    """A table in which one column names images."""
+
     name: str
     table: TextTable
+    index: ImageIndex
     file_column: int
     split_column: int | None
 
     @property
     def other_columns(self) -> list[int]:
-        names = [simplify(name) for name in self.table.names]
-        taken = (self.file_column, self.split_column)
+        """The columns that could hold labels."""
+        names, taken = map(simplify, self.table.names), (self.file_column, self.split_column)
         saved_index = ("", "unnamed0", "index", "id")
-        return [i for i, name in enumerate(names) if i not in taken and name not in saved_index]
+        return [at for at, name in enumerate(names) if at not in taken and name not in saved_index]
 
     def label_column(self, request: Request) -> int | None:
         """The column asked for, or named as labels are, or else the only other one."""
-        others = self.other_columns
-        found = find_label(self.table, request.label, self.file_column)
+        found, others = find_label(self.table, request.label, self.file_column), self.other_columns
         if found is None and request.label is not None and split_of(self.name) != "test":
             raise no_such_column(self.table, request.label)
         return others[0] if found is None and request.label is None and len(others) == 1 else found
 
-    def entries(self, index: ImageIndex, label_at: int | None, decimal: str | None) -> list[Entry]:
-        entries = [self._entry(index, row, label_at) for row in self.table.rows()]
-        labels = {entry.label for entry in entries if entry.label}
+    def matches(self, split: str | None = None) -> Iterator[tuple[list[str], list[str]]]:
+        """For each row, the images that it may mean and its cells."""
+        for _, cells in self.table.rows():
+            yield self.index.find(cells[self.file_column], split), cells
+
+    def entries(self, request: Request) -> list[Entry]:
+        """Every row, each of which must name exactly one image."""
+        table, column = self.table, self.label_column(request)
+        if column is None and self.other_columns and split_of(self.name) != "test":
+            names = [table.names[at] if table.header else at for at in self.other_columns]
+            raise NbgpuError(
+                f"{table.path} does not say which column holds the labels. "
+                f"Pass one as label=: {name_some(map(repr, names), 12)}."
+            )
+        entries = [self._entry(line, cells, column) for line, cells in table.rows()]
+        labels = {label for _, _, label in entries if label}
         with_comma = sorted(label for label in labels if "," in label)
         if not with_comma or not all(re.fullmatch(r"-?\d+(,\d+)?", label) for label in labels):
             return entries
-        if decimal != ",":
+        if request.decimal != ",":
             raise NbgpuError(
-                f"In {self.table.path}, the label {with_comma[0]!r} could be an amount or two "
+                f"In {table.path}, the label {with_comma[0]!r} could be an amount or two "
                 "classes. For amounts, pass decimal=','. For classes, separate them with a space."
             )
-        return [replace(e, label=e.label and e.label.replace(",", ".")) for e in entries]
+        return [(name, split, label and label.replace(",", ".")) for name, split, label in entries]
 
-    def _entry(self, index: ImageIndex, row: Row, label_at: int | None) -> Entry:
-        number, cells = row
-        where, cell = f"{self.table.path}, line {number:,}", cells[self.file_column]
+    def _entry(self, line: int, cells: list[str], label_column: int | None) -> Entry:
+        where, cell = f"{self.table.path}, line {line:,}", cells[self.file_column]
         split = split_of(self.name)
-        if self.split_column is not None:
-            split = _parse_split(cells[self.split_column], self.table.names[self.split_column])
+        if (at := self.split_column) is not None:
+            split = _parse_split(cells[at], self.table.names[at])
             if split is None:
-                raise NbgpuError(
-                    f"{where}: {cells[self.split_column]!r} is not a split. "
-                    "Write train, valid or test."
-                )
-        found = index.find(cell, split)
+                raise NbgpuError(f"{where}: {cells[at]!r} is no split. Use train, valid or test.")
+        found = self.index.find(cell, split)
         if not found:
             raise NbgpuError(f"{where}: there is no image {cell!r}. Add it, or remove the line.")
         if len(found) > 1:
-            raise NbgpuError(
-                f"{where}: {cell!r} could be {name_some(found)}. Write the path in full."
-            )
-        split = split or split_of(found[0].rpartition("/")[0]) or "train"
-        label = None if label_at is None else cells[label_at]
-        if label is not None and is_missing_label(label):
-            if split != "test":
-                raise NbgpuError(f"{where}: {cell} has no label. Fill it in, or remove the line.")
-            label = None
-        return Entry(found[0], split, label)
+            raise NbgpuError(f"{where}: {cell!r} could be {name_some(found)}. Write the full path.")
+        split = split or split_of(dirname(found[0])) or "train"
+        if label_column is not None and not is_missing_label(cells[label_column]):
+            return found[0], split, cells[label_column]
+        if label_column is not None and split != "test":
+            raise NbgpuError(f"{where}: {cell} has no label. Fill it in, or remove the line.")
+        return found[0], split, None
 
 
-def open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
+def open_lists(files: Files) -> list[ImageList]:
+    """The tables that list images, with Kaggle's sample submission last."""
+    index = ImageIndex(files.images if files.tables else [])
+    per_folder, lists = Counter(map(dirname, files.tables)), []
+    for name in sorted(files.tables, key=is_submission):
+        try:
+            if per_folder[dirname(name)] <= _MAX_TABLES:
+                lists.append(_open_list(files, name, index))
+        except NbgpuError:
+            if not name.lower().endswith(".txt"):  # notes need not be tables
+                raise
+    return list(filter(None, lists))
+
+
+def _open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
     """The table as a list of images, if one of its columns mostly names them."""
-    table = sniff(
-        files.root / name, lambda row: any(is_image(c) or index.find(c) for c in row[:64])
-    )
+    path = files.root / name
+    table = sniff(path, lambda row: any(is_image(cell) or index.find(cell) for cell in row[:64]))
     if table is None:
         return None
-    names = [simplify(name) for name in table.names]
+    names, rows = [simplify(name) for name in table.names], len(table.sample)
 
     def likelihood(column: int) -> tuple[bool, bool, bool, int]:
-        named = Counter(cells[column] for _, cells in table.sample if index.find(cells[column]))
-        most = 2 * len(named) >= len(table.sample) or 2 * named.total() > len(table.sample) > 0
+        named = Counter(cell for cell in table.sample_cells(column) if index.find(cell))
+        most = 2 * len(named) >= rows or 2 * named.total() > rows
         suffixed = any("." in cell for cell in named)
         most = most and names[column] not in ANY_LABEL_NAME
         return most, suffixed, any(word in names[column] for word in _FILE_WORDS), len(named)
@@ -132,15 +150,55 @@ def open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
     column = max(range(min(len(names), 64)), key=likelihood)
     if not any(likelihood(column)[:2]):
         return None
-    split_column = next(
-        (
-            at
-            for at, heading in enumerate(names)
-            if heading in _SPLIT_COLUMNS and _parse_split(table.sample[0][1][at], heading)
-        ),
-        None,
-    )
-    return ImageList(name, table, column, split_column)
+    named = [at for at, heading in enumerate(names) if heading in _SPLIT_COLUMNS]
+    splits = (at for at in named if _parse_split(table.sample[0][1][at], names[at]))
+    return ImageList(name, table, index, column, next(splits, None))
+
+
+def listings_from_lists(
+    lists: list[ImageList], files: Files, request: Request
+) -> tuple[dict[str, Listing], list[str]]:
+    """Each split's images and labels as the tables give them, and notes on what is left out."""
+    splits: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    for found in lists:
+        if is_submission(found.name):  # its labels are made up, but it orders the test images
+            for images, _ in found.matches("test"):
+                if images:
+                    splits.setdefault(images[0], "test")
+            continue
+        for image, split, label in found.entries(request):
+            if label is not None and labels.setdefault(image, label) != label:
+                raise NbgpuError(
+                    f"{found.table.path} gives {image} the label {label!r}, but it already has "
+                    f"{labels[image]!r}. Keep one of them, or pass the path of one table."
+                )
+            if image not in splits or split != "train":  # one table may give only the labels
+                splits[image] = split
+    unlisted, notes = [image for image in files.images if image not in splits], []
+    if files.path.is_file():
+        folders = set(map(dirname, splits))
+        beside = [image for image in unlisted if dirname(image) in folders]
+        unlisted, notes = [], files.left_out(beside, "it does not list them")
+    for image in unlisted:
+        if split_of(dirname(image)) != "test":
+            raise NbgpuError(
+                f"{lists[0].table.path} does not list {files.locate(image)}. Add a line for it, "
+                "or pass the table's own path to load only the images that it lists."
+            )
+        splits[image] = "test"
+    listings = {}
+    for split in SPLITS:
+        names = [image for image in splits if splits[image] == split]
+        unlabelled = [image for image in names if image not in labels]
+        if 0 < len(unlabelled) < len(names):
+            raise NbgpuError(
+                f"In {files.path}, some {split} images have labels and these have none: "
+                f"{name_some(unlabelled)}. Label them, or pass the path of the others' table."
+            )
+        if names:
+            listings[split] = Listing(names, [labels[image] for image in names if image in labels])
+    return listings, notes
 
 
 def _parse_split(cell: str, heading: str) -> str | None:
@@ -153,88 +211,6 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _stem_key(stem: str) -> str:
-    """Spreadsheets turn the id 00042 into 42."""
+def _without_zeros(stem: str) -> str:
+    """An id without its leading zeros, since spreadsheets turn 00042 into 42."""
     return stem.lstrip("0") or "0" if stem.isdigit() else stem
-
-
-def open_lists(files: Files, index: ImageIndex) -> list[ImageList]:
-    crowded = Counter(name.rpartition("/")[0] for name in files.tables)
-    names = [name for name in files.tables if crowded[name.rpartition("/")[0]] <= _MAX_TABLES]
-    lists = []
-    for name in names:
-        try:
-            lists.append(open_list(files, name, index))
-        except NbgpuError:
-            if not name.lower().endswith(".txt"):  # notes need not be tables
-                raise
-    # Kaggle's sample submission has made-up labels, but gives the order of the test images.
-    return sorted(filter(None, lists), key=lambda found: is_submission(found.name))
-
-
-def listings_from_lists(
-    lists: list[ImageList], index: ImageIndex, files: Files, request: Request
-) -> tuple[dict[str, Listing], list[str]]:
-    entries: dict[str, Entry] = {}
-    for found in lists:
-        if is_submission(found.name):
-            for _, row in found.table.rows():
-                for image in index.find(row[found.file_column], "test")[:1]:
-                    entries.setdefault(image, Entry(image, "test", None))
-            continue
-        for entry in found.entries(index, _label_column(found, request), request.decimal):
-            earlier = entries.get(entry.image)
-            if (
-                earlier
-                and None not in (earlier.label, entry.label)
-                and earlier.label != entry.label
-            ):
-                raise NbgpuError(
-                    f"{found.table.path} gives {entry.image} the label {entry.label!r}, but it "
-                    f"already has {earlier.label!r}. Keep one label for each image, or pass the "
-                    "path of one table."
-                )
-            if earlier:  # one table may give the split, and another the label
-                split = earlier.split if entry.split == "train" else entry.split
-                entry = Entry(entry.image, split, earlier.label or entry.label)
-            entries[entry.image] = entry
-    unlisted = [image for image in files.images if image not in entries]
-    if files.path.is_file():
-        folders = {image.rpartition("/")[0] for image in entries}
-        beside = [image for image in unlisted if image.rpartition("/")[0] in folders]
-        return _listings(entries, files), left_out(files.path, beside, "it does not list them")
-    for image in unlisted:
-        if split_of(image.rpartition("/")[0]) != "test":
-            raise NbgpuError(
-                f"{lists[0].table.path} does not list {files.locate(image)}. Add a line for it, "
-                "or pass the table's own path to load only the images that it lists."
-            )
-        entries[image] = Entry(image, "test", None)
-    return _listings(entries, files), []
-
-
-def _label_column(found: ImageList, request: Request) -> int | None:
-    column = found.label_column(request)
-    if column is None and found.other_columns and split_of(found.name) != "test":
-        names = [found.table.names[at] if found.table.header else at for at in found.other_columns]
-        raise NbgpuError(
-            f"{found.table.path} does not say which column holds the labels. "
-            f"Pass one as label=: {name_some(map(repr, names), 12)}."
-        )
-    return column
-
-
-def _listings(entries: dict[str, Entry], files: Files) -> dict[str, Listing]:
-    listings = {}
-    for split in ("train", "valid", "test"):
-        members = [entry for entry in entries.values() if entry.split == split]
-        labels = [entry.label for entry in members if entry.label is not None]
-        if 0 < len(labels) < len(members):
-            raise NbgpuError(
-                f"In {files.path}, some {split} images have labels and these have none: "
-                f"{name_some(entry.image for entry in members if entry.label is None)}. "
-                "Label them, or pass the path of the table that lists the rest."
-            )
-        if members:
-            listings[split] = Listing([entry.image for entry in members], labels)
-    return listings

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import name_some
+from nbgpu._datasets.files import SPLITS, name_some
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._feed.loader import Loader
 from nbgpu._feed.resident import Resident, from_tensors
@@ -81,15 +81,15 @@ def _placed(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def _summary(contents: Contents, request: Request) -> str:
-    splits = {name: contents.splits.get(name) for name in ("train", "valid", "test")}
     arrays = [a for split in contents.splits.values() for a in (split.x, split.labels)]
     size = format_bytes(sum(array.nbytes for array in arrays if array is not None))
     lines = [f"{request.source}: {size} on {request.device}"]
-    for name, split in splits.items():
-        if split is not None:
+    for name in SPLITS:
+        if split := contents.splits.get(name):
             count = plural(len(split.x), "image" if split.holds_images else "row")
             shape = "×".join(map(str, split.x.shape[1:]))
-            lines.append(f"  {name:<8} {count} of {shape}{', no labels' * (split.labels is None)}")
+            unlabelled = ", no labels" if split.labels is None else ""
+            lines.append(f"  {name:<8} {count} of {shape}{unlabelled}")
     if contents.classes:
         lines.append(f"  classes  {name_some(contents.classes, 10)}")
     return "\n".join(lines)

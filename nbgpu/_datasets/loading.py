@@ -10,16 +10,7 @@ from nbgpu._datasets import disk_cache, named
 from nbgpu._datasets.arrays import read_arrays
 from nbgpu._datasets.columns import is_data
 from nbgpu._datasets.contents import Contents, Request, assign_splits, resize
-from nbgpu._datasets.files import (
-    Files,
-    is_image,
-    is_submission,
-    left_out,
-    name_some,
-    split_of,
-    walk,
-    words,
-)
+from nbgpu._datasets.files import SPLITS, Files, is_image, name_some, split_of, walk, words
 from nbgpu._datasets.image_folders import read_images
 from nbgpu._datasets.loaded import Loaded
 from nbgpu._datasets.text_table import sniff
@@ -90,6 +81,7 @@ def _load(name: str | None, request: Request, valid: float | None, seed: int) ->
 
 
 def _read_path(request: Request) -> Contents:
+    """Read a file or folder, from the cache if it has not changed."""
     path = Path(request.source).expanduser()
     if not request.source or not path.exists():
         raise NbgpuError(
@@ -128,7 +120,7 @@ def _check_options(
 
 
 def find_files(path: Path) -> Files:
-    """Every file whose change would change the result."""
+    """List every file whose change would change the result."""
     if path.is_dir():
         return walk(path)
     files = Files(path, path.parent)
@@ -145,9 +137,8 @@ def find_files(path: Path) -> Files:
 
 
 def read_files(files: Files, request: Request) -> Contents:
-    data_tables = [name for name in files.tables if not is_submission(name)]
-    if files.path.is_file():
-        data_tables = files.tables
+    """Give the files to the reader of their format."""
+    data_tables = files.data_tables
     if files.images and not _are_illustrations(files, [*files.arrays, *data_tables]):
         return read_images(files, request)
     if files.arrays:
@@ -157,19 +148,17 @@ def read_files(files: Files, request: Request) -> Contents:
         from nbgpu._datasets.tables import read_tables  # pandas is slow to import
 
         chosen = _tables_by_split(files, data_tables)
-        contents = read_tables(
-            {split: files.root / name for split, name in chosen.items()}, request
-        )
+        contents = read_tables({split: files.root / chosen[split] for split in chosen}, request)
         unused = [name for name in data_tables if name not in chosen.values()]
     else:
         found = f" It has {name_some(files.unreadable)}." if files.unreadable else ""
         raise NbgpuError(f"{files.path} holds no dataset.{found} {_READS}")
-    contents.notes += left_out(files.path, [*unused, *files.images], "pass a path to load another")
+    contents.notes += files.left_out([*unused, *files.images], "pass a path to load another")
     return contents
 
 
 def _lists_images(table: Path) -> bool:
-    """Whether its first rows name images, judged without walking what may be a vast folder."""
+    """Whether a table's first rows name images, judged without walking a vast folder."""
     with os.scandir(table.parent) as entries:
         near = [table.parent, *(Path(entry) for entry in entries if entry.is_dir())][:32]
     found = sniff(table, lambda cells: True)
@@ -188,7 +177,7 @@ def _lists_images(table: Path) -> bool:
 
 
 def _are_illustrations(files: Files, data: list[str]) -> bool:
-    """A few pictures lying right beside tables or arrays of many times their number of rows."""
+    """Whether the images are a few pictures beside arrays, or beside tables of many more rows."""
     if not data or files.path.is_file() or len(files.images) > 10:
         return False
     if files.arrays:
@@ -205,7 +194,7 @@ def _is_labels(name: str) -> bool:
 
 
 def _tables_by_split(files: Files, names: list[str]) -> dict[str, str]:
-    """`{split: table}`, train first."""
+    """Choose each split's table, train first."""
     if not any(map(split_of, names)):
         names = [name for name in names if not name.lower().endswith(".txt")] or names
     named = [(split, name) for name in names if (split := split_of(name))]
@@ -218,4 +207,4 @@ def _tables_by_split(files: Files, names: list[str]) -> dict[str, str]:
             "train, valid and test. Pass the path of one, or join them with pandas and pass "
             "the arrays to nbgpu.preload."
         )
-    return {split: chosen[split] for split in ("train", "valid", "test") if split in chosen}
+    return {split: chosen[split] for split in SPLITS if split in chosen}

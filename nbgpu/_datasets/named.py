@@ -4,11 +4,10 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from tarfile import TarError
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +23,9 @@ _WITHOUT_NETWORK = (
 )
 
 
-@dataclass(frozen=True)
-class Named:
+class Named(NamedTuple):
+    """A named dataset: its description, its size in memory and its source."""
+
     about: str
     nbytes: int
     downloader: str | None  # its class in torchvision.datasets
@@ -57,6 +57,7 @@ def is_local(name: str) -> bool:
 
 
 def read(name: str, request: Request) -> Contents:
+    """Read a named dataset from the cache, downloading it the first time."""
     if request.label is not None:
         raise NbgpuError(f"{name} comes with its labels. Leave label= out.")
     request.ensure_room(DATASETS[name].nbytes)
@@ -86,23 +87,20 @@ def _digits() -> Contents:
 def _download(name: str) -> Contents:
     from torchvision import datasets
 
-    downloader = getattr(datasets, DATASETS[name].downloader or "")
+    downloader, splits = getattr(datasets, DATASETS[name].downloader or ""), {}
     # A fresh folder: torchvision takes a half-unpacked file of an earlier try for a whole one.
     with downloading(name), tempfile.TemporaryDirectory(prefix="nbgpu-") as folder:
-        train = downloader(folder, train=True, download=True)
-        splits = {"train": _split(train), "valid": _split(downloader(folder, train=False))}
-    return Contents(splits, list("0123456789" if name == "mnist" else train.classes))
-
-
-def _split(dataset: Any) -> Split:
-    images = np.asarray(dataset.data)
-    images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
-    return Split(np.ascontiguousarray(images), np.asarray(dataset.targets, np.int64))
+        for split in ("train", "valid"):
+            dataset = downloader(folder, train=split == "train", download=split == "train")
+            images, labels = np.asarray(dataset.data), np.asarray(dataset.targets, np.int64)
+            images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
+            splits[split] = Split(np.ascontiguousarray(images), labels)
+    return Contents(splits, list("0123456789" if name == "mnist" else dataset.classes))
 
 
 @contextmanager
 def downloading(name: str) -> Iterator[None]:
-    """Refuses while offline, gives up on a stalled server, and says what to do on a failure."""
+    """Guard a download: refuse while offline, give up on a stalled server, explain a failure."""
     if platform.offline():
         raise NbgpuError(
             f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "

@@ -21,6 +21,8 @@ _SAMPLED = 8
 
 @dataclass(frozen=True)
 class Offer:
+    """A dataset for the picker to list, with its estimated size in memory."""
+
     source: str
     about: str = ""
     nbytes: int | None = None
@@ -33,6 +35,7 @@ def offers() -> list[Offer]:
 
 
 def offer(source: str) -> Offer:
+    """Describe a named dataset or a folder."""
     if name := named.find(source):
         dataset = named.DATASETS[name]
         about = dataset.about + ("" if named.is_local(name) else ", to download")
@@ -45,7 +48,7 @@ def offer(source: str) -> Offer:
 
 
 def _mounted() -> list[Path]:
-    """Kaggle mounts `<name>`, or of late `competitions/<name>` and `datasets/<owner>/<name>`."""
+    """Kaggle's attached folders: `<name>`, `competitions/<name>` or `datasets/<owner>/<name>`."""
     found = []
     for folder in sorted(KAGGLE_INPUT.glob("*")):
         pattern = {"competitions": "*", "datasets": "*/*"}.get(folder.name)
@@ -59,12 +62,12 @@ def _image_offer(source: str, files: Files) -> Offer:
     size = PHOTO_SIZE if len({image.size for image in images}) > 1 else None
     width, height = (size, size) if size else images[0].size
     each = width * height * max(len(image.getbands()) for image in images)
-    about = f"{plural(len(files.images), 'image')}, {'resized to ' * bool(size)}{width}×{height}"
+    about = f"{plural(len(files.images), 'image')}, {'resized to ' if size else ''}{width}×{height}"
     return Offer(source, about, len(files.images) * each, size)
 
 
 def _numeric_offer(source: str, files: Files) -> Offer:
-    """From the files' sizes, so too low for compressed ones."""
+    """Estimate from the files' sizes, which is too low for compressed ones."""
     names = files.arrays or files.tables
     if not names:
         return Offer(source, "no images, tables or arrays")

@@ -6,9 +6,7 @@ Each function gives a folder, which is written once, and prints what it holds an
 import shutil
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -36,45 +34,42 @@ CREDITS = {
 }
 
 
-class _Sample(NamedTuple):
-    name: str
-    write: Callable[[Path], None]
-
-
 def digits() -> Path:
-    """PNGs in `train/<digit>/` and `valid/<digit>/`."""
-    return _either(*(_Sample(name, partial(_write_digits, name)) for name in ("mnist", "digits")))
+    """A folder of PNGs in `train/<digit>/` and `valid/<digit>/`."""
+    return _sample(mnist=_write_digits, digits=_write_digits)
 
 
 def photos() -> Path:
-    """JPEGs in `<class>/`."""
-    return _either(_Sample("flowers", _download_flowers), _Sample("crops", _write_crops))
+    """A folder of JPEGs in `<class>/`."""
+    return _sample(flowers=_download_flowers, crops=_write_crops)
 
 
 def recordings() -> Path:
-    """Ogg files of a minute or two."""
-    return _either(_Sample("recordings", _download_recordings), _Sample("chirps", _write_chirps))
+    """A folder of Ogg files of a minute or two."""
+    return _sample(recordings=_download_recordings, chirps=_write_chirps)
 
 
-def _either(real: _Sample, stand_in: _Sample) -> Path:
+def _sample(**writers: Callable[[Path], None]) -> Path:
+    """The folder of the first sample named, or of the second if that cannot be downloaded."""
+    real, stand_in = writers
     try:
-        folder = _kept(real)
+        folder = _cached_folder(real, writers[real])
     except NbgpuError:
-        print(f"The {real.name} sample cannot be downloaded (offline), so a small one stands in.")
-        folder = _kept(stand_in)
+        print(f"The {real} sample cannot be downloaded (offline), so a small one stands in.")
+        folder = _cached_folder(stand_in, writers[stand_in])
     count = sum(path.suffix in (".png", ".jpg", ".ogg") for path in folder.rglob("*"))
     print(f"Using {count:,} files of {CREDITS[folder.name]}.")
     return folder
 
 
-def _kept(sample: _Sample) -> Path:
-    folder = disk_cache.cache_root() / "samples" / sample.name
+def _cached_folder(name: str, write: Callable[[Path], None]) -> Path:
+    folder = disk_cache.cache_root() / "samples" / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Moved into place only when whole, so that an interrupt leaves nothing half written.
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (draft := Path(scratch, sample.name)).mkdir()
-            sample.write(draft)
+            (draft := Path(scratch, name)).mkdir()
+            write(draft)
             if not folder.exists():  # another notebook may have been quicker
                 draft.rename(folder)
     return folder
@@ -85,8 +80,8 @@ def _save(image: Image.Image, path: Path) -> None:
     image.save(path)
 
 
-def _write_digits(name: str, folder: Path) -> None:
-    data = load(name, device="cpu", valid=0.2 if name == "digits" else None)
+def _write_digits(folder: Path) -> None:
+    data = load(folder.name, device="cpu", valid=0.2 if folder.name == "digits" else None)
     for split, count in (("train", 6000), ("valid", 1000)):
         images, labels = (tensor[:count].numpy() for tensor in getattr(data, split).tensors)
         for index, (image, label) in enumerate(zip(images, labels, strict=True)):

@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import DTypeLike
 
 from nbgpu._datasets import columns
-from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels, fits_float32
+from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels
 from nbgpu._datasets.files import damaged
 from nbgpu._datasets.text_table import SPACES, Record, TextTable, sniff
 from nbgpu._errors import NbgpuError
@@ -148,7 +148,7 @@ class _Parser:
 
     def _in_range(self, values: Array) -> Array:
         if self._dtype != np.uint8:
-            return fits_float32(values)
+            return np.asarray(np.abs(values) <= np.finfo(np.float32).max)
         return (values >= 0) & (values <= 255) & (values == np.round(values))
 
     def _has_text_fault(self, frame: pd.DataFrame) -> bool:
