@@ -171,7 +171,8 @@ def listings_from_lists(
             if label is not None and labels.setdefault(image, label) != label:
                 raise NbgpuError(
                     f"{found.table.path} gives {image} the label {label!r}, but it already has "
-                    f"{labels[image]!r}. Keep one of them, or pass the path of one table."
+                    f"{labels[image]!r}. Keep one label for each image, or pass the path of "
+                    "one table."
                 )
             if image not in splits or split != "train":  # one table may give only the labels
                 splits[image] = split
@@ -194,7 +195,8 @@ def listings_from_lists(
         if 0 < len(unlabelled) < len(names):
             raise NbgpuError(
                 f"In {files.path}, some {split} images have labels and these have none: "
-                f"{name_some(unlabelled)}. Label them, or pass the path of the others' table."
+                f"{name_some(unlabelled)}. Label them, or pass the path of the table that lists "
+                "the rest."
             )
         if names:
             listings[split] = Listing(names, [labels[image] for image in names if image in labels])

@@ -195,7 +195,7 @@ def _detect_encoding(path: Path) -> str:
         while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
             sample += more
     # No threshold: to charset-normalizer, a table's digits and signs look like a wrong guess.
-    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    match = from_bytes(bytes(sample), cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if match is None:
         raise damaged(path, "it is not a text table in UTF-8, UTF-16 or Windows-1252")
     return "utf_8_sig" if match.encoding in ("ascii", "utf_8") else match.encoding
