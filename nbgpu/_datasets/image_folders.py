@@ -23,7 +23,7 @@ def read_images(files: Files, request: Request) -> Contents:
     try:
         listings, notes = _listings_from_folders(files)
     except NbgpuError:
-        if not lists:
+        if not any(found.name in files.data_tables for found in lists):
             raise
         listings, notes = {}, []
     labels = [label for listing in listings.values() for label in listing.labels]

@@ -50,6 +50,11 @@ def test_splits_from_tables(tmp_path, tables):
     assert greys(load(write(tmp_path, IMAGES | tables))) == {"train": TRAIN[:1], "valid": TRAIN[1:]}
 
 
+def test_a_sample_submission_does_not_excuse_unsorted_images(tmp_path):
+    tree = {"cat/a.png": 1, "dog/b.png": 2, "c.png": 3, "submission.csv": "id,label\nc.png,cat\n"}
+    assert "beside the class folders" in refusal(write(tmp_path, tree))
+
+
 def test_folders_that_are_only_shards(tmp_path):
     write(tmp_path, {"part_1/a.png": 1, "part_2/b.png": 2, "part_2/c.png": 3})
     write(tmp_path, {"meta.csv": "image,dx,age\na,cat,1\nb,dog,2\nc,cat,3\n"})
