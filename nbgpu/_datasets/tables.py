@@ -147,9 +147,9 @@ class _Parser:
         return float(re.sub(rf"[^-e\d{mark}]", "", cell).replace(mark, "."))
 
     def _in_range(self, values: Array) -> Array:
-        if self._dtype != np.uint8:
-            return np.asarray(np.abs(values) <= np.finfo(np.float32).max)
-        return (values >= 0) & (values <= 255) & (values == np.round(values))
+        if self._dtype == np.uint8:
+            return np.asarray((values >= 0) & (values <= 255) & (values == values.round()))
+        return np.asarray(np.abs(values) <= np.finfo(np.float32).max)
 
     def _has_text_fault(self, frame: pd.DataFrame) -> bool:
         for at in self._checked:
