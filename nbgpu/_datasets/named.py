@@ -1,20 +1,31 @@
 """The datasets that `load` knows by name."""
 
+import socket
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from tarfile import TarError
+from typing import NamedTuple
 
 import numpy as np
 
 from nbgpu._datasets import disk_cache
 from nbgpu._datasets.contents import Contents, Request, Split
-from nbgpu._datasets.downloads import downloading
 from nbgpu._errors import NbgpuError
+from nbgpu._machine import host
+
+STALL_SECONDS = 30
+_WITHOUT_NETWORK = (
+    "On Kaggle, turn on Internet in the notebook's settings, or attach the dataset with "
+    "Add Input and load its folder in /kaggle/input. nbgpu.load('digits') needs no network."
+)
 
 
-@dataclass(frozen=True)
-class Named:
+class Named(NamedTuple):
+    """A named dataset: its description, its size in memory and its source."""
+
     about: str
     nbytes: int
     downloader: str | None  # its class in torchvision.datasets
@@ -40,12 +51,13 @@ def find(text: str) -> str | None:
     return next((name for name in DATASETS if name.replace("-", "") == plain), None)
 
 
-def is_at_hand(name: str) -> bool:
+def is_local(name: str) -> bool:
     """Whether it loads without a download."""
     return DATASETS[name].downloader is None or _entry(name).exists()
 
 
 def read(name: str, request: Request) -> Contents:
+    """Read a named dataset from the cache, downloading it the first time."""
     if request.label is not None:
         raise NbgpuError(f"{name} comes with its labels. Leave label= out.")
     request.ensure_room(DATASETS[name].nbytes)
@@ -75,15 +87,34 @@ def _digits() -> Contents:
 def _download(name: str) -> Contents:
     from torchvision import datasets
 
-    downloader = getattr(datasets, DATASETS[name].downloader or "")
+    downloader, splits = getattr(datasets, DATASETS[name].downloader or ""), {}
     # A fresh folder: torchvision takes a half-unpacked file of an earlier try for a whole one.
     with downloading(name), tempfile.TemporaryDirectory(prefix="nbgpu-") as folder:
-        train = downloader(folder, train=True, download=True)
-        splits = {"train": _split(train), "valid": _split(downloader(folder, train=False))}
-    return Contents(splits, list("0123456789" if name == "mnist" else train.classes))
+        for split in ("train", "valid"):
+            dataset = downloader(folder, train=split == "train", download=split == "train")
+            images, labels = np.asarray(dataset.data), np.asarray(dataset.targets, np.int64)
+            images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
+            splits[split] = Split(np.ascontiguousarray(images), labels)
+    return Contents(splits, list("0123456789" if name == "mnist" else dataset.classes))
 
 
-def _split(dataset: Any) -> Split:
-    images = np.asarray(dataset.data)
-    images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
-    return Split(np.ascontiguousarray(images), np.asarray(dataset.targets, np.int64))
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """Guard a download: refuse while offline, give up on a stalled server, explain a failure."""
+    if host.offline():
+        raise NbgpuError(
+            f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
+            f"Unset it, or pass the path of a copy. {_WITHOUT_NETWORK}"
+        )
+    patience = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(patience or STALL_SECONDS)  # torchvision would wait for ever
+    try:
+        yield
+    except (OSError, RuntimeError, HTTPException, EOFError, TarError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise NbgpuError(
+            f"{name} could not be downloaded ({reason}). Its server may be down: try again later, "
+            "or pass the path of a copy. Or this machine may have no internet. " + _WITHOUT_NETWORK
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
