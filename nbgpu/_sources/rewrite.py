@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 # Calls inside these run conditionally, repeatedly or later, so they must stay where they are.
@@ -9,40 +10,71 @@ _SEALED = (
     *(ast.BoolOp, ast.Compare, ast.IfExp, ast.Lambda, ast.NamedExpr, ast.JoinedStr),
     *(ast.DictComp, ast.GeneratorExp, ast.ListComp, ast.SetComp),
 )
-_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
+_Simple = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
+
+
+class _Unsplit(ast.If):
+    """Runs `orelse`, whose calls stay nested. Released caches may resume in the dead `body`."""
 
 
 class _Hoister(ast.NodeTransformer):
-    """Gives each call and each subscript a statement of its own, in the order they run."""
+    """Gives each call and each subscript a statement of its own, unless that reorders effects."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._hoisted: list[ast.stmt] = []
+    def __init__(self, nodes: list[ast.AST]) -> None:
+        self._rebound = {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
+        self._rebound.update(*(n.names for n in nodes if isinstance(n, ast.Global | ast.Nonlocal)))
+        self._hoisted: dict[_Simple, ast.Name] = {}
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        result = []
+        result: list[ast.stmt] = []
         for statement in statements:
-            if isinstance(statement, _SIMPLE) and statement.value:
-                self._hoisted = []
-                statement.value = self.visit(statement.value)
-                result += self._hoisted
             for inner in _inner_blocks(statement):
                 inner[:] = self.block(inner)
-            result.append(statement)
+            first, parts = len(self._hoisted), [statement]
+            if isinstance(statement, _Simple) and statement.value:
+                statement.value = self.visit(statement.value)
+                parts = list(self._in_order([*self._hoisted, statement], first))
+            result += parts
         return result
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _SEALED) or _is_super(node):
             return node
-        self.generic_visit(node)
-        if not isinstance(node, ast.Call | ast.Subscript):
+        if not isinstance(node := self.generic_visit(node), ast.Call | ast.Subscript):
             return node
-        self._count += 1
-        name = f"_nbgpu_{self._count}"
-        self._hoisted.append(
-            ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node)
+        name = f"_nbgpu_{len(self._hoisted) + 1}"
+        step = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node)
+        return self._hoisted.setdefault(step, ast.copy_location(ast.Name(name, ast.Load()), node))
+
+    def _in_order(self, steps: list[_Simple], start: int) -> Iterator[ast.stmt]:
+        """Puts a step that overtakes something back, up to the step that holds them both."""
+        for end, step in enumerate(steps[start:], start + 1):
+            held = steps[start:end]
+            roots = (s if isinstance(s, ast.AugAssign) else s.value or s for s in steps[end:])
+            later = [n for root in roots for n in ast.walk(root) if isinstance(n, ast.expr)]
+            is_open = any(self._hoisted[inner] in later for inner in held[:-1])
+            if not is_open and not any(self._overtakes(s, later) for s in held):
+                memo: dict[int, ast.expr | None] = {}  # makes deepcopy put calls for their names
+                memo.update((id(self._hoisted[s]), deepcopy(s.value, memo)) for s in held[:-1])
+                whole = _Unsplit(ast.Constant(False), [*held], [deepcopy(step, memo)])
+                binds = any(isinstance(node, ast.NamedExpr) for node in ast.walk(step))
+                yield ast.copy_location(whole, step) if held[1:] or binds else step
+                start = end
+
+    def _overtakes(self, step: ast.stmt, later: list[ast.expr]) -> bool:
+        """Whether `step` would run before an effect on its left, or a read of what it is handed."""
+        calls = [node for node in ast.walk(step) if isinstance(node, ast.Call)]
+        handed = [getattr(part, "value", part) for c in calls for part in (c.func, *c.keywords)]
+        handed += [argument for call in calls for argument in call.args]
+        heads = {(n.lineno, n.col_offset) for n in later if isinstance(n, ast.Call | ast.Subscript)}
+        inert = {n for e in later if isinstance(e, ast.Lambda) or _is_super(e) for n in ast.walk(e)}
+        return any(
+            ast.dump(n.value) in map(ast.dump, handed) and (n.lineno, n.col_offset) not in heads
+            if isinstance(n, ast.Attribute | ast.Starred)  # a callee is still read on resuming
+            else isinstance(n, ast.Call | ast.Subscript) or getattr(n, "id", "") in self._rebound
+            for n in later
+            if (n.end_lineno, n.end_col_offset) <= (step.lineno, step.col_offset) and n not in inert
         )
-        return ast.copy_location(ast.Name(name, ast.Load()), node)
 
 
 def one_call_a_statement(function: ast.FunctionDef) -> list[ast.stmt]:
@@ -52,15 +84,14 @@ def one_call_a_statement(function: ast.FunctionDef) -> list[ast.stmt]:
             # The bare form reads the function's first argument, which a resumed half lacks.
             first = [*function.args.posonlyargs, *function.args.args][0].arg
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(first, ast.Load())]
-    return _Hoister().block(function.body)
+    return _Hoister(list(ast.walk(ast.fix_missing_locations(function)))).block(function.body)
 
 
-def stopping_points(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+def stopping_points(block: list[ast.stmt]) -> list[ast.stmt]:
     """The statements that a function can be resumed at: those outside loops and `with`."""
-    for statement in block:
-        yield statement
-        for inner in _inner_blocks(statement):
-            yield from stopping_points(inner)
+    parts = (part for s in block for part in ([s], *map(stopping_points, _inner_blocks(s))))
+    points = (point for part in parts for point in part)
+    return sorted(points, key=lambda p: isinstance(p, _Unsplit))  # caches hold the others' numbers
 
 
 def with_prologues(block: list[ast.stmt], prologues: dict[ast.stmt, ast.stmt]) -> list[ast.stmt]:
@@ -120,13 +151,11 @@ def _is_super(node: ast.AST) -> bool:
 
 def _inner_blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
     if isinstance(statement, ast.If):
-        return [statement.body, statement.orelse]
+        return [statement.body, statement.orelse][: 1 if isinstance(statement, _Unsplit) else 2]
     # Stopping inside a try with a `finally` would run that twice.
     return [statement.body] if isinstance(statement, ast.Try) and not statement.finalbody else []
 
 
 def _with_blocks(statement: ast.stmt, blocks: list[list[ast.stmt]]) -> ast.stmt:
-    fields = dict(ast.iter_fields(statement)) | dict(zip(("body", "orelse"), blocks, strict=False))
-    kind: Any = type(statement)
-    copy: ast.stmt = kind(**fields)
-    return ast.copy_location(copy, statement)
+    fields = dict(ast.iter_fields(statement), **dict(zip(("body", "orelse"), blocks, strict=False)))
+    return ast.copy_location(type(statement)(**fields), statement)
