@@ -91,8 +91,8 @@ class PausingSplit:
         pause = function.run(call, points.__contains__)
         if not isinstance(pause, Pause):
             return Finished(pause)
-        pending = function.pending_call(pause)
         try:
+            pending = function.pending_call(pause)
             inner = self._begin(*pending, learn=learn) if pending else None
         except Exception:
             if not function.handles_errors_at(pause):

@@ -9,7 +9,9 @@ import os
 import types
 
 import pytest
+import torch
 
+import nbgpu
 from nbgpu._sources.pipelines import Call
 from nbgpu._sources.resumable import Pause, Resumable
 from tests.split import functions
@@ -154,3 +156,27 @@ def test_a_released_pause_still_resumes_where_none_is_made_now():
     dataset, _ = functions.environment()
     released = Pause(1, {"self": dataset, "_nbgpu_1": "kept"})
     assert subject.resumable.resume(released, None) == (0, "kept")
+
+
+class Forgiving:
+    """Its last item has no `noise`, and is served as it is."""
+
+    def __init__(self):
+        self.rows = [types.SimpleNamespace(noise=2)] * 3 + [None]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, row = torch.full((2,), float(index)), self.rows[index]
+        try:
+            noise = torch.rand(row.noise)
+        except AttributeError:
+            noise = 0
+        return x + noise
+
+
+def test_an_error_in_the_arguments_of_a_paused_call_reaches_the_users_handler():
+    cached = nbgpu.cache(Forgiving())
+    assert not torch.equal(cached[0], cached[0])
+    assert cached[3].tolist() == [3, 3]
