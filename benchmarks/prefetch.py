@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 import nbgpu
 from benchmarks.common import Targets, side_by_side
 from benchmarks.photos import Photos, seconds_per_batch
-from nbgpu._batches import to_device
 from nbgpu._machine.devices import resolve_device
+from nbgpu._machine.uploads import to_device
 
 
 def epoch(loader, step, device):

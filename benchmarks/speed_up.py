@@ -25,9 +25,10 @@ import nbgpu
 from benchmarks import cache, preload_epoch
 from benchmarks.common import Targets, fashion_pngs, side_by_side
 from benchmarks.photos import Photos, seconds_per_batch
-from nbgpu._batches import same, to_device
+from nbgpu._batches import same
 from nbgpu._machine import host
 from nbgpu._machine.devices import resolve_device
+from nbgpu._machine.uploads import to_device
 from nbgpu.audio import Clips
 
 AUDIO = Path(os.environ.get("NBGPU_TEST_DATA", ".")) / "long-audio"

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbgpu._machine.accelerator import is_cuda
-
 
 class Node(NamedTuple):
     """A container without its contents. In `children`, None stands for a leaf."""
@@ -91,20 +89,6 @@ def _pruned(node: Structure, method: str) -> Structure:
     if node is None or (hasattr(node.kind, method) and not issubclass(node.kind, _DICTS)):
         return None
     return Node(node.kind, node.keys, tuple(_pruned(child, method) for child in node.children))
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves tensors, and objects that know how to move, such as batches of graphs."""
-    if device.type == "cpu" and is_on_host(batch):
-        return batch
-    return map_fields(partial(_moved, device), batch)
-
-
-def _moved(device: torch.device, leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        # A copy to the host that does not block would be read before it has arrived.
-        return leaf.to(device, non_blocking=is_cuda(device))
-    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
 
 def copied(batch: Any) -> Any:

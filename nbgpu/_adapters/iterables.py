@@ -14,7 +14,7 @@ from nbgpu._stores.base import Batch
 
 
 class FixedIterable:
-    """Serves another iterable's batches. Its other attributes are that one's, to read and to set."""
+    """Serves another iterable's batches. Other attributes are that one's, to read and to set."""
 
     _inner: Any
     _feed: Feed

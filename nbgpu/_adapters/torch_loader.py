@@ -16,7 +16,6 @@ from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from nbgpu._adapters.datasets import FixedDataset, dataset_over
 from nbgpu._adapters.torch_source import TorchSource, restack
-from nbgpu._batches import to_device
 from nbgpu._engine.epoch import run_epoch, workers_of
 from nbgpu._engine.order import as_indices, whole_epoch
 from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading, Order
@@ -33,6 +32,7 @@ from nbgpu._items.workers import (
     stop,
     with_settings,
 )
+from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded
@@ -148,9 +148,9 @@ class TorchView(ServesAsTorch):
     def rebuild(
         self, feed: Feed, *, dataset: object = None, workers: WorkerSettings | None = None
     ) -> DataLoader[Any]:
-        loader, store = self.loader, feed.store
+        loader, store = self._plain(), feed.store
         if workers:
-            loader = with_settings(self._plain(), **workers._asdict())
+            loader = with_settings(loader, **workers._asdict())
         if feed == Feed() and dataset is None and not isinstance(self.loader, FixedLoader):
             return loader
         settings = _settings(loader) | ({} if dataset is None else {"dataset": dataset})

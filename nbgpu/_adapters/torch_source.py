@@ -52,7 +52,7 @@ class TorchSource(Source):
             replica, indices = cast(TorchSource, probe.copy), probe.sample[:3]
             with probe.quietly(), suppress(Exception):
                 probe.generators.seed(0)
-                expected = probe.read(0, lambda _, r=replica, i=indices: r._fetch(i))
+                expected = probe.read(indices, replica._fetch)  # type: ignore[arg-type]
                 probe.generators.seed(0)
                 if same(collate([*map(probe.read, indices)]), expected):
                     self.stack = restack if reads_batches else self.stack

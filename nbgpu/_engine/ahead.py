@@ -66,7 +66,7 @@ def ahead(
 
 
 def one_ahead(values: Iterator[Batch]) -> Generator[Batch, None, None]:
-    """The same values, each made while the last is used. For work of our own, which draws from no global generator."""
+    """The same values, each made while the last is used. They must draw no random numbers."""
     background = Background(values, lambda: None)
     try:
         background.start(as_on_this_thread(partial(next, values)), 1)

@@ -160,7 +160,7 @@ def _seconds(probe: Probe, split: Split) -> tuple[float, float]:
 def _warn(problem: str) -> None:
     warnings.warn(
         f"nbgpu.echo does less for this dataset than it could. {problem} Augment whole batches "
-        "instead, with the batch_transform= of nbgpu.prefetch or the loader's own batch transforms.",
+        "instead: nbgpu.prefetch(loader, batch_transform=...), or the loader's batch transforms.",
         NbgpuWarning,
         stacklevel=2,
     )

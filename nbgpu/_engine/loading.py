@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from nbgpu._batches import to_device
 from nbgpu._engine.order import in_batches
 from nbgpu._engine.view import LoaderView, Loading, Order
 from nbgpu._items.workers import can_fork
+from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded

@@ -123,7 +123,7 @@ class LoaderView(ABC):
     def rebuild(
         self, feed: Feed, *, dataset: object = None, workers: WorkerSettings | None = None
     ) -> Any:
-        """A new loader of the same kind with this feed, and perhaps this dataset or these workers."""
+        """A new loader of the same kind with this feed, and this dataset or workers if given."""
 
     @abstractmethod
     def open(self, loading: Loading) -> Iterator[Batch]:

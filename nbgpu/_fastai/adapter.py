@@ -35,7 +35,7 @@ from nbgpu._items.rng import Generators, draw_seed
 from nbgpu._items.source import Item, Source, unwrap
 from nbgpu._items.workers import Indexed, WorkerSettings, has_own_generators, with_settings
 from nbgpu._machine.accelerator import default_generator
-from nbgpu._stores.base import Batch
+from nbgpu._stores.base import Batch, ItemStore
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded
 
@@ -45,6 +45,7 @@ class FixedDL(DataLoader):  # type: ignore[misc]
 
     _ordinary: type
     _nbgpu_feed: Feed
+    _nbgpu_store: ItemStore | None = None
     _nbgpu_recipe: list[object]  # what the store's items were made from
 
     def release(self) -> None:
@@ -60,12 +61,12 @@ class FixedDL(DataLoader):  # type: ignore[misc]
             return
         if view.feed.store is not None:
             view.feed.store.start_epoch(view.workers, view.worker_init)
-        vars(self)["_nbgpu_store"] = view.feed.store
+        self._nbgpu_store = view.feed.store
         yield from super().__iter__()
 
     def do_item(self, s: int | None) -> Item:
         """From the store, for a class with an `__iter__` of its own."""
-        store = vars(self).get("_nbgpu_store")
+        store = self._nbgpu_store
         return super().do_item(s) if store is None else store.read(s or 0)
 
     def __len__(self) -> int:
@@ -106,8 +107,8 @@ class CachedDLs(DataLoaders):  # type: ignore[misc]
         _release(self.loaders)
 
     def __copy__(self) -> "CachedDLs":
-        made = object.__new__(type(self))
-        vars(made).update(vars(self))
+        made: CachedDLs = object.__new__(type(self))
+        made.__dict__ = dict(vars(self))
         return made
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -269,7 +270,7 @@ def regrouped(dls: DataLoaders, loaders: list[Any]) -> DataLoaders:
     fixes = {fix for dl in loaders for fix in view_of(dl).fixes}
     made.__class__ = ordinary_class(type(dls))
     if "cache" in fixes:
-        made.__class__ = _mixed(CachedDLs, type(made))
+        made.__class__ = _mixed(CachedDLs, made.__class__)
         vars(made).pop("release", None)
     elif "preload" in fixes:
         made.release = functools.partial(_release, loaders)
@@ -301,12 +302,12 @@ def _mixed_in(dl: Any, feed: Feed, *, always: bool = False) -> Any:
     """Gives a feed to `dl`, an ordinary loader that nobody else has yet."""
     if always or feed != Feed():
         vars(dl).update(_nbgpu_feed=feed, _nbgpu_recipe=_recipe(dl))
-        dl.__class__ = _mixed(FixedDL, type(dl))
+        dl.__class__ = _mixed(FixedDL, dl.__class__)
     return dl
 
 
 @functools.cache
-def _mixed(ours: type, theirs: type) -> type:
+def _mixed(ours: type, theirs: Any) -> type:
     return type(theirs.__name__, (ours, theirs), {"_ordinary": theirs})
 
 

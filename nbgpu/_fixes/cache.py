@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, overload
 
 from torch.utils.data import Subset
@@ -74,7 +75,7 @@ def cache(  # type: ignore[misc] # the overloads leave the options to this signa
 def cached(loaders: Loaders, options: Options, readers: Sequence[ItemReader] = ()) -> Any:
     """The loaders with one cache, whose budgets they share. `readers` have probed them already."""
     tiers, gpu, fixed = Tiers(None, options), options.gpu, []
-    for view, reader in zip(loaders.views, readers or [None] * len(loaders.views), strict=True):
+    for view, reader in zip_longest(loaders.views, readers):
         earlier = view.feed.store
         is_same = isinstance(earlier, Cached) and earlier.tiers.options == options
         if is_same or view.is_in_memory or "preload" in view.fixes:
@@ -104,7 +105,7 @@ def cached_dataset(source: Source, options: Options, reader: ItemReader | None =
     )
 
 
-def _cached(source: Any, options: Options) -> object:
+def _cached(source: Any, options: Options) -> Any:
     if isinstance(unwrap(source)[0], PreloadedDataset):
         return source  # it is all in memory already
     if options.gpu != 0:

@@ -116,7 +116,7 @@ class CachedFunction:
         return result
 
     def _is_due_a_check(self, known: list[Identity]) -> bool:
-        """Whether the code names the clock or a worker's seed, and that has moved since last time."""
+        """Whether the code names the clock or a worker's seed, and that has moved on."""
         called = set[str]().union(*(identity.called for identity in known))
         now = called & CLOCK and int(time.time()), called & _SEEDS and torch.initial_seed()
         last, self._checked_in = self._checked_in, now

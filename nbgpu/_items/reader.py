@@ -180,7 +180,7 @@ class ItemReader(Internal):
         )
 
     def _find_split(self, probe: Probe, saves_time: Callable[[Split], bool]) -> Split:
-        """A split that gives the sample's items. Whether other items draw is the caller's to see."""
+        """A split that gives the sample's items. The caller must see if other items draw."""
         with entropy_watch() as hidden:
             random = [index for index in probe.sample if probe.draws(index)]
         self.is_suspect = bool(hidden) or probe.fingerprint.may_hide_draws
@@ -202,7 +202,7 @@ class ItemReader(Internal):
     def _random_split(
         self, probe: Probe, random: int, saves_time: Callable[[Split], bool]
     ) -> Split | None:
-        starts, packer = first_random_steps(probe), Packer(probe.replica.to_copies)
+        starts = first_random_steps(probe)
         self.cuts = {id(probe.replica.to_originals[key]): start for key, start in starts.items()}
         candidates: list[Callable[[], Split]] = [
             partial(DeferringSplit, probe.copy, starts, probe.replica.to_originals),
@@ -212,15 +212,20 @@ class ItemReader(Internal):
         for make in candidates:
             with suppress(Exception):  # the source read well just now, so this split is at fault
                 split = make()
-                probe.generators.seed(len(probe.source))
-                before = probe.generators.mark()
-                kept = {index: packer.copy(decoded(split.fixed(index))) for index in probe.sample}
-                is_right = probe.generators.mark() == before and all(
-                    probe.agrees(index, lambda i, s=split, k=kept: s.rest(k[i])) for index in kept
-                )
-                if is_right and (split.saves_work(random) or saves_time(split)):
+                if _holds(probe, split) and (split.saves_work(random) or saves_time(split)):
                     return split
         return None
+
+
+def _holds(probe: Probe, split: Split) -> bool:
+    """Whether the split gives the sample's items, from fixed parts that drew nothing."""
+    packer = Packer(probe.replica.to_copies)
+    probe.generators.seed(len(probe.source))
+    before = probe.generators.mark()
+    kept = {index: packer.copy(decoded(split.fixed(index))) for index in probe.sample}
+    return probe.generators.mark() == before and all(
+        probe.agrees(index, lambda index: split.rest(kept[index])) for index in kept
+    )
 
 
 def _rotation(length: int) -> Iterator[int]:

@@ -228,7 +228,7 @@ def value_of(slot: Slot) -> Any:
     return holder if key is ... else _contents(holder).get(key)
 
 
-def assign(slot: Slot, value: object) -> None:
+def assign(slot: Slot, value: Any) -> None:
     """Puts a value into a slot, without running the holder's own `__setattr__`."""
     holder: Any = slot[0]
     key: Any = slot[1]

@@ -11,6 +11,20 @@ from nbgpu._batches import is_dense, is_on_host, map_fields
 from nbgpu._machine.forks import guard_forks
 
 
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Moves tensors, and objects that know how to move, such as batches of graphs."""
+    if device.type == "cpu" and is_on_host(batch):
+        return batch
+    return map_fields(functools.partial(_moved, device), batch)
+
+
+def _moved(device: torch.device, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        # A copy to the host that does not block would be read before it has arrived.
+        return leaf.to(device, non_blocking=device.type == "cuda")
+    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+
 def send(batch: Any, device: torch.device | None) -> Any:
     """Pins and copies a batch's tensors, on a stream that runs beside the model's. Any thread."""
     if device is None or device.type != "cuda":

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from nbgpu._batches import to_device
 from nbgpu._machine import accelerator
 from nbgpu._machine.poller import Poller
+from nbgpu._machine.uploads import to_device
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
 _OUT_OF_MEMORY = re.compile(

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import accelerator, host
+from nbgpu._machine.uploads import to_device
 from nbgpu._steps.trials import is_out_of_memory
 from nbgpu._units import format_bytes
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbgpu._batches import to_device
 from nbgpu._engine.loading import loading_for
 from nbgpu._engine.view import LoaderView
 from nbgpu._fixes.tuning.choices import Choices
@@ -21,6 +20,7 @@ from nbgpu._items.workers import WorkerSettings
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.devices import resolve_device
 from nbgpu._machine.host import usable_cores
+from nbgpu._machine.uploads import to_device
 from nbgpu._marks import IGNORED, marked
 from nbgpu._progress import Progress
 from nbgpu._stores.base import Batch

@@ -36,7 +36,7 @@ class Trials:
         *,
         needs_whole: bool,
     ) -> None:
-        """Trials without workers read a new `replica()` of the loader; workers have their copies."""
+        """Trials without workers read a new `replica()` of the loader. Workers have copies."""
         self._loader, self._replica = loader, replica
         self._step, self._needs_whole, loader = step, needs_whole, replica()
         self._is_stream = isinstance(loader.dataset, IterableDataset)

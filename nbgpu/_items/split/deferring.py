@@ -71,7 +71,7 @@ class DeferringSplit:
 
 
 def first_random_steps(probe: Probe) -> dict[int, int]:
-    """For each of a replica's pipelines that draws on the sample, by id, its first step to do so."""
+    """The first step that draws on the sample, by the id of each of a replica's pipelines."""
     starts: dict[int, int] = {}
 
     def watched(key: int, place: int, step: Any, /, *args: Any, **kwargs: Any) -> Any:

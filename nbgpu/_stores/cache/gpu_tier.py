@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from nbgpu._batches import as_tensor, flatten, to_device
+from nbgpu._batches import as_tensor, flatten
 from nbgpu._items.probe import Probe
 from nbgpu._items.source import Collate, Item
 from nbgpu._machine.accelerator import release_memory
 from nbgpu._machine.peaks import empty_data
+from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
 from nbgpu._stores.budget import budget_on
 from nbgpu._stores.cache.options import Budget

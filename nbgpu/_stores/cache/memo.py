@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -120,7 +120,8 @@ def _fixed_result(compute: Callable[[], Any], job: Job, *, is_audited: bool) -> 
     on_main_thread = threading.current_thread() is threading.main_thread()
     generators = Generators(job.generators, gpus=on_main_thread)
     before = generators.mark()
-    with entropy_watch() if is_audited else nullcontext([]) as hidden:
+    watch: AbstractContextManager[list[object]] = entropy_watch() if is_audited else nullcontext([])
+    with watch as hidden:
         result = compute()
     drew, is_suspect = generators.mark() != before, is_audited and (job.is_suspect or bool(hidden))
     if drew and job.is_probed and on_main_thread:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -265,5 +266,5 @@ class ItemPlan(Plan):
         return self._writer.pack(items)
 
 
-def _rows_of(arrays: list[Array], run: range) -> list[torch.Tensor]:
+def _rows_of(arrays: Sequence[Array], run: range) -> list[torch.Tensor]:
     return [as_tensor(array[run.start : run.stop]) for array in arrays]

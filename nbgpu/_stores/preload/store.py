@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch.utils.data import get_worker_info
 
-from nbgpu._batches import to_device
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Change, Changes
 from nbgpu._items.parts import Internal
 from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._machine.accelerator import release_memory
+from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import BatchTransform, ItemStore
 from nbgpu._stores.budget import CPU
 from nbgpu._stores.preload.packed import Packed
@@ -105,7 +105,7 @@ class PreloadedData(Internal):
         self._drop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy no longer follows the source. Recompiled code cannot be pickled, so is made anew."""
+        """A copy no longer follows the source. Random steps' code cannot be pickled."""
         if self.reader and self.is_unfinished:
             return PreloadedData.of, (self.reader.source, self.device, False)
         return PreloadedData, (self.storage, self.device)
@@ -215,7 +215,7 @@ class Preloaded(ItemStore):
         return int(index % len(self) if self.rows is None else self.rows[index])
 
     def rows_of(self, indices: torch.Tensor) -> Rows:
-        """Where items are stored, checked here: on a GPU a bad index ends the process's use of it."""
+        """Where items are stored. A bad index on a GPU would end the process's use of it."""
         low, high = map(int, indices.aminmax()) if len(indices) else (0, 0)
         for index in (high, low) if len(indices) else ():
             self.row(index)
