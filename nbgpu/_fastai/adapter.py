@@ -226,7 +226,7 @@ class FastaiView(LoaderView):
         dl = self.loader
         if not (dl.indexed and dl.n and dl.bs):
             return "it has no numbered items to share out"
-        if not self.workers and has_own_generators([dl.dataset, dl.after_item]):
+        if has_own_generators([dl.dataset, dl.after_item]):
             return "workers would repeat the draws of the dataset's own random generator"
         return None
 

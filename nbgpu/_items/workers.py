@@ -62,7 +62,8 @@ def with_settings(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
         made.multiprocessing_context = None
         return made
     made.prefetch_factor = made.prefetch_factor or 2
-    if not loader.num_workers and has_own_generators([loader.dataset, loader.collate_fn]):
+    is_other = made.num_workers != loader.num_workers
+    if is_other and has_own_generators([loader.dataset, loader.collate_fn]):
         made.worker_init_fn = partial(seed_own_generators, loader.collate_fn, loader.worker_init_fn)
     forks = (multiprocessing.get_start_method(True) or _METHODS[0]) == "fork"
     if made.persistent_workers and context is None and forks:

@@ -67,7 +67,10 @@ class _Comparison:
     def values(self, epoch):
         want, got = _joined(self.plain[epoch]), _joined(self.fixed[epoch])
         may_lag = len(self._version_numbers(epoch)) > 1 and (
-            self.case.persistent or self.is_retuned or self.case.uses(*READ_AHEAD)
+            self.case.persistent
+            or self.is_retuned
+            or self.case.uses(*READ_AHEAD)
+            or self._is_compared_in_turn(epoch)
         )
         if self.draws_differ or self.echoes or may_lag or self._shuffle_may_differ(epoch):
             same_draws = not (self.draws_differ or self.echoes or self.case.persistent)
@@ -106,6 +109,14 @@ class _Comparison:
             if renewed <= (0 if is_coarse else expected / 2):
                 return f"{name}: frozen, new for {renewed:.0%} of items instead of {expected:.0%}"
         return None
+
+    def _is_compared_in_turn(self, epoch):
+        """An edit inside a table or long data in mid-epoch shows when that is next compared."""
+        case = self.case
+        is_long = case.long or case.size > 100 or case.store == "frame"
+        return is_long and any(
+            c.midway and c.epoch == epoch and c.kind != "setting" for c in case.changes
+        )
 
     def _shuffle_may_differ(self, epoch):
         """Whether the fix may have drawn otherwise from the shuffle's stream by now."""

@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 
 _LIBRARIES = ("torch", "torchvision", "albumentations", "types")
-_SCRATCH = {"params"}  # Albumentations notes each call's draws on the step
+# Albumentations notes each call's draws on the step. A global log counts every reading, ours too.
+_SCRATCH = {"params", "STATS"}
 
 
 def snapshot(module, loader):

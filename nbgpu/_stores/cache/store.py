@@ -1,6 +1,7 @@
 """A cached dataset's items, of which the fixed part is kept and the random rest is run afresh."""
 
 import copy
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from nbgpu._items.replica import Replica
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._items.traits import KEY_VERSION
+from nbgpu._one_off import state as one_off
 from nbgpu._stores.base import ItemStore
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
 from nbgpu._stores.cache.gpu_tier import GpuTier
@@ -160,6 +162,18 @@ class Cached(ItemStore):
             is_probed=True,
         )
 
+    def _fixed(self, index: int) -> Item:
+        """Reads the user's own dataset, unless another fix is reading or files need tracking."""
+        tracked = tracked_readers(self._identity.builtins) if self.tiers.disk is not None else {}
+        if not (one_off.active or tracked):
+            return self.reader.fixed(index)
+        key = os.getpid(), one_off.active  # a fork must not use the files that this one has opened
+        if key not in self._replicas:
+            replica = Replica(self._source, tracked, private=one_off.active)
+            self._names.alias(replica.to_originals, keep=replica)
+            self._replicas[key] = self.reader.split.on(replica.root, replica.to_copies).fixed
+        return self._replicas[key](index)
+
     def _kept(self, index: int) -> Item:
         found = look_up(self.tiers, self._job(index))
         return found.result if found else MISSING
@@ -183,11 +197,8 @@ class Cached(ItemStore):
             reader.check_workers(excused=identity.changes.quick)
         # Only a split reading may point to the dataset's parts: an item is a copy throughout.
         self._names = identity.names if reader.is_random else identity.class_names
-        self._fixed, split = reader.fixed, reader.split
-        if self.tiers.disk is not None and (tracked := tracked_readers(identity.builtins)):
-            replica = Replica(source, tracked, private=False)
-            self._fixed = split.on(replica.root, replica.to_copies).fixed
-            self._names.alias(replica.to_originals, keep=replica)
+        self._replicas: dict[tuple[int, bool], Read] = {}
+        split = reader.split
         # A paused reading refers to its functions by number.
         functions = split.function_names if isinstance(split, PausingSplit) else None
         layout = (type(split).__name__, functions, KEY_VERSION) if reader.is_random else None
