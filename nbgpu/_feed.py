@@ -1,4 +1,4 @@
-"""Keeps importable the paths under which release 0.1.0 pickled models and datasets."""
+"""Keeps importable the paths under which release 0.1.0 pickled models, datasets and loaders."""
 
 import sys
 from importlib import import_module
@@ -8,7 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbgpu._adapters import datasets
+from nbgpu._adapters.iterables import FixedIterable
+from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._engine.view import Feed
 from nbgpu._items.bytecode import FIRST_HOMES
 from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.store import Cached
@@ -28,6 +31,19 @@ class Resident(datasets.PreloadedDataset):
         )
 
 
+class ResidentLoader(FixedIterable):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        store = state["dataset"]._store
+        feed = Feed(store, device=store.data.device)
+        super().__init__(TorchView(state["_source"].loader).rebuild(feed), Feed())
+
+
+class Prefetched(FixedIterable):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        feed = Feed(prefetch=True, device=state["_device"], batch_transform=state["_transform"])
+        super().__init__(state["_loader"], feed)
+
+
 def _restored(dataset: object, options: Options, name: str) -> datasets.CachedDataset:
     return datasets.CachedDataset(Cached(TorchSource(dataset), Tiers(name, options)))
 
@@ -45,7 +61,9 @@ _HOMES = {first: [now] for now, first in FIRST_HOMES.items() if now.startswith("
         "cache.function": "_fixes.cached_function",
         "cache.options": "_stores.cache.options",
         "holding": "_feed",
+        "prefetch": "_feed",
         "resident": "_feed",
+        "resident_loader": "_feed",
         "storage": "",
         "storage.fields": "_stores.preload.table_writer",
         "storage.packed": "_stores.preload.packed _items.packing",

@@ -6,6 +6,7 @@ there, and copy the result back. A fixture that stops working shows a fault: do 
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from torch import nn
 import nbgpu
 from nbgpu.audio import LogMel
 from tests.explain.recordings import recording, site, t4
-from tests.release import FIXTURES, batches, caches, loading
+from tests.release import FIXTURES, batches, caches, loading, pickles
 
 COMMIT = "ba8885b"
 TRAINING_SCRIPT = """
@@ -131,6 +132,12 @@ def make_models():
     )
 
 
+def make_pickles():
+    fixed = {name: make() for name, make in pickles.FIXED.items()}
+    saved = {name: (pickle.dumps(each), pickles.served(each)) for name, each in fixed.items()}
+    torch.save(saved, FIXTURES / "fixed.pt")
+
+
 def main():
     ensure_release()
     shutil.rmtree(FIXTURES, ignore_errors=True)
@@ -140,6 +147,7 @@ def main():
         make_runs()
         make_caches()
         make_load_entries()
+        make_pickles()
         make_models()
     write_json("batches.json", {case: batches.batch_hash(case) for case in batches.CASES})
 

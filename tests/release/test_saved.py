@@ -1,11 +1,15 @@
 """The release's saved runs, exported learners and saved models open, and give the same figures."""
 
+import importlib
+import pickle
+
 import pytest
 import torch
 from fastai.learner import load_learner
 
 import nbgpu
-from tests.release import FIXTURES, loading, need_the_same_bytecode, stored
+from tests.feed.helpers import assert_same
+from tests.release import FIXTURES, loading, need_the_same_bytecode, pickles, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 
@@ -68,3 +72,29 @@ def test_a_model_with_log_mel_gives_the_same_output():
     model = torch.load(FIXTURES / "log-mel.pt", weights_only=False)
     assert type(model[0]) is nbgpu.audio.LogMel
     assert_output("log-mel", model(torch.arange(64.0)[None] ** 2 % 17 / 17))
+
+
+@pytest.mark.parametrize("name", pickles.FIXED)
+def test_a_pickled_dataset_or_loader_serves_the_same(name):
+    pickled, served = torch.load(FIXTURES / "fixed.pt", weights_only=False)[name]
+    opened = pickle.loads(pickled)
+    assert_same(pickles.served(opened), served)
+    assert_same(pickles.served(pickle.loads(pickle.dumps(opened))), served)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "_feed.storage.compact:OnDevice",
+        "_sources.deferring:Deferred",
+        "_sources.pausing:InFunction",
+        "_sources.pausing:InTransform",
+        "_sources.pausing:Finished",
+        "_sources.resumable:Pause",
+        "_sources.pipelines:Call",
+        "_errors:NbgpuWarning",
+    ],
+)
+def test_a_path_that_was_stored_can_be_imported(path):
+    module, _, name = path.partition(":")
+    assert getattr(importlib.import_module(f"nbgpu.{module}"), name).__name__ == name

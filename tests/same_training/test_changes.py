@@ -1,0 +1,343 @@
+"""A fix follows what the user changes after it."""
+
+import time
+import warnings
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torchvision import transforms
+
+import nbgpu
+from nbgpu._errors import NbgpuWarning
+from nbgpu._fixes.tuning.trials import Trials
+from nbgpu._items import changes
+from tests.feed.helpers import Items, assert_same, epochs
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::nbgpu._errors.NbgpuWarning"),
+    pytest.mark.usefixtures("few_rereads"),
+]
+KEEPING = {
+    "preload": partial(nbgpu.preload, device="cpu"),
+    "cache": nbgpu.cache,
+    "cache-gpu": partial(nbgpu.cache, gpu="10MB"),
+}
+keeping = pytest.mark.parametrize("fix", KEEPING.values(), ids=KEEPING)
+LENGTH = 5000
+
+
+def labelled(labels, read):
+    return DataLoader(Items(lambda index: float(read(labels, index)), len(labels)), 1000)
+
+
+def set_entry(labels):
+    labels[1234] = 7
+
+
+def set_field(records):
+    records[1234]["label"] = 7
+
+
+def set_cell(frame):
+    frame.loc[1234, "label"] = 7
+
+
+EDITS = {
+    "list": (lambda: [0] * LENGTH, lambda x, i: x[i], set_entry),
+    "dict": (lambda: dict.fromkeys(range(LENGTH), 0), lambda x, i: x[i], set_entry),
+    "array": (lambda: np.zeros(LENGTH), lambda x, i: x[i], set_entry),
+    "records": (
+        lambda: [{"label": 0} for _ in range(LENGTH)],
+        lambda x, i: x[i]["label"],
+        set_field,
+    ),
+    "frame": (lambda: pd.DataFrame({"label": [0] * LENGTH}), lambda x, i: x.iat[i, 0], set_cell),
+    "tensor through NumPy": (
+        lambda: torch.zeros(LENGTH),
+        lambda x, i: x[i],
+        lambda x: set_entry(x.numpy()),
+    ),
+    "rows": (lambda: [*np.zeros((LENGTH, 2))], lambda x, i: x[i][0], lambda x: x[1234].fill(7)),
+}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+@pytest.mark.parametrize("fix", ["preload", "cache"])
+def test_one_entry_in_thousands_edited_in_place(kind, fix):
+    make, read, edit = EDITS[kind]
+    loader = KEEPING[fix](labelled(labels := make(), read))
+    assert sum(loader).sum() == 0
+    edit(labels)
+    assert sum(loader).sum() == 7
+
+
+class Shifted(Dataset):
+    transform = None
+
+    def __init__(self):
+        self.config, self.values = SimpleNamespace(nested={"shift": 0}), list(range(12))
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        value = torch.tensor(self.values[index] + self.config.nested["shift"])
+        return self.transform(value) if self.transform else value
+
+
+@keeping
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda dataset: setattr(dataset, "transform", torch.neg),
+        lambda dataset: dataset.config.nested.update(shift=5),
+        lambda dataset: dataset.values.extend([20, 30]),
+        lambda dataset: dataset.values.pop(),
+    ],
+    ids=["over a class attribute", "nested", "growth", "shrinking"],
+)
+def test_settings_and_lengths(fix, change):
+    plain = DataLoader(Shifted(), 5, shuffle=True)
+    fixed = fix(plain)
+    before = epochs(fixed)
+    change(fixed.dataset)
+    assert_same(epochs(fixed), epochs(plain))
+    assert torch.cat(epochs(plain)[0]).tolist() != torch.cat(before[0]).tolist()
+
+
+@keeping
+def test_a_setting_changed_between_batches(fix):
+    def seen(loader):
+        served = []
+        for _ in range(2):
+            for step, batch in enumerate(loader):
+                loader.dataset.config.nested["shift"] = 100 * step
+                served.append(batch.tolist())
+        return served
+
+    assert seen(fix(DataLoader(Shifted(), 4))) == seen(DataLoader(Shifted(), 4))
+
+
+@keeping
+def test_a_fold_whose_sampler_never_asks_the_dataset(fix):
+    if fix is KEEPING["cache-gpu"]:
+        fix = nbgpu.cache
+    original = Shifted()
+    loader = DataLoader(Subset(fix(original), [1, 2]), 2, num_workers=1)
+    assert next(iter(loader)).tolist() == [1, 2]
+    original.config.nested["shift"] = 5
+    assert next(iter(loader)).tolist() == [6, 7]
+
+
+class Border:
+    def __init__(self, width):
+        self.width = width
+
+    def add(self, sample, width):
+        sample["x"] += width
+
+
+class Mutating(Dataset):
+    """Its statements look like logging, and are not."""
+
+    def __init__(self):
+        self.border, self.scale = Border(1), 1
+
+    def __len__(self):
+        return 4
+
+    def update(self, sample):
+        sample["x"] *= self.scale
+
+    def __getitem__(self, index):
+        sample = {"x": index}
+        self.border.add(sample, self.border.width)
+        self.update(sample)
+        return sample["x"]
+
+
+def test_methods_that_are_named_like_logging_are_part_of_the_key(tmp_path):
+    dataset = Mutating()
+    for dataset.border.width, dataset.scale in ((1, 1), (2, 1), (2, 3)):
+        with warnings.catch_warnings(action="error"):  # the key has to see it, and not the net
+            assert [*nbgpu.cache(dataset, folder=tmp_path)] == [dataset[i] for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("step", "name", "value", "look", "expected"),
+    [
+        (transforms.RandomCrop(4), "size", (6, 6), lambda x: x.shape[-1], 6),
+        (transforms.RandomHorizontalFlip(0), "p", 1.0, lambda x: int(x[0, 0, 0, 0]), 7),
+        (transforms.RandomCrop(4), "pad_if_needed", True, lambda x: x.shape[-1], 4),
+    ],
+)
+def test_the_settings_of_steps_that_run_on_the_device(step, name, value, look, expected):
+    reads, transform = [], transforms.Compose([step])
+    images = Items(lambda i: reads.append(i) or transform(torch.arange(8.0).repeat(1, 8, 1)), 40)
+    loader = nbgpu.preload(DataLoader(images, 40))
+    assert loader.dataset.tensors
+    reads.clear()
+    setattr(step, name, value)
+    assert look(next(iter(loader))) == expected
+    assert (len(reads) >= 40) == (name == "pad_if_needed")  # which has no batched equal
+
+
+def test_a_setting_that_only_the_random_steps_read_costs_no_reading():
+    class Ramped(Items):
+        strength = 0
+
+        def __getitem__(self, index):
+            x = torch.zeros(3) + self.make(index)
+            noise = torch.rand(3)
+            return x + self.strength * noise
+
+    loader = nbgpu.preload(DataLoader(Ramped(int), 20))
+    loader.dataset.strength = 1
+    with warnings.catch_warnings(action="error"):
+        assert (next(iter(loader)) % 1).all()
+
+
+def test_tensors_that_are_shared_need_no_second_reading():
+    x = torch.zeros(8, 2)
+    loader = nbgpu.preload(DataLoader(TensorDataset(x), 8), device="cpu")
+    x[3] = 1
+    with warnings.catch_warnings(action="error"):
+        assert next(iter(loader))[0].sum() == 2
+
+
+@pytest.mark.parametrize(
+    "fix",
+    [*KEEPING.values(), nbgpu.prefetch, partial(nbgpu.echo, passes=1)],
+    ids=[*KEEPING, "prefetch", "echo"],
+)
+@pytest.mark.parametrize("whose", ["fixed", "original"])
+def test_assignments_to_a_loader(fix, whose):
+    plain = DataLoader(Shifted(), 4)
+    fixed = fix(plain)
+    list(fixed)
+    (fixed if whose == "fixed" else plain).collate_fn = len
+    assert list(fixed) == [4, 4, 4]
+
+
+def test_the_verdicts_one_worker_mends_a_prefetched_stream():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    loader = nbgpu.prefetch(DataLoader(Stream(), 4, num_workers=2), device="cpu")
+    loader.num_workers = 1
+    assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3]
+
+
+def test_workers_that_tune_keeps_see_changes_and_leave_the_shuffles_alone(monkeypatch):
+    cost = lambda _, s, __: 3 - min(1, s.num_workers) - s.persistent_workers  # noqa: E731
+    monkeypatch.setattr(Trials, "epoch_seconds", cost)
+    plain = DataLoader(Shifted(), 4, shuffle=True)
+    tuned = nbgpu.tune(plain)
+    assert tuned.persistent_workers
+    assert_same(epochs(tuned, 3), epochs(plain, 3))
+    workers = tuned._iterator
+    list(tuned)
+    assert tuned._iterator is workers
+    plain.dataset.values[3] = 99
+    assert_same(epochs(tuned, 3), epochs(plain, 3))
+
+
+def test_an_interrupted_second_reading_is_taken_up_again():
+    class Interrupted(Shifted):
+        def __getitem__(self, index):
+            if index == 1234 and armed:
+                raise armed.pop()
+            return super().__getitem__(index)
+
+    armed, dataset = [], Interrupted()
+    dataset.values = list(range(2000))
+    loader = nbgpu.preload(DataLoader(dataset, 2000))
+    dataset.config.nested["shift"] = 1
+    armed.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    armed.clear()
+    assert next(iter(loader)).tolist() == list(range(1, 2001))
+
+
+class Unseen(Dataset):
+    """Its items are in files whose names are put together on the way."""
+
+    def __init__(self, folder, length=30):
+        self.folder, self.length = folder, length
+        self.write(0)
+
+    def write(self, value, only=None):
+        for index in range(self.length) if only is None else [only]:
+            (self.folder / f"{index}.txt").write_text(str(value))
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        try:
+            return int((self.folder / f"{index}.txt").read_text())
+        except OSError:
+            return -1
+
+
+@pytest.fixture
+def time_to_check(monkeypatch):
+    """On a busy machine the 2% could be used up."""
+    monkeypatch.setattr(changes, "_HEAD_START", 60.0)
+
+
+@keeping
+@pytest.mark.usefixtures("time_to_check")
+def test_the_net_catches_what_no_detector_sees(fix, tmp_path):
+    loader = fix(DataLoader(dataset := Unseen(tmp_path), 30))
+    assert next(iter(loader)).sum() == 0
+    dataset.write(1)
+    with pytest.warns(NbgpuWarning, match=r"Item \d+ "):
+        assert next(iter(loader)).sum() == 30
+    dataset.write(2, only=17)
+    assert [int(next(iter(loader)).sum()) for _ in range(16)][-1] == 31  # two items an epoch
+
+
+@keeping
+@pytest.mark.usefixtures("time_to_check")
+def test_files_that_were_removed_are_no_mismatch(fix, tmp_path):
+    loader = fix(DataLoader(Unseen(tmp_path), 30))
+    list(loader)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    with warnings.catch_warnings(action="error"):
+        assert [int(next(iter(loader)).sum()) for _ in range(3)] == [0, 0, 0]
+
+
+@keeping
+def test_one_of_the_listed_files_is_replaced(fix, tmp_path):
+    Unseen(tmp_path, 300)
+    paths = sorted(tmp_path.iterdir())
+    loader = fix(DataLoader(Items(lambda index: int(paths[index].read_text()), 300), 300))
+    list(loader)
+    paths[123].write_text("10")
+    assert next(iter(loader)).sum() == 10
+
+
+def test_the_net_takes_two_percent_of_the_time(monkeypatch):
+    clock = SimpleNamespace(now=0.0, reading=0.0)
+
+    def slow(index):
+        clock.now, clock.reading = clock.now + 0.5, clock.reading + 0.5
+        return index
+
+    fake = SimpleNamespace(perf_counter=lambda: clock.now, thread_time=time.thread_time)
+    monkeypatch.setattr(changes, "time", fake)
+    loader = nbgpu.preload(DataLoader(Items(lambda index: [slow][0](index), 40), 40), freeze=False)
+    clock.reading = 0
+    for _ in range(200):
+        clock.now += 3
+        list(loader)
+    assert 0.01 * 600 < clock.reading <= 0.02 * (600 + clock.reading) + 0.6
