@@ -1,9 +1,11 @@
-"""Marks nbgpu's own one-off reading, so that a watch does not take it for training."""
+"""nbgpu's own one-off work, which shows a progress bar and which a watch does not count."""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from tqdm.auto import tqdm
 
 
 class _State(threading.local):
@@ -27,3 +29,7 @@ def one_off() -> Iterator[None]:
     finally:
         state.active = False
         state.seconds += time.perf_counter() - started
+
+
+class Progress(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # or tqdm leaves a thread running for good

@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import gc, os
-from nbgpu._machine.forks import guard_forks
+from nbgpu._machine.devices import guard_forks
 
 class Cycle:
     def __init__(self, name):

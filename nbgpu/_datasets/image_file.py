@@ -19,7 +19,7 @@ from nbgpu._datasets.contents import Array, Contents, Request, Split
 from nbgpu._datasets.files import Files, damaged, name_some
 from nbgpu._errors import NbgpuError
 from nbgpu._machine.host import usable_cores
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 
 MAX_PIXELS = 120_000_000
 Issues = dict[str, list[str]]  # {what deserves a warning: the files that it is true of}

@@ -19,7 +19,7 @@ from nbgpu._datasets.files import damaged
 from nbgpu._datasets.text_table import SPACES, Record, TextTable, sniff
 from nbgpu._errors import NbgpuError
 from nbgpu._machine.devices import device_memory
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 
 _BLOCK_ROWS = 10_000
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum|average|mean", re.IGNORECASE)

@@ -1,14 +1,19 @@
-"""Choosing the torch device that data goes to. Unlike watching, this may start CUDA."""
+"""Taking a torch device into use for data. Unlike watching, this may start CUDA."""
 
+import functools
+import gc
+import os
+import threading
 import warnings
 
 import torch
 
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._machine import host
-from nbgpu._machine.forks import guard_forks
 
 DeviceLike = torch.device | str | int | None
+
+_forking = threading.local()
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
@@ -43,3 +48,31 @@ def device_memory(device: torch.device) -> host.Space:
     limit = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     within_reach = min(limit, free + torch.cuda.memory_reserved(device))
     return host.Space(limit - within_reach + torch.cuda.memory_allocated(device), limit)
+
+
+@functools.cache
+def guard_forks() -> None:
+    """From now on, a forked process collects only garbage of its own making.
+
+    Freeing an event, a pinned buffer or a tensor that two streams have used calls CUDA, which
+    aborts a forked process. A worker would do so on collecting garbage that it has inherited, and
+    fastai leaves every batch as garbage. See https://github.com/pytorch/pytorch/issues/50200.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_disown)
+
+
+def _pause() -> None:
+    """Pauses garbage collection, which other libraries' handlers could set off in the child."""
+    _forking.was_collecting = gc.isenabled()
+    gc.disable()
+
+
+def _resume() -> None:
+    if _forking.was_collecting:
+        gc.enable()
+
+
+def _disown() -> None:
+    gc.freeze()
+    _resume()

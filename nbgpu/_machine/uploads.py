@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbgpu._batches import is_dense, is_on_host, map_fields
-from nbgpu._machine.forks import guard_forks
+from nbgpu._machine.devices import guard_forks
 
 
 def send(batch: Any, device: torch.device | None) -> Any:

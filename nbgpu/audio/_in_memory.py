@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nbgpu._errors import NbgpuError
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 from nbgpu._stores.budget import ensure_fits
 
 

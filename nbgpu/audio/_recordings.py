@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nbgpu._errors import NbgpuError
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 from nbgpu._units import plural
 from nbgpu.audio._checks import library
 from nbgpu.audio._decoding import AudioFile, Header, Samples

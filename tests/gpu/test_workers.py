@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbgpu
-from nbgpu._machine.forks import guard_forks
+from nbgpu._machine.devices import guard_forks
 from tests.feed.helpers import Items, write_pictures
 
 pytestmark = pytest.mark.gpu

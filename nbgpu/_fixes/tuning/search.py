@@ -22,7 +22,7 @@ from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.devices import resolve_device
 from nbgpu._machine.host import usable_cores
 from nbgpu._marks import IGNORED, marked
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 from nbgpu._stores.base import Batch
 
 NOISE = 1.06  # a smaller ratio of times is no gain

@@ -12,7 +12,7 @@ from nbgpu._items.packing import Packer
 from nbgpu._items.probe import Probe
 from nbgpu._items.workers import Indexed, as_it_is, can_fork, stop
 from nbgpu._machine.host import usable_cores
-from nbgpu._progress import Progress
+from nbgpu._one_off import Progress
 
 _MAX_WORKERS = 16
 _PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
