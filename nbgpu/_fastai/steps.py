@@ -10,7 +10,7 @@ from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import default_device, find_bs, to_float
 
 from nbgpu._machine.accelerator import autocast
-from nbgpu._steps.workload import Loss
+from nbgpu._steps.trials import Loss
 
 
 class WholeAccumulation(GradientAccumulation):  # type: ignore[misc]

@@ -18,8 +18,7 @@ from nbgpu._machine.devices import device_memory
 from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 from nbgpu._steps.batches import counted, resizer, training_loader
-from nbgpu._steps.trials import StepTimer, Trial
-from nbgpu._steps.workload import TrialStep, borrowed, usual_ways
+from nbgpu._steps.trials import StepTimer, Trial, TrialStep, borrowed, usual_ways
 from nbgpu._units import format_bytes, format_count, format_table
 
 _PLAIN_LOOP = """\

@@ -1,18 +1,24 @@
-"""The speed and memory of a step at one batch size."""
+"""Trying a training step on the user's model: its speed and memory, and undoing it."""
 
+import copy
 import gc
+import inspect
+import itertools
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import nn
 
 from nbgpu._batches import to_device
-from nbgpu._machine import accelerator
+from nbgpu._errors import NbgpuError
+from nbgpu._machine import accelerator, host
 from nbgpu._machine.poller import Poller
+from nbgpu._units import format_bytes
 
 _SECONDS, _STEPS = 0.15, 3  # the least that a size is timed for
 _OUT_OF_MEMORY = re.compile(
@@ -26,6 +32,9 @@ _NO_KERNEL = re.compile(
     r"|32.?Bit.?Index|CUBLAS_STATUS_NOT_SUPPORTED",
     re.IGNORECASE,
 )
+
+Loss = Callable[[nn.Module, Any], Any]
+_LABELS = {"label", "labels", "target", "targets", "y"}
 
 
 class Trial(NamedTuple):
@@ -104,3 +113,166 @@ class StepTimer:
         finally:
             poller.stop()
             self.host_peaks.append(max(*seen, process.memory_info().rss))
+
+
+class TrialStep:
+    """Forward, backward and an update by Adam, whose state is as large as any usual optimizer's."""
+
+    def __init__(self, model: nn.Module, ways: list[Loss]) -> None:
+        self._model, self._ways = model, ways
+        self._way: Loss | None = None
+        self._optimizer: torch.optim.Optimizer | None = None
+
+    def __call__(self, batch: Any) -> None:
+        try:
+            self._loss(batch).backward()
+            if self._optimizer is None:  # only now are lazy weights there
+                grads = ((weight, weight.grad) for weight in self._model.parameters())
+                dense = [w for w, grad in grads if grad is not None and not grad.is_sparse]
+                self._optimizer = torch.optim.Adam([{"params": dense}], lr=0.0)
+            self._optimizer.step()
+        except BaseException:
+            self._optimizer = None  # its state may be half made
+            raise
+        finally:
+            self._model.zero_grad()
+
+    def _loss(self, batch: Any) -> torch.Tensor:
+        """The batch's loss, by the first way of calling the model that fits it."""
+        if self._way:
+            return _loss_in(self._way(self._model, batch))
+        errors: list[Exception] = []
+        for way in self._ways:
+            try:
+                loss = _loss_in(way(self._model, batch))
+            except Exception as error:
+                is_misfit = isinstance(error, AttributeError | LookupError | TypeError)
+                if is_out_of_memory(error) or not (is_misfit or errors):  # the call was right
+                    raise
+                errors.append(error)
+            else:
+                self._way = way
+                return loss
+        raise NbgpuError(
+            f"No loss came of this model and batch ({type(errors[0]).__name__}: {errors[0]}). Pass "
+            "a loss_fn(output, target), or write the call out: loss_fn=lambda model, batch: ..."
+        ) from errors[0]
+
+
+def usual_ways(batch: Any, loss_fn: Callable[..., Any] | None) -> list[Loss]:
+    """How training loops call a model on such a batch, the most usual first."""
+    with suppress(TypeError, ValueError):  # built-in functions have no signature
+        if loss_fn is not None and [*inspect.signature(loss_fn).parameters][:1] == ["model"]:
+            return [loss_fn]
+    calls: list[Loss] = [lambda model, b: model(b)]
+    targets: list[Callable[[Any], Any]] = [lambda b: b]
+    if isinstance(batch, Mapping):
+        labels = [key for key in batch if key in _LABELS]
+        inputs = [key for key in batch if key not in _LABELS]
+        calls.insert(0, lambda model, b: model(**b))
+        calls.append(lambda model, b: model(**{key: b[key] for key in inputs}))
+        calls.append(lambda model, b: model(b[inputs[0]]))
+        targets.insert(0, lambda b: b[(labels or inputs)[-1]])
+    elif isinstance(batch, list | tuple):
+        calls.insert(0, lambda model, b: model(*b[: -1 if loss_fn and len(b) > 1 else None]))
+        calls.insert(1, _on_first)
+        targets = [lambda b: b[-1], lambda b: b[1], *targets]
+    if loss_fn is None:
+        return calls
+    pairs = list(itertools.product(calls, targets))
+    if _on_first in calls:  # a lone input's target follows it; later fields are names or indices
+        pairs.insert(len(targets), (_on_first, lambda b: b[1]))
+    return [_Applied(loss_fn, call, target) for call, target in pairs]
+
+
+def _on_first(model: nn.Module, batch: Any) -> Any:
+    return model(batch[0])
+
+
+class _Applied:
+    """The loss function, on one guess at the model's call and one at the target."""
+
+    def __init__(
+        self, loss_fn: Callable[..., Any], call: Loss, target: Callable[[Any], Any]
+    ) -> None:
+        self._loss_fn, self._call, self._target = loss_fn, call, target
+        self._is_rehearsed = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        output, target = self._call(model, batch), self._target(batch)
+        if str(getattr(self._loss_fn, "__module__", "")).startswith("torch."):
+            output = getattr(output, "logits", output)
+        if not self._is_rehearsed:
+            self._rehearse(output, target)
+        loss = self._loss_fn(output, target)
+        return loss.mean() if isinstance(loss, torch.Tensor) else loss
+
+    def _rehearse(self, *arguments: Any) -> None:
+        """Tries the loss on the host, since a class out of range would end a CUDA context."""
+        try:
+            with torch.no_grad():
+                self._loss_fn(*to_device(arguments, torch.device("cpu")))
+        except IndexError:
+            raise
+        except Exception:  # the function may have weights of its own on the device
+            pass
+        self._is_rehearsed = True
+
+
+def _loss_in(output: Any) -> torch.Tensor:
+    loss = getattr(output, "loss", output)
+    if isinstance(loss, Mapping):  # torchvision's detectors return several, to be added
+        loss = loss["loss"] if "loss" in loss else sum(loss.values())
+    elif isinstance(loss, list | tuple):
+        loss = next((part for part in loss if getattr(part, "ndim", 1) == 0), None)
+    # DataParallel gives one loss for each card.
+    if not isinstance(loss, torch.Tensor) or loss.numel() > max(1, accelerator.card_count()):
+        raise TypeError("the result is not a single number")
+    if not loss.requires_grad:
+        raise TypeError("the loss has no gradient; are all the weights frozen?")
+    return loss.mean()
+
+
+@contextmanager
+def borrowed(module: nn.Module) -> Iterator[nn.Module]:
+    """Lends a model for training. Its weights wait in RAM: a copy would crowd the GPU."""
+    if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+        lazy = {id(b): type(b)() for b in module.buffers() if nn.parameter.is_lazy(b)}
+        yield copy.deepcopy(module, lazy)  # a first batch shapes it for good
+        return
+    tables: list[Any] = [t for m in module.modules() for t in (vars(m), m._parameters, m._buffers)]
+    tables = [table for table in tables if isinstance(table, dict)]  # TorchScript's are not
+    entries = [dict(table) for table in tables]
+    others = [v for table in tables for v in table.values() if isinstance(v, torch.Tensor)]
+    tensors = {id(t): t for t in (*module.parameters(), *module.buffers(), *others)}.values()
+    values = [(t, t.data, t.data.to("cpu", copy=True)) for t in _worth_saving(list(tensors))]
+    grads = [(weight, weight.grad) for weight in module.parameters()]
+    try:
+        module.zero_grad()
+        yield module
+    finally:
+        module.zero_grad()
+        for table, before in zip(tables, entries, strict=True):
+            table.clear()
+            table.update(before)
+        for tensor, data, value in values:
+            if data.layout != torch.strided or 0 not in data.stride():  # else it cannot be written
+                data.copy_(value)
+            tensor.data = data
+        for weight, grad in grads:
+            weight.grad = grad
+
+
+def _worth_saving(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors to save: all, since forward may edit any, or if RAM is short the unfrozen."""
+    unfrozen = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
+    for chosen in (tensors, unfrozen):
+        # Training on the CPU adds a gradient and two moments.
+        copies = ((t, 4 if t.requires_grad and t.is_cpu else 1) for t in chosen)
+        needed = sum(t.numel() * t.itemsize * count for t, count in copies)
+        if needed <= 0.75 * host.ram().free:
+            return chosen
+    raise NbgpuError(
+        f"Trying this model and restoring its weights needs {format_bytes(needed)} of RAM, and "
+        f"{format_bytes(host.ram().free)} is free. Free some, or freeze more of the model."
+    )

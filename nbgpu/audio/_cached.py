@@ -10,7 +10,7 @@ from nbgpu._stores.cache.codec import Names
 from nbgpu._stores.cache.memo import Job, fetch
 from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.tiers import Tiers
-from nbgpu.audio._codes import encode
+from nbgpu.audio._in_memory import encode
 from nbgpu.audio._recordings import Recordings
 
 _FORMAT = 1  # of a record: rows of an exponent, then `_ROW` frames of each channel in turn

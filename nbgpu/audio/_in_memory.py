@@ -1,5 +1,6 @@
-"""Files' bytes in RAM, still compressed."""
+"""Audio in little memory: files' bytes, still compressed, or 16 bits a sample."""
 
+import math
 import os
 import signal
 import threading
@@ -14,6 +15,8 @@ import torch
 from nbgpu._errors import NbgpuError
 from nbgpu._one_off import Progress
 from nbgpu._stores.budget import ensure_fits
+
+_LEAST_EXPONENT = -100  # silence; float32 could not hold the inverse of much less
 
 
 class Contents:
@@ -68,3 +71,19 @@ def interrupts_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if arrived:
             handler(*arrived[0])
+
+
+def encode(samples: torch.Tensor, dtype: torch.dtype, path: str) -> tuple[torch.Tensor, int]:
+    """Codes, and the exponent for which `codes * 2**exponent` is the samples.
+
+    With a power of two for each recording, 16-bit files come back bit for bit, quiet ones keep
+    their detail, and the peaks above 1 that lossy formats decode to are not clipped.
+    """
+    if dtype == samples.dtype:
+        return samples, 0
+    values = samples.numpy()
+    step = max(float(values.max()) / 32767, float(values.min()) / -32768)
+    if not math.isfinite(step):
+        raise NbgpuError(f"{path} holds samples that are not finite. Repair it, or leave it out.")
+    exponent = math.ceil(math.log2(max(step, 2.0**_LEAST_EXPONENT)))
+    return torch.from_numpy(np.rint(values * 2.0**-exponent).astype(np.int16)), exponent

@@ -12,7 +12,7 @@ from nbgpu._stores.preload.filling import read_all
 from nbgpu._stores.preload.plan import Plan, Storage
 from nbgpu._stores.preload.table import Column, Rows, Table
 from nbgpu._stores.preload.table_writer import layouts
-from nbgpu.audio._codes import encode
+from nbgpu.audio._in_memory import encode
 
 if TYPE_CHECKING:
     from nbgpu.audio._clips import Clips
