@@ -21,7 +21,7 @@ from nbgpu._machine.accelerator import Cuda, other_gpu_in_use
 from nbgpu._machine.poller import Poller
 from nbgpu._marks import FETCH, IGNORED, marked
 from nbgpu._record import torch_private
-from nbgpu._record.describe import count_samples, describe
+from nbgpu._record.describe import BatchStudy, count_samples, describe
 from nbgpu._record.device import Device, Event, WaitMeter
 from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, Tracked
@@ -30,7 +30,6 @@ from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.patches import Patches
 from nbgpu._record.recording import Point, Recording
-from nbgpu._record.study import BatchStudy
 from nbgpu._user_code.bindings import find_binding
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second

@@ -5,7 +5,7 @@ import sys
 from nbgpu._marks import FETCH, IGNORED, THREAD_WAIT, marked
 from nbgpu._one_off import one_off
 from nbgpu._record.lines import stages
-from nbgpu._record.lines.stacks import locate
+from nbgpu._record.lines.stages import locate
 from nbgpu._user_code.source import capture
 
 

@@ -12,7 +12,7 @@ from fastai.learner import Callback, Learner
 
 import nbgpu
 from nbgpu._record import patches
-from nbgpu._record.lines import cpu_timer
+from nbgpu._record.lines import sampler
 from nbgpu._run import ranks, watching
 from tests.watch.conftest import hookable
 from tests.watch.parts import loader_of
@@ -65,7 +65,7 @@ def leftovers():
         time.monotonic() < deadline
     ):
         time.sleep(0.001)
-    state = cpu_timer._listeners, watching._active, os.environ.get(ranks.VARIABLE)
+    state = sampler._listeners, watching._active, os.environ.get(ranks.VARIABLE)
     return hookable(), Learner.remove_cbs, threads, repr(state)
 
 
@@ -85,7 +85,7 @@ def test_an_interrupt_at_each_line_of_a_watch():
 
 
 def test_an_interrupt_at_each_line_of_nested_watches():
-    assert interrupts_survived(nested, *(m.__file__ for m in (watching, patches, cpu_timer))) > 100
+    assert interrupts_survived(nested, *(m.__file__ for m in (watching, patches, sampler))) > 100
 
 
 def test_an_interrupt_at_each_line_of_fastais_callback(tmp_path):

@@ -1,24 +1,41 @@
-"""Gathers the training thread's samples and its workers' into sites."""
+"""Gathers the training thread's samples and its workers' into sites.
+
+An index on its way to a worker is wrapped so that unpickling it starts a sampler there, which
+reaches forked, spawned and already running workers alike. Samples come back as datagrams on a
+socket that has no file. When the watch ends, sending fails and the sampler stops.
+"""
 
 import ast
 import functools
+import json
 import linecache
+import multiprocessing.util
+import os
 import re
+import socket
 import sys
+import threading
+import time
+import uuid
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from nbgpu._record.lines.sampler import LineSampler
-from nbgpu._record.lines.stacks import Place
-from nbgpu._record.lines.stages import ITEM
-from nbgpu._record.lines.workers import Inbox
+from nbgpu._items.rng import Generators
+from nbgpu._record.lines.sampler import LineSampler, Times, add_time
+from nbgpu._record.lines.stages import ITEM, Place
 from nbgpu._record.recording import Site
 from nbgpu._user_code.source import excerpt_at, file_label, scope_at, source_of
 
 MAX_SITES = 300
 _DRAWS = re.compile(r"\b(rand\w*|rng|uniform|choice)\b")
 _READS_A_FILE = re.compile(r"(open|read|load|decode)\w*\(")
+
+_REPORT_PERIOD = 0.25
+_PLACES_PER_DATAGRAM = 50
+_inboxes: "weakref.WeakSet[Inbox]" = weakref.WeakSet()
+_reporters: dict[str, "_Reporter | None"] = {}
 
 
 class LineProfile:
@@ -105,3 +122,116 @@ def _is_sliced(source: str, line: int) -> bool:
         and any(isinstance(part, ast.Slice) and part.upper for part in ast.walk(node.slice))
         for node in nodes
     )
+
+
+class Inbox:
+    """Receives the workers' samples in the training process."""
+
+    def __init__(self) -> None:
+        self.times: Times = {}
+        self.random: dict[int, bool] = {}  # by loader
+        self._address = f"\0nbgpu-{uuid.uuid4().hex}"
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket.bind(self._address)
+        _inboxes.add(self)
+
+    def task(self, index: object, loader: int) -> object:
+        return _Task(index, self._address, loader)
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                loader, random, rows = json.loads(self._socket.recv(1 << 17))
+                if random is not None:
+                    self.random[loader] = random or self.random.get(loader, False)
+                for (*fields, libraries), seconds in rows:
+                    place = Place._make([*fields, tuple(libraries)])
+                    add_time(self.times, loader, place, *seconds)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class _Task:
+    def __init__(self, index: object, address: str, loader: int) -> None:
+        self._arguments = (index, address, loader)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _on_task, self._arguments
+
+
+def _on_task(index: object, address: str, loader: int) -> object:
+    """Starts sampling in the worker that unpickles a task, and gives its index back."""
+    with suppress(Exception):  # losing the lines must not lose the batch
+        if address not in _reporters:
+            _reporters[address] = None
+            _reporters[address] = _Reporter(address, loader)
+        if reporter := _reporters[address]:
+            reporter.next_task()
+    return index
+
+
+class _Reporter:
+    """Samples a worker, and sends what it finds to the inbox."""
+
+    def __init__(self, address: str, loader: int) -> None:
+        self._address = address
+        self._loader = loader
+        self._sampler = LineSampler(lambda: loader)
+        self._sampler.start()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._lock = threading.Lock()
+        self._tasks = 0
+        self._states: object = None
+        self._random: bool | None = None
+        threading.Thread(target=self._run, name="nbgpu", daemon=True).start()
+        multiprocessing.util.Finalize(None, self._last_report, exitpriority=0)
+
+    def next_task(self) -> None:
+        self._tasks += 1
+        if self._tasks <= 4 and not self._random:
+            states = Generators(gpus=False).mark()
+            if self._states is not None:
+                self._random = states != self._states
+            self._states = states
+
+    def _run(self) -> None:
+        reported = time.monotonic()
+        with suppress(Exception):  # above all, the watch has ended
+            while True:
+                time.sleep(self._sampler.poll_period)
+                with self._lock:
+                    self._sampler.poll()
+                    if time.monotonic() - reported > _REPORT_PERIOD:
+                        reported = time.monotonic()
+                        self._report()
+        self._sampler.close()
+        self._socket.close()
+
+    def _last_report(self) -> None:
+        with self._lock, suppress(Exception):
+            self._sampler.digest()
+            self._report()
+
+    def _report(self) -> None:
+        times = self._sampler.times
+        with suppress(BlockingIOError):  # a full inbox: what is unsent goes next time
+            while True:
+                keys = list(times)[:_PLACES_PER_DATAGRAM]
+                message = [self._loader, self._random, [(key[1], times[key]) for key in keys]]
+                self._socket.sendto(json.dumps(message).encode(), self._address)
+                for key in keys:
+                    del times[key]
+                if not times:
+                    return
+
+
+def _after_fork() -> None:
+    """Closes a child's copy of each inbox, which would keep it open after the watch."""
+    for inbox in list(_inboxes):
+        inbox.close()
+    _reporters.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
