@@ -79,9 +79,9 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbgpu`."""
-    _import_module("nbgpu._magics").register(shell)
+    _import_module("nbgpu._magics.gpu").register(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """Called by `%unload_ext nbgpu` and `%reload_ext nbgpu`."""
-    _import_module("nbgpu._magics").unregister(shell)
+    _import_module("nbgpu._magics.gpu").unregister(shell)

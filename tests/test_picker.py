@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 import nbgpu
-from nbgpu._datasets import offers
 from nbgpu._machine.host import Space
 from nbgpu._magics import picker
 from tests.datasets.helpers import write
@@ -25,7 +24,7 @@ def write_inputs(root):
 
 @pytest.fixture(autouse=True)
 def mounted(tmp_path, monkeypatch):
-    monkeypatch.setattr(offers, "KAGGLE_INPUT", tmp_path / "input")
+    monkeypatch.setattr(picker, "KAGGLE_INPUT", tmp_path / "input")
     monkeypatch.setenv("NBGPU_CACHE", str(tmp_path / "cache"))
     return write_inputs(tmp_path / "input")
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from nbgpu._errors import NbgpuError
 from nbgpu._record.gauges import own_rank
 from nbgpu._run import Run
-from nbgpu._run.ranks import RankFile, merge, read_all
+from nbgpu._run.saving import RankFile, merge, read_all
 from nbgpu._run.watching import Watch
 from nbgpu._show.displays import print_above_bars
 

@@ -9,8 +9,7 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding, explain
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Gpu, Recording
-from nbgpu._run import ranks, saving
-from nbgpu._run.ranks import merge
+from nbgpu._run import saving
 from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.comparison import Comparison, Entry
@@ -120,8 +119,8 @@ class Run:
 def load_run(path: str | os.PathLike[str]) -> Run:
     """A run that was saved as `.json`, or the merged ranks that a killed job left in a folder."""
     path = Path(path).expanduser()
-    if path.is_dir() and (recordings := ranks.read_all(path)):
-        return Run._of(merge(recordings, final=True))
+    if path.is_dir() and (recordings := saving.read_all(path)):
+        return Run._of(saving.merge(recordings, final=True))
     return Run._of(*saving.read(path))
 
 

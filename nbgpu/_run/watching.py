@@ -15,8 +15,8 @@ from nbgpu._marks import IGNORED, marked
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recorder import Recorder, TrialOver
 from nbgpu._record.recording import Recording
-from nbgpu._run.ranks import RankFile, RankFolder
 from nbgpu._run.run import Run
+from nbgpu._run.saving import RankFile, RankFolder
 from nbgpu._show.displays import DISPLAYS, Display, choose_way, warm_up
 
 Batch = TypeVar("Batch")

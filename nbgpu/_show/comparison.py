@@ -6,7 +6,7 @@ from html import escape
 from nbgpu._explain import Finding
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
-from nbgpu._show import markup, svg
+from nbgpu._show import markup
 from nbgpu._show.chart import BLUE, ORANGE
 from nbgpu._show.report import printable
 from nbgpu._units import format_count, format_seconds, format_table
@@ -102,9 +102,9 @@ class Comparison:
         entries = [entry for entry in self._entries if entry.rate]
         slowest = min((entry.rate for entry in entries), default=0)
         parts = [
-            svg.text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
-            svg.text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
-            svg.text(_BAR_LEFT + _BAR_WIDTH, 14, "time per 1,000 samples", "end"),
+            markup.text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
+            markup.text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
+            markup.text(_BAR_LEFT + _BAR_WIDTH, 14, "time per 1,000 samples", "end"),
         ]
         for row, entry in enumerate(entries, start=1):
             top, width = row * _ROW_HEIGHT, _BAR_WIDTH * slowest / entry.rate
@@ -112,12 +112,14 @@ class Comparison:
             wait = width * (recording.training.wait + recording.validation.wait) / entry.seconds
             label = entry.label if len(entry.label) <= 20 else f"{entry.label[:19]}…"
             parts += [
-                svg.text(_BAR_LEFT - 8, top + 13, printable(label), "end"),
-                svg.rectangle(svg.Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
-                svg.rectangle(svg.Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9),
-                svg.text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),
+                markup.text(_BAR_LEFT - 8, top + 13, printable(label), "end"),
+                markup.rectangle(markup.Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
+                markup.rectangle(
+                    markup.Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9
+                ),
+                markup.text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),
             ]
-        return svg.picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
+        return markup.picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
 
 
 def _percent(share: float | None) -> str:

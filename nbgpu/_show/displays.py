@@ -15,7 +15,7 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding
 from nbgpu._machine import host
 from nbgpu._record.recording import Machine, Recording
-from nbgpu._show import markup, svg
+from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.report import describe_run, report_text, status_line
 
@@ -25,7 +25,7 @@ WAYS = ("widget", "picture", "text")
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     """A notebook output that needs no script, widget or trust."""
     report = describe_run(recording, findings)
-    picture = svg.draw_chart(describe_chart(recording))
+    picture = markup.draw_chart(describe_chart(recording))
     html = markup.report_html(report, picture, live=recording.outcome == "running")
     return {"text/html": html, "text/plain": report_text(report)}
 
@@ -97,7 +97,7 @@ class Widget(Picture):
         self._figure._config = {"displayModeBar": False, "responsive": True}
         # plotly brings a widget's first state up to date only when it is displayed alone.
         getattr(self._figure, "_repr_mimebundle_", dict)()
-        layout = {"max_width": f"{svg.WIDTH}px"}
+        layout = {"max_width": f"{markup.WIDTH}px"}
         self._box = ipywidgets.VBox([self._words, self._figure], layout=layout)
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from nbgpu._show.chart import GREY, Chart, Series
-from nbgpu._show.svg import BOXES, HEIGHT, WIDTH, marks_legend
+from nbgpu._show.markup import BOXES, HEIGHT, WIDTH, marks_legend
 
 _SUFFIXES = ("", "2", "3")
 _CLEAR = "rgba(0,0,0,0)"

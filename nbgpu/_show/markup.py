@@ -1,11 +1,12 @@
-"""Reports as HTML with no script. Colours are inherited, so it suits any theme."""
+"""Reports as HTML and charts as SVG. They need no script, and suit any theme."""
 
 from base64 import b64encode
 from html import escape
+from itertools import groupby
+from typing import NamedTuple
 
-from nbgpu._show.chart import GREY
+from nbgpu._show.chart import GREY, Chart, Panel, Series
 from nbgpu._show.report import Report, VerdictRow
-from nbgpu._show.svg import WIDTH
 
 _ONE_LINE = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 _CODE = (
@@ -13,6 +14,10 @@ _CODE = (
     "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12.5px;color:inherit;"
     "white-space:pre-wrap;overflow-wrap:anywhere"
 )
+
+WIDTH, HEIGHT = 860, 236
+_DASHES = {"solid": "none", "dash": "6 3", "dashdot": "7 3 1 3", "dot": "1.5 3"}
+_LETTER_WIDTH = 6.7  # a picture cannot measure its text
 
 
 def report_html(report: Report, picture: str | None, *, live: bool = False) -> str:
@@ -88,4 +93,101 @@ def _link(target: str | None) -> str:
     return (
         f'<a {attribute}="{escape(target)}" style="float:right;margin-left:12px;color:{GREY}">'
         f"{escape(target.rpartition('#')[2])}</a>"
+    )
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+# Where each panel lies, in pixels. The widget uses the same places.
+BOXES = (Box(42, 28, 510, 184), Box(612, 28, 232, 70), Box(612, 142, 232, 70))
+
+
+def draw_chart(chart: Chart) -> str:
+    parts = [_panel(chart, panel, box) for panel, box in zip(chart.panels, BOXES, strict=True)]
+    return picture("".join(parts), HEIGHT)
+
+
+def picture(body: str, height: float) -> str:
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" '
+        f'height="{height}" font-family="system-ui,sans-serif" font-size="12" fill="{GREY}">'
+        f"{body}</svg>"
+    )
+
+
+def text(x: float, y: float, words: str, anchor: str = "start", color: str = GREY) -> str:
+    style = f'text-anchor="{anchor}" fill="{color}"'
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
+
+
+def rectangle(box: Box, color: str, opacity: float) -> str:
+    place = f'x="{box.left:.1f}" y="{box.top}" width="{box.width:.1f}" height="{box.height}"'
+    return f'<rect {place} fill="{color}" opacity="{opacity}"/>'
+
+
+def _panel(chart: Chart, panel: Panel, box: Box) -> str:
+    def x(time: float) -> float:
+        return box.left + box.width * min(1.0, time / chart.span)
+
+    def y(value: float) -> float:
+        return box.top + box.height * (1 - value / panel.top)
+
+    is_main, bottom = box is BOXES[0], y(0)
+    parts = [
+        rectangle(Box(x(start), box.top, x(end) - x(start), box.height), GREY, 0.16)
+        for start, end in chart.validations
+    ]
+    rules = [f"M{box.left} {y(value):.0f}h{box.width}" for value, _ in panel.ticks]
+    parts.append(f'<path d="{"".join(rules)}" stroke="{GREY}" opacity=".3"/>')
+    if is_main and chart.epochs:
+        marks = "".join(f"M{x(time):.1f} {box.top}v{box.height}" for time in chart.epochs)
+        parts.append(f'<path d="{marks}" stroke="{GREY}" opacity=".45" stroke-dasharray="3 3"/>')
+    parts += [text(box.left - 6, y(value) + 4, label, "end") for value, label in panel.ticks]
+    if box is not BOXES[1]:
+        ticks = chart.time_ticks[:: 1 if is_main else 2]
+        parts += [text(x(time), bottom + 17, label, "middle") for time, label in ticks]
+    for series in panel.series:
+        pairs = zip(chart.times, series.values, strict=True)
+        for _, stretch in groupby(pairs, key=lambda pair: pair[1] is None):
+            corners = [(x(time), y(value)) for time, value in stretch if value is not None]
+            if corners:
+                parts.append(_line(series, corners, bottom))
+    parts.append(_legend(panel, box))
+    if is_main:
+        parts.append(text(box.left + box.width, box.top - 11, marks_legend(chart), "end"))
+    return "".join(parts)
+
+
+def marks_legend(chart: Chart) -> str:
+    marks = (("┆ epoch", chart.epochs), ("▒ validation", chart.validations))
+    return "  ".join(label for label, present in marks if present)
+
+
+def _line(series: Series, corners: list[tuple[float, float]], bottom: float) -> str:
+    path = "M" + " ".join(f"{x:.0f},{y:.0f}" for x, y in corners)
+    line = f'<path d="{path}" {_stroke(series)}/>'
+    if not series.filled:
+        return line
+    area = f"{path}V{bottom:.0f}H{corners[0][0]:.0f}z"
+    return f'<path d="{area}" fill="{series.color}" opacity=".2"/>{line}'
+
+
+def _legend(panel: Panel, box: Box) -> str:
+    parts, left = [], box.left
+    for series in panel.series:
+        parts.append(f'<path d="M{left:.0f} {box.top - 15}h14" {_stroke(series)}/>')
+        parts.append(text(left + 18, box.top - 11, series.label, color=series.color))
+        left += 28 + _LETTER_WIDTH * len(series.label)
+    return "".join(parts)
+
+
+def _stroke(series: Series) -> str:
+    return (
+        f'fill="none" stroke="{series.color}" stroke-width="{1.5 if series.color == GREY else 2}" '
+        f'stroke-linejoin="round" stroke-dasharray="{_DASHES[series.dash]}"'
     )

@@ -7,7 +7,7 @@ import pytest
 from nbgpu._explain import explain
 from nbgpu._record.recording import Tally
 from nbgpu._run import Run
-from nbgpu._run.ranks import merge
+from nbgpu._run.saving import merge
 from tests.explain.recordings import recording, site, t4
 
 LAUNCHING = site("model", 50)

@@ -3,7 +3,7 @@ import pytest
 from nbgpu._explain import explain
 from nbgpu._record.recording import Tally
 from nbgpu._run import Run, compare
-from nbgpu._run.ranks import merge
+from nbgpu._run.saving import merge
 from tests.explain.recordings import recording, site, t4
 
 DECODE = site("item", cpu=80, source="image = Image.open(path)", libraries=["PIL"])

@@ -97,9 +97,9 @@ def test_chart_moves_while_busy_and_survives_saving(lab, way, options):
 def test_a_click_in_the_picker_loads_a_dataset(lab, tmp_path):
     mounted = write_inputs(tmp_path / "input")
     setup = f"""
-import os, pathlib, nbgpu._datasets.offers
+import os, pathlib, nbgpu._magics.picker
 os.environ["NBGPU_CACHE"] = {str(tmp_path / "cache")!r}
-nbgpu._datasets.offers.KAGGLE_INPUT = pathlib.Path({str(mounted)!r})
+nbgpu._magics.picker.KAGGLE_INPUT = pathlib.Path({str(mounted)!r})
 %load_ext nbgpu"""
     lab.write("picker.ipynb", [setup.strip(), "%gpu load", "'data' in dir() and len(data.train)"])
     with lab.open("picker.ipynb") as page:

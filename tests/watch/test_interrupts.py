@@ -13,7 +13,7 @@ from fastai.learner import Callback, Learner
 import nbgpu
 from nbgpu._record import patches
 from nbgpu._record.lines import sampler
-from nbgpu._run import ranks, watching
+from nbgpu._run import watching
 from tests.watch.conftest import hookable
 from tests.watch.parts import loader_of
 from tests.watch.test_frameworks import learner
@@ -65,7 +65,7 @@ def leftovers():
         time.monotonic() < deadline
     ):
         time.sleep(0.001)
-    state = sampler._listeners, watching._active, os.environ.get(ranks.VARIABLE)
+    state = sampler._listeners, watching._active, os.environ.get(saving.VARIABLE)
     return hookable(), Learner.remove_cbs, threads, repr(state)
 
 
