@@ -162,7 +162,8 @@ class BatchStudy:
             note.random = note.random or self._generators.mark() != self._states
         if note.streamed and note.workers > 1 and current.batches < 2:
             previous, self._fingerprint = self._fingerprint, _fingerprint(batch)
-            note.repeated = current.batches == 1 and self._fingerprint == previous is not None
+            is_second = current.batches == 1 and previous is not None
+            note.repeated = is_second and self._fingerprint == previous
 
 
 def _fingerprint(batch: Any) -> int | None:

@@ -173,7 +173,7 @@ class Recorder:
             loaders[self._current.loader].training.wait += stall
         for index, loader in enumerate(loaders):
             if loader.workers:
-                loader.random = self._lines.random_in_workers(index)
+                loader.random = self._lines.random_in_workers.get(index)
         gpus = self._gauges.gpus(points, self._device)
         return Recording(
             self._gauges.machine,

@@ -34,7 +34,7 @@ _READS_A_FILE = re.compile(r"(open|read|load|decode)\w*\(")
 
 _REPORT_PERIOD = 0.25
 _PLACES_PER_DATAGRAM = 50
-_inboxes: "weakref.WeakSet[Inbox]" = weakref.WeakSet()
+_inboxes: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _reporters: dict[str, "_Reporter | None"] = {}
 
 
@@ -42,35 +42,44 @@ class LineProfile:
     """A run's sampled lines. It has none where sampling would fail or disturb the program."""
 
     def __init__(self, loader: Callable[[], int | None]) -> None:
-        self._loader = loader
         self.sampler: LineSampler | None = None
-        self._inbox: Inbox | None = None
+        self.random_in_workers: dict[int, bool] = {}  # by loader
+        self._loader = loader
+        self._address = f"\0nbgpu-{uuid.uuid4().hex}"
+        self._inbox: socket.socket | None = None
+        self._worker_times: Times = {}
         self._described: dict[Place, Site] = {}
         self._label = functools.cache(file_label)
         if sys.platform == "linux":
             with suppress(OSError):
-                self._inbox = Inbox()
+                inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+                inbox.bind(self._address)
+                _inboxes.add(inbox)
+                self._inbox = inbox
             with suppress(OSError):
                 self.sampler = LineSampler(loader)
 
     def task(self, index: object) -> object:
         """`index`, wrapped to start sampling in the worker that receives it."""
         loader = self._loader()
-        return self._inbox.task(index, loader) if self._inbox and loader is not None else index
+        return _Task(index, self._address, loader) if self._inbox and loader is not None else index
 
     def poll(self) -> None:
         if self.sampler:
             self.sampler.poll()
-        if self._inbox:
-            self._inbox.drain()
-
-    def random_in_workers(self, loader: int) -> bool | None:
-        return self._inbox.random.get(loader) if self._inbox else None
+        with suppress(BlockingIOError):
+            while self._inbox:
+                loader, random, rows = json.loads(self._inbox.recv(1 << 17))
+                if random is not None and not self.random_in_workers.get(loader):
+                    self.random_in_workers[loader] = random
+                for (*fields, libraries), seconds in rows:
+                    place = Place._make([*fields, tuple(libraries)])
+                    add_time(self._worker_times, loader, place, *seconds)
 
     def sites(self) -> list[Site]:
         """The sampled sites, the costliest first."""
-        parts = (part.times for part in (self.sampler, self._inbox) if part)
-        entries = [entry for times in parts for entry in list(times.items())]
+        entries = list(self.sampler.times.items()) if self.sampler else []
+        entries += list(self._worker_times.items())
         entries.sort(key=lambda entry: -sum(entry[1]))
         return [
             replace(self._describe(place), loader=loader, cpu=cpu, blocked=blocked)
@@ -124,34 +133,6 @@ def _is_sliced(source: str, line: int) -> bool:
     )
 
 
-class Inbox:
-    """Receives the workers' samples in the training process."""
-
-    def __init__(self) -> None:
-        self.times: Times = {}
-        self.random: dict[int, bool] = {}  # by loader
-        self._address = f"\0nbgpu-{uuid.uuid4().hex}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self._socket.bind(self._address)
-        _inboxes.add(self)
-
-    def task(self, index: object, loader: int) -> object:
-        return _Task(index, self._address, loader)
-
-    def drain(self) -> None:
-        with suppress(BlockingIOError):
-            while True:
-                loader, random, rows = json.loads(self._socket.recv(1 << 17))
-                if random is not None:
-                    self.random[loader] = random or self.random.get(loader, False)
-                for (*fields, libraries), seconds in rows:
-                    place = Place._make([*fields, tuple(libraries)])
-                    add_time(self.times, loader, place, *seconds)
-
-    def close(self) -> None:
-        self._socket.close()
-
-
 class _Task:
     def __init__(self, index: object, address: str, loader: int) -> None:
         self._arguments = (index, address, loader)
@@ -175,8 +156,7 @@ class _Reporter:
     """Samples a worker, and sends what it finds to the inbox."""
 
     def __init__(self, address: str, loader: int) -> None:
-        self._address = address
-        self._loader = loader
+        self._address, self._loader = address, loader
         self._sampler = LineSampler(lambda: loader)
         self._sampler.start()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
-from types import CodeType, FrameType
+from types import FrameType
 
 from nbgpu._record.lines.stages import DEBUGGER, IGNORED, Place, is_truth_test, locate
 from nbgpu._record.torch_private import uncompiled
@@ -182,14 +182,11 @@ class TruthTests:
         """The stack that a sample stands for: where it has followed a test before, the one seen."""
         if not (seen := self.seen):
             return stack
-        place = _instruction(*stack[0][:2])
+        code, offset, _ = stack[0]
+        place = code.co_filename, code.co_firstlineno, offset
         if is_truth_test(*seen[0][:2]):
             self._after_tests.add(place)
         return seen if place in self._after_tests else stack
-
-
-def _instruction(code: CodeType, offset: int) -> tuple[str, int, int]:
-    return code.co_filename, code.co_firstlineno, offset
 
 
 class _Event(ctypes.Structure):

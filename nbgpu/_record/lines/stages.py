@@ -122,13 +122,9 @@ _PLUMBING = (
 )
 
 
-def mark_of(code: CodeType, module: str) -> str | None:
-    """What a frame says about the stage of its stack, if anything."""
-    return mark_on(code) or _library_mark(module, code.co_name)
-
-
 @functools.lru_cache(maxsize=8192)
 def _library_mark(module: str, function: str) -> str | None:
+    """What a library's frame says about the stage of its stack, if anything."""
     mark = _MARKS.get(f"{module}:{function}")
     while module and mark is None:
         mark, module = _MARKS.get(module), module.rpartition(".")[0]
@@ -209,7 +205,7 @@ def locate(stack: Stack) -> Place:
     # A signal is often handled on entering a function, which has then used no time yet.
     if len(stack) > 1 and stack[0][0].co_code[max(0, stack[0][1])] == _RESUME:
         stack = stack[1:]
-    marks = [mark_of(code, module) for code, _, module in stack]
+    marks = [mark_on(code) or _library_mark(module, code.co_name) for code, _, module in stack]
     # What is above the fetch is the loop, or in a forked worker a stale copy of it.
     edge = next((i for i, mark in enumerate(marks) if mark in FETCH_EDGES), None)
     in_worker = edge is not None and marks[edge] == WORKER_LOOP
