@@ -153,6 +153,7 @@ class Costs:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.seconds = max(1e-9, recording.seconds - recording.one_off_seconds)
+        self.gpu_idle = self.seconds * (1 - (recording.gpu_utilization or 0))
         # What ran before the first batch is set-up, not the loop.
         looping = (site for site in recording.sites if site.loader is not None)
         elsewhere = (*stages.FETCH_STAGES, stages.STARTUP)

@@ -36,9 +36,8 @@ def slow_loaders(costs: Costs) -> Iterator[Finding]:
             message, evidence, culprit = _ACCOUNTS[cause](feed)
             if is_largest and costs.weight(feed.contention) >= thresholds.MENTION:
                 evidence = f"The workers also slow each step, by taking its cores. {evidence}"
-            finding = Finding(cause, costs.share(seconds), message, evidence.strip())
-            finding = replace(finding, fix=cure.fix, advice=cure.advice, speedup=cure.speedup)
-            yield pin(replace(finding, _edits=cure.edits), culprit)
+            finding = replace(cure, cause=cause, share=costs.share(seconds), message=message)
+            yield pin(replace(finding, evidence=evidence.strip()), culprit)
 
 
 def repeated_stream(costs: Costs) -> Iterator[Finding]:

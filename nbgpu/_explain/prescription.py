@@ -2,14 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from nbgpu._explain import known_mistakes, thresholds
 from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.finding import Finding
 from nbgpu._explain.keeping import Pool, Pools, is_random, size_of
 from nbgpu._fixes.choose import LABELS_MOVE_TOO, Fix, Situation, choose_fix
 from nbgpu._record.lines import stages
-from nbgpu._record.recording import Binding, Site, seconds_in
+from nbgpu._record.recording import Binding, seconds_in
 from nbgpu._units import format_bytes
 from nbgpu._user_code.edits import CACHED_READER, Edit, cache_the_read, mentions_folds, write_fix
 
@@ -42,17 +43,15 @@ class Choice:
         on_host = self.on_dataset and self.fix == "preload"
         return f"nbgpu.{self.fix}" + ('({}, device="cpu")' if on_host else "({})")
 
-
-@dataclass
-class Prescription:
-    advice: str
-    fix: str | None = None
-    speedup: float | None = None
-    edits: list[Edit] = field(default_factory=list)
+    def places(self, pools: Pools) -> list[Pool]:
+        return [pools.ram] if self.on_dataset else pools.for_preloading(self.feed)
 
 
-def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float = 0.0) -> Prescription:
-    """One fix for all of `feeds`. `copies` is the loop's time in copying their batches."""
+def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float) -> Finding:
+    """One fix for all of `feeds`, in a finding that the caller gives its cause.
+
+    `copies` is the loop's time in copying their batches.
+    """
     feeds = sorted(feeds, key=lambda feed: -feed.seconds)
     pools, too_weak = Pools(costs.recording), frozenset[str]()
     while chosen := _choose_all(feeds, copies, too_weak):
@@ -64,7 +63,7 @@ def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float = 0.0) -> Pres
         left = (
             f"No fix here would make the run even {_WORTHWHILE_GAIN}× as fast. {left or _CHEAPER}"
         )
-    return Prescription(left or f"No safe fix applies. {_CHEAPER}")
+    return Finding("", 0, advice=left or f"No safe fix applies. {_CHEAPER}")
 
 
 def _choose_all(feeds: list[FeedCosts], copies: float, ruled_out: frozenset[str]) -> list[Choice]:
@@ -74,49 +73,34 @@ def _choose_all(feeds: list[FeedCosts], copies: float, ruled_out: frozenset[str]
         situation = replace(_situation(feed, pools, copies), ruled_out=ruled_out)
         if choice := _choose(feed, situation):
             chosen.append(choice)
-            for pool in _pools_of(choice, pools) if choice.fix == "preload" else ():
+            for pool in choice.places(pools) if choice.fix == "preload" else ():
                 pool.room -= size_of(feed) or 0
     return chosen
 
 
-def _written_out(costs: Costs, chosen: list[Choice], copies: float, pools: Pools) -> Prescription:
+def _written_out(costs: Costs, chosen: list[Choice], copies: float, pools: Pools) -> Finding:
     named = [choice for choice in chosen if choice.binding]
     advice = _advice(named or chosen, pools)
     if not named:
-        return Prescription(
-            f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built. {advice}"
-        )
-    result = _with_code(named, advice)
-    savings = [_saving(choice, pools) for choice in named]
-    if savings[0] is not None:
-        saved = sum(each or 0 for each in savings) + (copies if named[0].fix == "preload" else 0)
-        remaining = costs.seconds - min(saved, _gpu_idle(costs))
-        result.speedup = costs.seconds / max(remaining, costs.seconds / 1000)
-    return result
+        wrap = f"Wrap the loader in nbgpu.{chosen[0].fix}() where it is built."
+        return Finding("", 0, advice=f"{wrap} {advice}")
+    cure, savings = _with_code(named, advice), [_saving(choice, pools) for choice in named]
+    if savings[0] is None:
+        return cure
+    saved = sum(each or 0 for each in savings) + (copies if named[0].fix == "preload" else 0)
+    remaining = costs.seconds - min(saved, costs.gpu_idle)
+    return replace(cure, speedup=costs.seconds / max(remaining, costs.seconds / 1000))
 
 
 def _best_gain(costs: Costs, chosen: list[Choice], copies: float, pools: Pools) -> float:
     """The loop's predicted gain, or where there is no prediction the most that it could be."""
     saved = copies if chosen[0].fix != "cache" else 0.0
     for choice in chosen:
-        saving = _saving(choice, pools)
-        saved += _most_saved(choice) if saving is None else saving
-    return 1 / max(1e-3, 1 - costs.weight(min(saved, _gpu_idle(costs))))
-
-
-def _most_saved(choice: Choice) -> float:
-    feed = choice.feed
-    if choice.fix == "prefetch":  # it hides a fetch behind a step, and makes neither shorter
-        return min(feed.seconds, feed.tally.step + feed.causes["transfer"])
-    return feed.seconds
-
-
-def _gpu_idle(costs: Costs) -> float:
-    return costs.seconds * (1 - (costs.recording.gpu_utilization or 0))
-
-
-def _pools_of(choice: Choice, pools: Pools) -> list[Pool]:
-    return [pools.ram] if choice.on_dataset else pools.for_preloading(choice.feed)
+        feed, saving = choice.feed, _saving(choice, pools)
+        if choice.fix == "prefetch":  # it hides a fetch behind a step, and makes neither shorter
+            saving = min(feed.seconds, feed.tally.step + feed.causes["transfer"])
+        saved += feed.seconds if saving is None else saving
+    return 1 / max(1e-3, 1 - costs.weight(min(saved, costs.gpu_idle)))
 
 
 def _choose(feed: FeedCosts, situation: Situation) -> Choice | None:
@@ -242,7 +226,8 @@ def _saving(choice: Choice, pools: Pools) -> float | None:
     if is_random(feed):
         # Reading files goes. Whether other work lies before the first draw, and goes too, is
         # not seen from outside, so there is an estimate only where known steps are nearly all.
-        unknown = [site for site in sites if not (_reads_file(site) or site.after_draw)]
+        working = [site for site in sites if site.excerpt is None and site.blocked <= site.cpu]
+        unknown = [site for site in working if not site.after_draw]
         other = seconds_in(unknown, stages.ITEM)
         foreign = [s for s in unknown if s.libraries and not _ABSORBED.search(s.call or "")]
         foreign += [s for s in unknown if s.line and not s.libraries]  # the user's own work
@@ -260,18 +245,14 @@ def _saving(choice: Choice, pools: Pools) -> float | None:
     return max(0.0, feed.seconds + feed.cold_steps - kept)
 
 
-def _reads_file(site: Site) -> bool:
-    return site.excerpt is not None or site.blocked > site.cpu
-
-
 def _advice(chosen: list[Choice], pools: Pools) -> str:
     first = chosen[0]
-    feed, fix, places = first.feed, first.fix, _pools_of(first, pools)
+    feed, fix, places = first.feed, first.fix, first.places(pools)
     tightest = min(places, key=lambda pool: pool.room)
     memory = " or ".join(pool.name for pool in (places if fix == "preload" else [tightest]))
     words = _WHAT_IT_DOES[fix].format(memory=memory, cores=feed.recording.machine.cores)
     if fix == "preload":
-        beside = [c for c in chosen if c.fix == "preload" and _pools_of(c, pools) == places]
+        beside = [c for c in chosen if c.fix == "preload" and c.places(pools) == places]
         size = sum(size_of(choice.feed) or 0 for choice in beside)
         # A collate_fn may leave out much of what the items hold.
         is_bound = not (is_random(feed) or feed.main.own_collate)
@@ -307,7 +288,7 @@ def _payback(feed: FeedCosts) -> int:
     return min(99, math.floor(1.5 * loading_per_item / max(lost_per_item, 1e-9)) + 1)
 
 
-def _with_code(chosen: list[Choice], advice: str) -> Prescription:
+def _with_code(chosen: list[Choice], advice: str) -> Finding:
     """The choices written as code. The first matters most, and has a binding."""
     calls: list[tuple[Binding, str]] = []
     for choice in chosen:  # folds of different sizes may be separate feeds, with one place
@@ -322,7 +303,7 @@ def _with_code(chosen: list[Choice], advice: str) -> Prescription:
     elif first.on_dataset and (loader := first.feed.main.binding) and not loader.excerpt:
         advice += f" Then build {loader.name} again."
     code, edits = write_fix(calls, readers)
-    return Prescription(advice, code, edits=edits)
+    return Finding("", 0, fix=code, advice=advice, _edits=edits)
 
 
 def _builds(feed: FeedCosts) -> float:
