@@ -13,7 +13,7 @@ from fastai.learner import Callback, Learner
 import nbgpu
 from nbgpu._record import patches
 from nbgpu._record.lines import sampler
-from nbgpu._run import watching
+from nbgpu._run import saving, watching
 from tests.watch.conftest import hookable
 from tests.watch.parts import loader_of
 from tests.watch.test_frameworks import learner
