@@ -83,10 +83,6 @@ def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def cuda_version() -> str | None:
-    return torch.version.cuda
-
-
 # These are torch's own, for the packages that do not name CUDA.
 card_count = torch.cuda.device_count
 empty_cache = torch.cuda.empty_cache
@@ -110,14 +106,9 @@ def synchronize() -> None:
 class _MpsGenerator:
     """Apple's default generator, which torch offers only through functions."""
 
-    def get_state(self) -> torch.Tensor:
-        return torch.mps.get_rng_state()
-
-    def set_state(self, state: torch.Tensor) -> None:
-        torch.mps.set_rng_state(state)
-
-    def manual_seed(self, seed: int) -> None:
-        torch.mps.manual_seed(seed)
+    get_state = staticmethod(torch.mps.get_rng_state)
+    set_state = staticmethod(torch.mps.set_rng_state)
+    manual_seed = staticmethod(torch.mps.manual_seed)
 
 
 _MPS_GENERATOR = _MpsGenerator()

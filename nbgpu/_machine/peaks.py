@@ -10,8 +10,7 @@ import torch
 
 def model_needs(device: torch.device) -> int:
     """The bytes that the model has been seen to take, beyond what it holds now."""
-    card = _card(device)
-    card.update()
+    card = _updated_card(device)
     return max(0, card.model_peak - (torch.cuda.memory_allocated(device) - card.data))
 
 
@@ -19,8 +18,7 @@ def empty_data(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     """An empty tensor that counts as data, and not as the model's, for as long as it lives."""
     if device.type != "cuda":
         return torch.empty(shape, dtype=dtype, device=device)
-    card = _card(device)
-    card.update()
+    card = _updated_card(device)
     # Cut from a block that torch has cached for activations, it would leave them none that fits.
     torch.cuda.empty_cache()
     tensor = torch.empty(shape, dtype=dtype, device=device)
@@ -35,8 +33,7 @@ def left_out(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    card = _card(device)
-    card.update()
+    card = _updated_card(device)
     known = card.model_peak
     try:
         yield
@@ -73,8 +70,10 @@ class _Card:
         self.data -= nbytes
 
 
-def _card(device: torch.device) -> _Card:
-    return _card_at(torch.cuda.current_device() if device.index is None else device.index)
-
-
 _card_at = functools.cache(_Card)
+
+
+def _updated_card(device: torch.device) -> _Card:
+    card = _card_at(torch.cuda.current_device() if device.index is None else device.index)
+    card.update()
+    return card

@@ -65,7 +65,8 @@ def as_on_this_thread(job: Callable[[], Any]) -> Callable[[], Any]:
     """`job`, for another thread, with this one's grad mode, default device, card and stream."""
     grad, default = torch.is_grad_enabled(), torch.get_default_device()
     # Asking for the stream of a card that holds nothing would make a context there.
-    stream = torch.cuda.current_stream() if _is_using_current_card() else None
+    is_in_use = torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0
+    stream = torch.cuda.current_stream() if is_in_use else None
 
     def run() -> Any:
         torch.set_grad_enabled(grad)
@@ -75,7 +76,3 @@ def as_on_this_thread(job: Callable[[], Any]) -> Callable[[], Any]:
             return job()
 
     return run
-
-
-def _is_using_current_card() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0

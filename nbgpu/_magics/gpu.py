@@ -13,7 +13,7 @@ from IPython.display import display
 
 from nbgpu._run import Run, compare, runs
 from nbgpu._run.watching import Watch
-from nbgpu._show.displays import WAYS, choose_way, warm_up
+from nbgpu._show.displays import DISPLAYS, choose_way, warm_up
 from nbgpu._show.machine import machine_text
 from nbgpu._user_code.edits import edited_cell
 
@@ -28,7 +28,7 @@ USAGE = """\
 _OPTIONS: dict[str, dict[str, Any]] = {
     "names": {"nargs": "*"},
     "--seconds": {"type": float},
-    "--show": {"choices": WAYS, "default": True},
+    "--show": {"choices": list(DISPLAYS), "default": True},
 }
 
 

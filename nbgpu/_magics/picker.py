@@ -32,9 +32,7 @@ KAGGLE_INPUT = Path("/kaggle/input")
 PHOTO_SIZE = 128  # for images that differ in size, and so cannot be loaded as they are
 
 _MAX_FILES = 300_000  # listing more would keep the user waiting
-_SAMPLED = 8
-
-_SAMPLES = 8
+_SAMPLES = 8  # that are shown, or measured
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,6 @@ class Offer:
     about: str = ""
     nbytes: int | None = None
     image_size: int | None = None
-
-
-def offers() -> list[Offer]:
-    """What is attached to this Kaggle notebook, then the named datasets."""
-    return [offer(source) for source in (*map(str, _mounted()), *named.DATASETS)]
 
 
 def offer(source: str) -> Offer:
@@ -75,7 +68,7 @@ def _mounted() -> list[Path]:
 
 
 def _image_offer(source: str, files: Files) -> Offer:
-    sampled = files.images[:: max(1, len(files.images) // _SAMPLED)]
+    sampled = files.images[:: max(1, len(files.images) // _SAMPLES)]
     images = [decode(files.locate(name), None, {}) for name in sampled]
     size = PHOTO_SIZE if len({image.size for image in images}) > 1 else None
     width, height = (size, size) if size else images[0].size
@@ -108,7 +101,8 @@ def pick(shell: InteractiveShell, argument: str) -> None:
     budget = budget_on(device)
     place = "RAM is free (no usable GPU)" if device.type == "cpu" else "GPU memory is free"
     heading = f"{format_bytes(budget.free)} of {place}."
-    choices = {_describe(each, budget.free, budget.room): each for each in offers()}
+    offers = [offer(source) for source in (*map(str, _mounted()), *named.DATASETS)]
+    choices = {_describe(each, budget.free, budget.room): each for each in offers}
     listing = "\n".join(
         [heading, *(f"{text}\n    {_code(each, variable)}" for text, each in choices.items())]
     )
@@ -171,36 +165,23 @@ def _load(shell: InteractiveShell, each: Offer, variable: str) -> None:
     if not variable.isidentifier() or keyword.iskeyword(variable):
         raise NbgpuError(f"{variable!r} cannot be a variable's name. Choose another, such as data.")
     data = shell.user_ns[variable] = load(each.source, image_size=each.image_size)
-    display(_Samples(data))
+    display(_preview(data), raw=True)
     print(f"Loaded as `{variable}`. This code does the same:\n\nimport nbgpu")
     print(_code(each, variable))
 
 
-class _Samples:
-    """The summary and a few samples. Holds no tensors, since notebooks keep what they show."""
-
-    def __init__(self, data: Loaded) -> None:
-        split = data.train if data.train is not None else data.test
-        assert split is not None
-        self._summary = repr(data)
-        self._figures = []
-        for index in range(0, len(split), max(1, len(split) // _SAMPLES + 1)):
-            x, *labels = split[index]
-            caption = "".join(
-                data.classes[int(label)] if data.classes else _numbers(label) for label in labels
-            )
-            self._figures.append((_picture(x) if x.ndim == 3 else escape(_numbers(x)), caption))
-
-    def __repr__(self) -> str:
-        return self._summary
-
-    def _repr_html_(self) -> str:
-        figures = "".join(
-            f'<div style="text-align:center">{body}<br><b>{escape(caption)}</b></div>'
-            for body, caption in self._figures
-        )
-        row = f'<div style="display:flex;flex-wrap:wrap;gap:8px 12px">{figures}</div>'
-        return f"<pre>{escape(self._summary)}</pre><br>{row}"
+def _preview(data: Loaded) -> dict[str, str]:
+    """The summary and a few samples, as text: notebooks keep the objects that they show."""
+    split = data.train if data.train is not None else data.test
+    assert split is not None
+    figures = ""
+    for index in range(0, len(split), len(split) // _SAMPLES + 1):
+        x, *labels = split[index]
+        body = _picture(x) if x.ndim == 3 else escape(_numbers(x))
+        caption = "".join(data.classes[int(y)] if data.classes else _numbers(y) for y in labels)
+        figures += f'<div style="text-align:center">{body}<br><b>{escape(caption)}</b></div>'
+    row = f'<div style="display:flex;flex-wrap:wrap;gap:8px 12px">{figures}</div>'
+    return {"text/plain": repr(data), "text/html": f"<pre>{escape(repr(data))}</pre><br>{row}"}
 
 
 def _numbers(values: torch.Tensor) -> str:

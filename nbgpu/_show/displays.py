@@ -19,8 +19,6 @@ from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.report import describe_run, report_text, status_line
 
-WAYS = ("widget", "picture", "text")
-
 
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     """A notebook output that needs no script, widget or trust."""
@@ -110,10 +108,9 @@ class Widget(Picture):
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         super().finish(recording, findings)
-        for widget in (self._box, self._box.layout, self._words.layout, self._words.style):
+        box, words = self._box, self._words
+        for widget in (box, box.layout, words.layout, words.style, words, self._figure):
             widget.close()
-        self._words.close()
-        self._figure.close()
 
 
 DISPLAYS: dict[str, type[Display]] = {"widget": Widget, "picture": Picture, "text": Text}
@@ -142,11 +139,11 @@ def print_above_bars(text: str) -> None:
 
 
 def choose_way(show: bool | str) -> str | None:
-    """One of `WAYS`, or None to draw nothing. `NBGPU_SHOW` stands in for `show=True`."""
+    """One of `DISPLAYS`, or None to draw nothing. `NBGPU_SHOW` stands in for `show=True`."""
     if not show:
         return None
     way = show if isinstance(show, str) else os.environ.get("NBGPU_SHOW") or None
-    if way not in (*WAYS, None):
+    if way not in (*DISPLAYS, None):
         origin = "show" if isinstance(show, str) else "NBGPU_SHOW"
         raise NbgpuError(f"{origin} cannot be {way!r}. Use 'widget', 'picture' or 'text'.")
     if not hasattr(host.shell(), "kernel"):

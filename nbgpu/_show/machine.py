@@ -21,9 +21,7 @@ def machine_text() -> str:
     rows += [("Cores", f"{host.usable_cores()} usable"), ("RAM", _free(ram))]
     rows += [("Shared", _free(shm))] if shm else []
     rows += [("Swap", f"{format_bytes(swap)} in use")] if swap else []
-    rows.append(
-        ("torch", f"{torch.__version__}, CUDA {accelerator.cuda_version() or 'not included'}")
-    )
+    rows.append(("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'not included'}"))
     rows += [("Problem", problem) for problem in _problems(nvml.cards, ram, shm)]
     return "\n".join(f"{label:<9}{words}" for label, words in rows)
 

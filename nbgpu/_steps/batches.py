@@ -35,10 +35,8 @@ def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
     if isinstance(loader, Iterator):
         raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
     if _collates_itself(loader):  # only its collate_fn knows how samples are laid out
-        items = _largest(
-            with_settings(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is)
-        )
-        if isinstance(items, list):
+        uncollated = with_settings(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is)
+        if isinstance(items := _largest(uncollated), list):
             return partial(_collated, items, loader.collate_fn), loader.batch_size
     is_torch = isinstance(loader, DataLoader)
     batch = _largest(with_settings(loader, persistent_workers=False) if is_torch else loader)

@@ -86,11 +86,8 @@ class _Models:
     """The models that are still running."""
 
     def __init__(self, steps: Mapping[Any, Callable[[Any], Any]]) -> None:
-        self.running, self.histories, self.random_states = (
-            dict(steps),
-            Histories(steps),
-            RandomStates(steps),
-        )
+        self.running, self.histories = dict(steps), Histories(steps)
+        self.random_states = RandomStates(steps)
         self._unread: dict[Hashable, torch.Tensor | float] = {}
         self._errors = 0
 
@@ -189,10 +186,9 @@ class RandomStates:
         while len(states) < _MOST_SEEDS and not states[-1].equal(torch.get_rng_state()):
             states.append(_after_seeds(states[-1], 1))
         if states[-1].equal(torch.get_rng_state()):
+            host = torch.default_generator
             for own in (self._start, *self._states.values()):
-                own[torch.default_generator] = _after_seeds(
-                    own[torch.default_generator], len(states) - 1
-                )
+                own[host] = _after_seeds(own[host], len(states) - 1)
 
     def finish(self) -> None:
         """Leaves each generator where the first model to use it did, so no call repeats a draw."""

@@ -45,7 +45,7 @@ class Trial(NamedTuple):
     memory: int | None
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_named or bool(_OUT_OF_MEMORY.search(str(error)))
 
@@ -66,7 +66,7 @@ class StepTimer:
         except (MemoryError, RuntimeError) as error:
             if self._has_run and _NO_KERNEL.search(str(error)):
                 self.lacked_kernel = True
-            elif not is_out_of_memory(error):
+            elif not _is_out_of_memory(error):
                 raise
         else:
             self._has_run = True
@@ -147,7 +147,7 @@ class TrialStep:
                 loss = _loss_in(way(self._model, batch))
             except Exception as error:
                 is_misfit = isinstance(error, AttributeError | LookupError | TypeError)
-                if is_out_of_memory(error) or not (is_misfit or errors):  # the call was right
+                if _is_out_of_memory(error) or not (is_misfit or errors):  # the call was right
                     raise
                 errors.append(error)
             else:
@@ -182,41 +182,35 @@ def usual_ways(batch: Any, loss_fn: Callable[..., Any] | None) -> list[Loss]:
     pairs = list(itertools.product(calls, targets))
     if _on_first in calls:  # a lone input's target follows it; later fields are names or indices
         pairs.insert(len(targets), (_on_first, lambda b: b[1]))
-    return [_Applied(loss_fn, call, target) for call, target in pairs]
+    return [_applied(loss_fn, call, target) for call, target in pairs]
 
 
 def _on_first(model: nn.Module, batch: Any) -> Any:
     return model(batch[0])
 
 
-class _Applied:
+def _applied(loss_fn: Callable[..., Any], call: Loss, target_of: Callable[[Any], Any]) -> Loss:
     """The loss function, on one guess at the model's call and one at the target."""
+    is_rehearsed = False
 
-    def __init__(
-        self, loss_fn: Callable[..., Any], call: Loss, target: Callable[[Any], Any]
-    ) -> None:
-        self._loss_fn, self._call, self._target = loss_fn, call, target
-        self._is_rehearsed = False
-
-    def __call__(self, model: nn.Module, batch: Any) -> Any:
-        output, target = self._call(model, batch), self._target(batch)
-        if str(getattr(self._loss_fn, "__module__", "")).startswith("torch."):
+    def loss_of(model: nn.Module, batch: Any) -> Any:
+        nonlocal is_rehearsed
+        output, target = call(model, batch), target_of(batch)
+        if str(getattr(loss_fn, "__module__", "")).startswith("torch."):
             output = getattr(output, "logits", output)
-        if not self._is_rehearsed:
-            self._rehearse(output, target)
-        loss = self._loss_fn(output, target)
+        if not is_rehearsed:  # on the host, since a class out of range would end a CUDA context
+            try:
+                with torch.no_grad():
+                    loss_fn(*to_device((output, target), torch.device("cpu")))
+            except IndexError:
+                raise
+            except Exception:  # the function may have weights of its own on the device
+                pass
+            is_rehearsed = True
+        loss = loss_fn(output, target)
         return loss.mean() if isinstance(loss, torch.Tensor) else loss
 
-    def _rehearse(self, *arguments: Any) -> None:
-        """Tries the loss on the host, since a class out of range would end a CUDA context."""
-        try:
-            with torch.no_grad():
-                self._loss_fn(*to_device(arguments, torch.device("cpu")))
-        except IndexError:
-            raise
-        except Exception:  # the function may have weights of its own on the device
-            pass
-        self._is_rehearsed = True
+    return loss_of
 
 
 def _loss_in(output: Any) -> torch.Tensor:
