@@ -53,12 +53,11 @@ def _lists_give_labels(
     if len(classes) < 2:
         return bool(lists)
     for found in lists:
-        rows = [
-            (images[0].split("/")[:-1], row) for images, row in found.matches() if len(images) == 1
-        ]
+        rows = [(images[0], row) for images, row in found.matches() if len(images) == 1]
         if 10 * len(rows) < len(folder_labels):
             continue  # numbers in some other table that happen to be files' names
-        classed = [(next((p for p in folder if p in classes), None), row) for folder, row in rows]
+        folders = ((image.split("/")[:-1], row) for image, row in rows)
+        classed = [(next((p for p in path if p in classes), None), row) for path, row in folders]
         agreeing = []
         for at in found.other_columns:
             pairs = {(name, row[at]) for name, row in classed if name}

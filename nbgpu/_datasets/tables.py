@@ -170,10 +170,8 @@ class _Parser:
                 faults[at] = self._feature_fault(cells[at])
             for at, fault in faults.items():
                 if fault:
-                    name = self._table.names[at]
-                    raise NbgpuError(
-                        f"{self._table.path}, line {line:,}, column {name!r}: {fault}."
-                    )
+                    where = f"{self._table.path}, line {line:,}, column {self._table.names[at]!r}"
+                    raise NbgpuError(f"{where}: {fault}.")
         raise damaged(self._table.path, f"the quotes from line {block[0][0]:,} on are unclear")
 
     def _feature_fault(self, cell: str) -> str:
@@ -209,9 +207,9 @@ def _find_decimal_mark(table: TextTable, numeric: list[int]) -> str | None:
     ambiguous = []
     for line, cells in table.sample:
         for cell in (cells[column] for column in numeric):
-            marks = (
-                [] if cell.isdigit() or not columns.is_number(cell) else re.findall("[.,]", cell)
-            )
+            if cell.isdigit() or not columns.is_number(cell):
+                continue
+            marks = re.findall("[.,]", cell)
             if marks and _AMBIGUOUS.fullmatch(cell):
                 if "," in cell or table.separator == ";":
                     ambiguous.append(f"line {line}: {cell!r}")

@@ -143,12 +143,8 @@ def _host_memory(recording: Recording) -> list[Series]:
 
 
 def _levels(points: list[Point], name: str, capacity: float | None = 1) -> Values:
-    return [
-        round(min(1.0, point.levels[name] / capacity), 3)
-        if capacity and name in point.levels
-        else None
-        for point in points
-    ]
+    levels = (point.levels.get(name) for point in points)
+    return [None if n is None or not capacity else round(min(1.0, n / capacity), 3) for n in levels]
 
 
 def _time_axis(seconds: float, grow: bool) -> tuple[float, Ticks]:

@@ -6,8 +6,8 @@ from html import escape
 from nbgpu._explain import Finding
 from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import Recording
-from nbgpu._show import markup
 from nbgpu._show.chart import BLUE, ORANGE
+from nbgpu._show.markup import Box, block, image, picture, rectangle, table, text, title
 from nbgpu._show.report import printable
 from nbgpu._units import format_count, format_seconds, format_table
 
@@ -55,11 +55,8 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         conclusion = self._conclusion()
-        return markup.block(
-            markup.title(escape(conclusion)),
-            markup.table(self._table()),
-            markup.image(self._bars(), conclusion),
-        )
+        bars = image(self._bars(), conclusion)
+        return block(title(escape(conclusion)), table(self._table()), bars)
 
     def _conclusion(self) -> str:
         first, *others = self._entries
@@ -102,9 +99,9 @@ class Comparison:
         entries = [entry for entry in self._entries if entry.rate]
         slowest = min((entry.rate for entry in entries), default=0)
         parts = [
-            markup.text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
-            markup.text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
-            markup.text(_BAR_LEFT + _BAR_WIDTH, 14, "time per 1,000 samples", "end"),
+            text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
+            text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
+            text(_BAR_LEFT + _BAR_WIDTH, 14, "time per 1,000 samples", "end"),
         ]
         for row, entry in enumerate(entries, start=1):
             top, width = row * _ROW_HEIGHT, _BAR_WIDTH * slowest / entry.rate
@@ -112,14 +109,12 @@ class Comparison:
             wait = width * (recording.training.wait + recording.validation.wait) / entry.seconds
             label = entry.label if len(entry.label) <= 20 else f"{entry.label[:19]}…"
             parts += [
-                markup.text(_BAR_LEFT - 8, top + 13, printable(label), "end"),
-                markup.rectangle(markup.Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
-                markup.rectangle(
-                    markup.Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9
-                ),
-                markup.text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),
+                text(_BAR_LEFT - 8, top + 13, printable(label), "end"),
+                rectangle(Box(_BAR_LEFT, top, wait, 18), ORANGE, 0.9),
+                rectangle(Box(_BAR_LEFT + wait, top, max(0, width - wait), 18), BLUE, 0.9),
+                text(_BAR_LEFT + width + 6, top + 13, format_seconds(1000 / entry.rate)),
             ]
-        return markup.picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
+        return picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
 
 
 def _percent(share: float | None) -> str:

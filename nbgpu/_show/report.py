@@ -13,12 +13,8 @@ from nbgpu._units import format_bytes, format_count, format_seconds, plural
 
 MAX_CODE_LINES = 12
 UNEVEN = 0.2  # between cards, as when nn.DataParallel leaves the gathering to the first
-_OUTCOMES = {
-    "died": "died",
-    "trial": "stopped after the trial",
-    "interrupted": "interrupted",
-    "failed": "failed",
-}
+_NO_LOADER = "No loader was used. Wrap the loop's iterable in nbgpu.track()."
+_TOO_SHORT = "Too short to judge: a verdict needs ten steps and half a second."
 _INDENT = " " * 9
 
 
@@ -40,6 +36,10 @@ class Report:
     headline: str
     rows: list[VerdictRow]
     details: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.headline}" if self.name else self.headline
 
 
 def describe_run(recording: Recording, findings: list[Finding]) -> Report:
@@ -88,21 +88,16 @@ def _rank_row(rank: Recording) -> VerdictRow:
 
 def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
     if not recording.loaders:
-        return [
-            VerdictRow("Note", "No loader was used. Wrap the loop's iterable in nbgpu.track().")
-        ]
+        return [VerdictRow("Note", _NO_LOADER)]
     if not findings:
-        return [
-            VerdictRow("Note", "Too short to judge: a verdict needs ten steps and half a second.")
-        ]
+        return [VerdictRow("Note", _TOO_SHORT)]
     rows: list[VerdictRow] = []
     advised = set()
     for finding in findings:
         label = "Also" if rows else _label(finding)
         words = f"{finding.message} {finding.evidence}".strip()
-        rows.append(
-            VerdictRow(label, words, finding.source, page(f"docs/verdicts.md#{finding.cause}"))
-        )
+        link = page(f"docs/verdicts.md#{finding.cause}")
+        rows.append(VerdictRow(label, words, finding.source, link))
         if finding.advice and finding.advice not in advised:  # several causes can share a fix
             advised.add(finding.advice)
             gain = f"About {format_count(finding.speedup)}× faster. " if finding.speedup else ""
@@ -131,8 +126,10 @@ def _details(recording: Recording) -> list[str]:
     parts = [f"{plural(training.batches, 'step')} in {format_seconds(recording.seconds)}"]
     if recording.ranks:
         parts[0] += f" on {plural(len(recording.ranks), 'rank')}"
-    elif outcome := _OUTCOMES.get(recording.outcome):
-        parts[0] += f", {outcome}"
+    elif recording.outcome == "trial":
+        parts[0] += ", stopped after the trial"
+    elif recording.outcome in ("died", "interrupted", "failed"):
+        parts[0] += f", {recording.outcome}"
     if training.batches:
         wait, step = (format_seconds(t / training.batches) for t in (training.wait, training.step))
         parts.append(f"per batch {wait} waiting, {step} in the step")
@@ -169,7 +166,7 @@ def _epoch_seconds(recording: Recording) -> float | None:
 
 
 def report_text(report: Report) -> str:
-    lines = [_headline(report), f"({report.details})"]
+    lines = [report.title, f"({report.details})"]
     for row in report.rows:
         lines += textwrap.wrap(
             row.words, 100, initial_indent=row.label.ljust(len(_INDENT)), subsequent_indent=_INDENT
@@ -181,11 +178,7 @@ def report_text(report: Report) -> str:
 
 
 def status_line(report: Report) -> str:
-    return printable(" · ".join([_headline(report), *(row.words for row in report.rows)]))
-
-
-def _headline(report: Report) -> str:
-    return f"{report.name}: {report.headline}" if report.name else report.headline
+    return printable(" · ".join([report.title, *(row.words for row in report.rows)]))
 
 
 def printable(text: str) -> str:

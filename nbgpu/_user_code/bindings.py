@@ -2,6 +2,7 @@
 
 import ast
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ class _Place(NamedTuple):
     @property
     def assignment(self) -> Assignment | None:
         """The latest assignment to it in the code that is running."""
-        found = assignments(self.scope, self.name) if self.is_local else []
+        found = _assignments(self.scope, self.name) if self.is_local else []
         return next((each for each in found[::-1] if each.lineno <= self.frame.f_lineno), None)
 
 
@@ -90,7 +91,7 @@ def find_binding(data: object) -> Binding | None:
         if binding := _in_method(place) or _in_running_code(place, _places(holds)):
             binding.imported = "nbgpu" in place.frame.f_globals
             return binding
-    return origin_of(data)
+    return _origin_of(data)
 
 
 def _in_method(place: _Place) -> Binding | None:
@@ -100,8 +101,8 @@ def _in_method(place: _Place) -> Binding | None:
             name = f"{code.co_varnames[0]}.{place.name.rpartition('.')[2]}"
             source = source_of(code.co_filename)
             scope = scope_at(source, max(line or 0 for *_, line in code.co_lines()))
-            for assignment in assignments(scope, name)[::-1]:
-                if not only_passes_on(scope, assignment, assignment.lineno):
+            for assignment in _assignments(scope, name)[::-1]:
+                if not _only_passes_on(scope, assignment, assignment.lineno):
                     return _below(assignment, name, code)
     return None
 
@@ -109,9 +110,9 @@ def _in_method(place: _Place) -> Binding | None:
 def _in_running_code(place: _Place, places: Iterator[_Place]) -> Binding | None:
     code, running = place.frame.f_code, place.frame.f_lineno
     if assignment := place.assignment:
-        if only_passes_on(place.scope, assignment, running):
+        if _only_passes_on(place.scope, assignment, running):
             return None
-        return _below(settled_by(place.scope, assignment, running), place.name, code)
+        return _below(_settled_by(place.scope, assignment, running), place.name, code)
     if place.is_local and code.co_name != "<module>":
         return None  # an argument
     # An earlier cell built it. A Learner or Trainer that was given it there would keep the old one.
@@ -120,7 +121,7 @@ def _in_running_code(place: _Place, places: Iterator[_Place]) -> Binding | None:
     return Binding(place.name, holders=holders)
 
 
-def binding_at(name: str, code: CodeType, line: int) -> Binding:
+def _binding_at(name: str, code: CodeType, line: int) -> Binding:
     """A binding that a fix has to edit, on a line of `code`."""
     source = source_of(code.co_filename)
     function = getattr(scope_at(source, line), "name", None)
@@ -128,9 +129,8 @@ def binding_at(name: str, code: CodeType, line: int) -> Binding:
 
 
 def _below(statement: ast.stmt, name: str, code: CodeType) -> Binding:
-    binding = binding_at(name, code, statement.end_lineno or statement.lineno)
-    lines = source_of(code.co_filename).split("\n")
-    first = lines[statement.lineno - 1]
+    binding = _binding_at(name, code, statement.end_lineno or statement.lineno)
+    first = source_of(code.co_filename).split("\n")[statement.lineno - 1]
     binding.indent = first[: len(first) - len(first.lstrip())]
     return binding
 
@@ -194,12 +194,10 @@ def _attributes(value: object) -> dict[str, Any]:
 def _user_frames() -> list[FrameType]:
     """The user's frames, outermost first. A magic's body stands for the cell around it."""
     frames: dict[object, FrameType] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         file, is_module = frame.f_code.co_filename, frame.f_code.co_name == "<module>"
         if is_users_text(file) or (is_module and file == TIMED and source_of(file)):
             frames.setdefault(id(frame.f_globals) if is_module else frame, frame)
-        frame = frame.f_back
     return list(frames.values())[::-1]
 
 
@@ -214,7 +212,7 @@ def _variables(frame: FrameType) -> dict[str, object]:
     return variables
 
 
-def assignments(scope: ast.AST, name: str) -> list[Assignment]:
+def _assignments(scope: ast.AST, name: str) -> list[Assignment]:
     """The statements that assign `name`, or the variable that it is a member of, in order."""
     root = name.replace("[", ".").partition(".")[0]
     found = []
@@ -233,7 +231,7 @@ def assignments(scope: ast.AST, name: str) -> list[Assignment]:
     return found
 
 
-def only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool:
+def _only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool:
     """Whether it is like `loader = loaders[phase]`, where a fix would run for every pass."""
     if isinstance(assignment, ast.For):
         return True
@@ -244,18 +242,11 @@ def only_passes_on(scope: ast.AST, assignment: Assignment, running: int) -> bool
     return repeats and not any(isinstance(node, ast.Call) for node in ast.walk(assignment))
 
 
-def settled_by(scope: ast.AST, assignment: Assignment, running: int) -> ast.stmt:
+def _settled_by(scope: ast.AST, assignment: Assignment, running: int) -> ast.stmt:
     """The whole of the `if` or loop around an assignment, if that ends above the running line."""
-    return next(
-        (
-            node
-            for node in _own_nodes(scope)
-            if isinstance(node, ast.stmt)
-            and spans(node, assignment.lineno)
-            and not spans(node, running)
-        ),
-        assignment,
-    )
+    statements = (node for node in _own_nodes(scope) if isinstance(node, ast.stmt))
+    around = (node for node in statements if spans(node, assignment.lineno))
+    return next((node for node in around if not spans(node, running)), assignment)
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
@@ -272,7 +263,7 @@ def note_origin(loader: object, caller: FrameType) -> None:
         _stacks[loader] = capture(caller)
 
 
-def origin_of(loader: object) -> Binding | None:
+def _origin_of(loader: object) -> Binding | None:
     """The call of the loader's own class. There is none if a library built it."""
     stack = _stacks.get(loader, []) if isinstance(loader, DataLoader) else []
     for code, offset, module in stack:
@@ -285,7 +276,7 @@ def origin_of(loader: object) -> Binding | None:
                 and (node.end_lineno, node.end_col_offset) == (where[1], where[3])
                 and ast.unparse(node.func).rpartition(".")[2] == type(loader).__name__
             ):
-                binding = binding_at(ast.get_source_segment(source, node) or "", code, node.lineno)
+                binding = _binding_at(ast.get_source_segment(source, node) or "", code, node.lineno)
                 binding.is_call = True
                 binding.imported = hasattr(sys.modules.get(module), "nbgpu")
                 return binding

@@ -73,9 +73,8 @@ def cache_the_read(excerpt: Excerpt | None, number: int | None) -> Edit | None:
         and not any(_uses(part, local) for part in (*n.args, *n.keywords))
     ]:
         whole = chained[0]
-    varying = [
-        part for part in (*read.args, *(k.value for k in read.keywords)) if _uses(part, local)
-    ]
+    given = [*read.args, *(keyword.value for keyword in read.keywords)]
+    varying = [part for part in given if _uses(part, local)]
     if not varying or any(isinstance(part, ast.Starred) for part in varying):
         return None
     names = ["path", *(f"option{number}" for number in range(1, len(varying)))]

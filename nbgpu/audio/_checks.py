@@ -11,6 +11,7 @@ import torch
 
 from nbgpu._errors import NbgpuError
 
+Classes = list[Any] | None
 _SEVERAL = (list, tuple, set, frozenset, dict)
 
 
@@ -74,10 +75,9 @@ def as_list(name: str, values: Any, length: int | None = None) -> list[Any]:
     return entries
 
 
-def encode_labels(labels: Any, classes: Any, length: int) -> tuple[torch.Tensor, list[Any] | None]:
+def encode_labels(labels: Any, classes: Classes, length: int) -> tuple[torch.Tensor, Classes]:
     """One row for each label, and the classes that its numbers or columns stand for."""
     entries = as_list("labels", labels, length)
-    classes = None if classes is None else as_list("classes", classes)
     several = [_members(place, entry) for place, entry in enumerate(entries)]
     names = {name for members in several for name in members}
     is_single = not any(isinstance(entry, _SEVERAL) for entry in entries)
@@ -108,9 +108,8 @@ def _members(place: int, entry: Any) -> dict[Any, float]:
             f"Label {place} is the text {entry!r}, and not a list. "
             "Convert the column first: labels.map(ast.literal_eval)."
         )
-    if not all(isinstance(n, str) or _is_finite(n) for n in names) or not all(
-        map(_is_finite, strengths)
-    ):
+    numbers = [*strengths, *(name for name in names if not isinstance(name, str))]
+    if not all(map(_is_finite, numbers)):
         raise NbgpuError(
             f"Label {place} is {entry!r:.80}. Pass a number, a name, a list of them or a dict "
             "of names and strengths, with nothing missing."
@@ -125,20 +124,18 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _are_rows(entries: list[Any], classes: list[Any] | None) -> bool:
+def _are_rows(entries: list[Any], classes: Classes) -> bool:
     """Whether lists of numbers are finished rows, and not the classes in each recording."""
     if not all(isinstance(entry, list | tuple) for entry in entries):
         return False
     return {len(entry) for entry in entries} == {len(entries[0] if classes is None else classes)}
 
 
-def _table(
-    labels: Any, rows: list[Any], classes: list[Any] | None
-) -> tuple[torch.Tensor, list[Any] | None]:
+def _table(labels: Any, rows: list[Any], classes: Classes) -> tuple[torch.Tensor, Classes]:
     if hasattr(labels, "columns"):
         classes = list(labels.columns) if classes is None else classes
-        for name in [name for name in classes if name not in labels.columns][:1]:
-            raise NbgpuError(f"labels has no column {name!r}. Name a column after each class.")
+        if absent := [name for name in classes if name not in labels.columns]:
+            raise NbgpuError(f"labels has no column {absent[0]!r}. Name a column after each class.")
         rows = as_list("labels", labels[classes])
     if classes is not None and len(rows[0]) != len(classes):
         raise NbgpuError(

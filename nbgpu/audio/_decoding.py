@@ -4,7 +4,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,13 +82,13 @@ class AudioFile(NamedTuple):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         soundfile = library("soundfile")
+        file = os.fsencode(self.path) if self.content is None else MemoryFile(self.content)
+        guard = nullcontext() if self.content is None else interrupts_deferred()
         try:
-            if self.content is None:
-                with soundfile.SoundFile(os.fsencode(self.path)) as sound:
-                    yield _streaming(sound)
-            else:
-                with interrupts_deferred(), soundfile.SoundFile(MemoryFile(self.content)) as sound:
-                    yield _streaming(sound)
+            with guard, soundfile.SoundFile(file) as sound:
+                # Or soundfile seeks after each read, which garbles an mp3's next frames.
+                sound.seekable = lambda: False
+                yield sound
         except (soundfile.SoundFileError, OSError, TypeError) as error:  # TypeError: a .raw file
             raise self.failure(self._reason(error)) from error
 
@@ -152,12 +152,6 @@ def read_clip(path: str | os.PathLike[str], start: float, seconds: float) -> tor
         rate = sound.samplerate
         samples = file._read(sound, round(start * rate), round(seconds * rate))
     return torch.from_numpy(np.ascontiguousarray(samples.T))
-
-
-def _streaming(sound: Any) -> Any:
-    """soundfile seeks after each read of a seekable file, which garbles an mp3's next frames."""
-    sound.seekable = lambda: False
-    return sound
 
 
 def _skip(sound: Any, frames: int) -> int:

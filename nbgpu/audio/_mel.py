@@ -14,6 +14,8 @@ from nbgpu._compact import OnDevice
 from nbgpu._errors import NbgpuError
 from nbgpu.audio._checks import as_count, as_number, one_of
 
+Hertz = np.ndarray[Any, Any]
+
 _SILENCE = 1e-10  # both libraries' floor: -100 dB
 # Slaney's mel scale is linear up to a knee, and logarithmic above.
 _KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
@@ -120,11 +122,11 @@ def _count_or(name: str, value: int | None, default: int) -> int:
     return as_count(name, default if value is None else value)
 
 
-def _htk_edges(low: float, high: float, count: int) -> np.ndarray[Any, Any]:
+def _htk_edges(low: float, high: float, count: int) -> Hertz:
     return np.geomspace(700 + low, 700 + high, count) - 700
 
 
-def _slaney_edges(low: float, high: float, count: int) -> np.ndarray[Any, Any]:
+def _slaney_edges(low: float, high: float, count: int) -> Hertz:
     def to_mels(hz: float) -> float:
         ratio = hz / _KNEE_HZ
         return _KNEE_MELS * ratio if ratio < 1 else _KNEE_MELS + math.log(ratio) / _LOG_STEP
@@ -134,9 +136,7 @@ def _slaney_edges(low: float, high: float, count: int) -> np.ndarray[Any, Any]:
     return _KNEE_HZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, above)
 
 
-def _filters(
-    edges: np.ndarray[Any, Any], n_fft: int, rate: int, *, equal_area: bool
-) -> torch.Tensor:
+def _filters(edges: Hertz, n_fft: int, rate: int, *, equal_area: bool) -> torch.Tensor:
     """One triangle for each band, over the bins of the transform."""
     # For an odd n_fft the bins stop short of the top; torchaudio spreads them to it all the same.
     top = rate * (n_fft // 2) / n_fft if equal_area else rate // 2

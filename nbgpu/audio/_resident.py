@@ -17,6 +17,8 @@ from nbgpu.audio._in_memory import encode
 if TYPE_CHECKING:
     from nbgpu.audio._clips import Clips
 
+Array = np.ndarray[Any, Any]
+
 _RUN_FRAMES = 1_000_000  # handed over by a worker at once
 _FRAMES_PER_SECOND = 20e6  # roughly how fast ogg decodes
 
@@ -68,7 +70,7 @@ class ClipPlan(Plan):
         tape = Tape(self._clips, codes, origins, scales[self._owners])
         return ClipTable(tape, self.source.stack) if self._gathers and len(tape) else tape
 
-    def _decode_into(self, codes: torch.Tensor) -> np.ndarray[Any, Any]:
+    def _decode_into(self, codes: torch.Tensor) -> Array:
         count, frames = len(self._pieces), self._shape[1]
         scales = np.empty(count, np.float32)
 
@@ -100,13 +102,7 @@ class Tape:
     For each clip, `origins` is the place on the tape of its recording's frame 0.
     """
 
-    def __init__(
-        self,
-        clips: "Clips",
-        codes: torch.Tensor,
-        origins: np.ndarray[Any, Any],
-        scales: np.ndarray[Any, Any],
-    ) -> None:
+    def __init__(self, clips: "Clips", codes: torch.Tensor, origins: Array, scales: Array) -> None:
         self.clips, self.codes, self.origins, self.scales = clips, codes, origins, scales
         self.device = codes.device
         self.tensors: tuple[torch.Tensor, ...] = (codes,)

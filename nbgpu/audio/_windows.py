@@ -44,7 +44,8 @@ class Windows(NamedTuple):
         is_one = not hasattr(start, "__iter__") or getattr(start, "ndim", None) == 0
         starts = [start] * len(rows) if is_one else as_list("start", start, len(rows))
         places = np.round([as_number("start", each) * recordings.rate for each in starts])
-        for row in rows[places >= lengths][:1]:
+        if (is_late := places >= lengths).any():
+            row = is_late.argmax()
             raise NbgpuError(
                 f"start is {starts[row]} s for {recordings.paths[numbers[row]]}, which lasts "
                 f"{lengths[row] / recordings.rate:.2f} s. Pass a start in seconds, before its end."
