@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nbgpu._explain import known_mistakes
 from nbgpu._explain.costs import FeedCosts
+from nbgpu._fixes.choose import Fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Recording, Site
 from nbgpu._stores.budget import Budget, ranks_per_machine
@@ -63,13 +64,17 @@ def gpu_budget(recording: Recording) -> Budget | None:
     return None
 
 
-def size_of(feed: FeedCosts) -> float | None:
-    """The data as it is served. `preload` keeps images in a quarter of that, so it errs high."""
+def size_of(feed: FeedCosts, fix: Fix) -> float | None:
+    """What a fix would keep: `cache` the data as it is served, and `preload` images as bytes."""
     if any(note.streamed or note.kind == "iterable" for note in feed.notes):
         return None
     if any(map(known_mistakes.decodes_whole_file, feed.fetch_sites)) and is_random(feed):
         return None  # what would be kept is the whole recordings, whose size was not seen
-    sizes = [n.stored_bytes or (n.sample_bytes or 0) * (n.length or 0) for n in feed.notes]
+    sizes = []
+    for note in feed.notes:
+        share = note.compact_share if fix == "preload" else None
+        served = (note.sample_bytes or 0) * (note.length or 0)
+        sizes.append(note.stored_bytes or served * (share or 1))
     # Folds come one after another; fastai's two loaders are there at once.
     return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
 

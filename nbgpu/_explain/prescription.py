@@ -74,7 +74,7 @@ def _choose_all(feeds: list[FeedCosts], copies: float, ruled_out: frozenset[str]
         if choice := _choose(feed, situation):
             chosen.append(choice)
             for pool in choice.places(pools) if choice.fix == "preload" else ():
-                pool.room -= size_of(feed) or 0
+                pool.room -= size_of(feed, "preload") or 0
     return chosen
 
 
@@ -150,7 +150,8 @@ def _what_is_left(feed: FeedCosts) -> str | None:
             "torch.utils.data.get_worker_info()."
         )
     if note.workers and _items_matter(feed) and not _workers_wrong(feed):
-        on_disk = "" if size_of(feed) is None else "keep them on disk with nbgpu.cache(folder=), "
+        is_sized = size_of(feed, "cache") is not None
+        on_disk = "keep them on disk with nbgpu.cache(folder=), " if is_sized else ""
         return (
             f"The workers cannot make items any faster. Make the items cheaper, {on_disk}or serve "
             "each several times with nbgpu.echo, which changes training."
@@ -165,11 +166,10 @@ def _situation(feed: FeedCosts, pools: Pools, copies: float) -> Situation:
     worth_keeping = _stays(feed) <= thresholds.MOSTLY * work and (
         _items_matter(feed) or not note.own_collate
     )
-    size = size_of(feed) if worth_keeping else None
     return Situation(
-        preloaded_bytes=size,
+        preloaded_bytes=size_of(feed, "preload") if worth_keeping else None,
         preload_room=min(pool.room for pool in pools.for_preloading(feed)),
-        cached_bytes=size,
+        cached_bytes=size_of(feed, "cache") if worth_keeping else None,
         ram_room=pools.ram.room,
         items_matter=_items_matter(feed),
         workers_wrong=_workers_wrong(feed),
@@ -237,7 +237,7 @@ def _saving(choice: Choice, pools: Pools) -> float | None:
             return None
         kept += other
     if fix == "cache":
-        held = min(1.0, pools.ram.room / (size_of(feed) or 1))
+        held = min(1.0, pools.ram.room / (size_of(feed, fix) or 1))
         return max(0.0, held * (feed.causes["item_compute"] + feed.causes["item_io"] - kept))
     kept += feed.tally.batches * thresholds.RESIDENT_BATCH
     if not feed.recording.on_cuda:
@@ -253,14 +253,14 @@ def _advice(chosen: list[Choice], pools: Pools) -> str:
     words = _WHAT_IT_DOES[fix].format(memory=memory, cores=feed.recording.machine.cores)
     if fix == "preload":
         beside = [c for c in chosen if c.fix == "preload" and c.places(pools) == places]
-        size = sum(size_of(choice.feed) or 0 for choice in beside)
-        # A collate_fn may leave out much of what the items hold.
-        is_bound = not (is_random(feed) or feed.main.own_collate)
+        size = sum(size_of(choice.feed, fix) or 0 for choice in beside)
+        # A collate_fn may leave out much of what items hold, and later ones may not fit in bytes.
+        is_bound = not (is_random(feed) or feed.main.own_collate or feed.main.compact_share)
         words += f": {'at most' if is_bound else 'about'} {format_bytes(size)}"
         words += f" of {format_bytes(tightest.total)}" if tightest.total else ""
         words += f". It pays back in epoch {_payback(feed)}"
     elif fix == "cache":
-        size = size_of(feed) or 0
+        size = size_of(feed, fix) or 0
         words += f": up to {format_bytes(min(size, pools.ram.room))} of the {format_bytes(size)}"
         words += ". It pays back in epoch 2"
     else:

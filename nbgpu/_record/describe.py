@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 from nbgpu._adapters.datasets import FixedDataset
 from nbgpu._adapters.registry import view_of
 from nbgpu._adapters.torch_source import restack
-from nbgpu._batches import arrays_in, bytes_in
+from nbgpu._batches import arrays_in, as_tensor, bytes_in, is_dense
+from nbgpu._compact import find_codec
 from nbgpu._engine.epoch import workers_of
 from nbgpu._engine.view import LoaderView, fixes_on
 from nbgpu._items.rng import Generators
@@ -32,6 +33,7 @@ _PLAIN_COLLATES = (None, default_collate, default_convert, restack)
 _DRIVE = ("/content/drive/", "/content/gdrive/")
 
 _STUDIED_BATCHES = 4
+_LEAST_PROBED, _MOST_PROBED = 2**10, 2**18  # values; a few can fit in bytes by chance
 
 
 def describe(loader: Any) -> LoaderNote:
@@ -154,6 +156,8 @@ class BatchStudy:
 
     def add(self, note: LoaderNote, current: Pass, batch: Any, samples: int) -> None:
         self._studied[current.loader] += 1
+        if self._studied[current.loader] == 1 and not note.own_collate:
+            note.compact_share = _compact_share(batch)
         note.sample_bytes = max(note.sample_bytes or 0, bytes_in(batch) / max(1, samples)) or None
         note.on_device = any(
             is_cuda(a.device) for a in arrays_in(batch) if isinstance(a, torch.Tensor)
@@ -164,6 +168,18 @@ class BatchStudy:
             previous, self._fingerprint = self._fingerprint, _fingerprint(batch)
             is_second = current.batches == 1 and previous is not None
             note.repeated = is_second and self._fingerprint == previous
+
+
+def _compact_share(batch: Any) -> float | None:
+    """The share of a batch's bytes that `preload` would keep, from a grid of its host values."""
+    saved = 0
+    for array in arrays_in(batch):
+        if is_dense(array) and (values := as_tensor(array)).is_cpu and values.ndim > 1:
+            side = int(_MOST_PROBED ** (1 / values.ndim))
+            grid = values[tuple(slice(None, None, n // side + 1) for n in values.shape)]
+            if grid.numel() >= _LEAST_PROBED and find_codec(grid.contiguous()):
+                saved += values.nbytes - values.numel()
+    return 1 - saved / bytes_in(batch) if saved else None
 
 
 def _fingerprint(batch: Any) -> int | None:

@@ -94,6 +94,7 @@ class LoaderNote:
     folder: str | None = None  # where its files are, if that is on a network mount
     echoes: int = 1  # times that it serves each sample it loads
     sample_bytes: float | None = None
+    compact_share: float | None = None  # of those, if `preload` can hold some values in a byte
     on_device: bool = False  # its batches arrive on a GPU, so the loop need not copy them
     stored_bytes: int | None = None  # what a fix would keep, if that is not the items
     random: bool | None = None  # whether making items drew from a global generator

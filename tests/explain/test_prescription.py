@@ -54,6 +54,13 @@ def test_the_fix_fits_the_data_and_the_machine(loader, fix):
     assert (top.speedup is not None) == (fix in ("preload", "cache"))
 
 
+def test_preload_is_sized_as_it_stores_images_and_cache_as_they_are_served():
+    images = {"compact_share": 0.25}
+    assert fix_of(starved(gigabytes=20)) == "cache"
+    assert "GPU memory: about 5 GB of 15 GB" in starved(gigabytes=20, loader=images).advice
+    assert "of the 60 GB" in starved(gigabytes=60, loader=images).advice
+
+
 def test_the_prediction_leaves_the_models_time_and_wins_back_stolen_cores():
     assert explain(recording(DECODE, wait=80))[0].speedup == pytest.approx(5, rel=0.01)
     in_workers = site("item", cpu=180, in_worker=True, libraries=["PIL"])

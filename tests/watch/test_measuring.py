@@ -291,6 +291,25 @@ def test_a_loader_class_defined_during_the_watch_has_its_own_work_counted(kind):
     assert cls.__iter__ is slowly
 
 
+@pytest.mark.parametrize(
+    ("served", "options", "share"),
+    [
+        (lambda pixels: pixels / 255, {}, 0.25),
+        (lambda pixels: (pixels / 255 - 0.45) / 0.22, {}, 0.25),
+        (lambda pixels: pixels + torch.rand(pixels.shape), {}, None),
+        (lambda pixels: pixels, {}, None),
+        (lambda pixels: (pixels / 255).to("meta"), {}, None),
+        (lambda pixels: pixels / 255, {"collate_fn": torch.stack}, None),
+    ],
+    ids=["scaled", "normalized", "noisy", "bytes", "on a device", "collate_fn"],
+)
+def test_a_batch_shows_whether_preload_would_keep_it_as_bytes(served, options, share):
+    images = served(torch.randint(256, (16, 3, 48, 48), dtype=torch.uint8))
+    with recorded() as result:
+        list(DataLoader(images, 8, **options))
+    assert result[0].loaders[0].compact_share == share
+
+
 def test_subclassing_a_loader_works_as_usual_during_a_watch():
     seen = []
 
