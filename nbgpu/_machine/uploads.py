@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbgpu._batches import is_dense, is_on_host, map_fields
-from nbgpu._machine.forks import guard_forks
+from nbgpu._machine.devices import guard_forks
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -79,7 +79,8 @@ def as_on_this_thread(job: Callable[[], Any]) -> Callable[[], Any]:
     """`job`, for another thread, with this one's grad mode, default device, card and stream."""
     grad, default = torch.is_grad_enabled(), torch.get_default_device()
     # Asking for the stream of a card that holds nothing would make a context there.
-    stream = torch.cuda.current_stream() if _is_using_current_card() else None
+    is_in_use = torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0
+    stream = torch.cuda.current_stream() if is_in_use else None
 
     def run() -> Any:
         torch.set_grad_enabled(grad)
@@ -89,7 +90,3 @@ def as_on_this_thread(job: Callable[[], Any]) -> Callable[[], Any]:
             return job()
 
     return run
-
-
-def _is_using_current_card() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0

@@ -5,7 +5,10 @@ import io
 import itertools
 import keyword
 import sys
+from contextlib import suppress
+from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 
 import ipywidgets as widgets
 import torch
@@ -13,16 +16,78 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 from PIL import Image
 
-from nbgpu._datasets import load
+from nbgpu._datasets import load, named
+from nbgpu._datasets.columns import assign_columns, is_data
+from nbgpu._datasets.files import Files, walk
+from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.loaded import Loaded
-from nbgpu._datasets.offers import Offer, offer, offers
+from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import host
 from nbgpu._machine.devices import resolve_device
 from nbgpu._stores.budget import budget_on
-from nbgpu._units import format_bytes
+from nbgpu._units import format_bytes, plural
 
-_SAMPLES = 8
+KAGGLE_INPUT = Path("/kaggle/input")
+PHOTO_SIZE = 128  # for images that differ in size, and so cannot be loaded as they are
+
+_MAX_FILES = 300_000  # listing more would keep the user waiting
+_SAMPLES = 8  # that are shown, or measured
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A dataset for the picker to list, with its estimated size in memory."""
+
+    source: str
+    about: str = ""
+    nbytes: int | None = None
+    image_size: int | None = None
+
+
+def offer(source: str) -> Offer:
+    """Describe a named dataset or a folder."""
+    if name := named.find(source):
+        dataset = named.DATASETS[name]
+        about = dataset.about + ("" if named.is_local(name) else ", to download")
+        return Offer(source, about, dataset.nbytes)
+    # Whatever is wrong with it, loading it will say.
+    with suppress(NbgpuError, OSError):
+        files = walk(Path(source).expanduser(), _MAX_FILES)
+        return _image_offer(source, files) if files.images else _numeric_offer(source, files)
+    return Offer(source)
+
+
+def _mounted() -> list[Path]:
+    """Kaggle's attached folders: `<name>`, `competitions/<name>` or `datasets/<owner>/<name>`."""
+    found = []
+    for folder in sorted(KAGGLE_INPUT.glob("*")):
+        pattern = {"competitions": "*", "datasets": "*/*"}.get(folder.name)
+        found += sorted(folder.glob(pattern)) if pattern else [folder]
+    return [path for path in found if path.is_dir() and path.name not in ("models", "notebooks")]
+
+
+def _image_offer(source: str, files: Files) -> Offer:
+    sampled = files.images[:: max(1, len(files.images) // _SAMPLES)]
+    images = [decode(files.locate(name), None, {}) for name in sampled]
+    size = PHOTO_SIZE if len({image.size for image in images}) > 1 else None
+    width, height = (size, size) if size else images[0].size
+    each = width * height * max(len(image.getbands()) for image in images)
+    about = f"{plural(len(files.images), 'image')}, {'resized to ' if size else ''}{width}×{height}"
+    return Offer(source, about, len(files.images) * each, size)
+
+
+def _numeric_offer(source: str, files: Files) -> Offer:
+    """Estimate from the files' sizes, which is too low for compressed ones."""
+    names = files.arrays or files.tables
+    if not names:
+        return Offer(source, "no images, tables or arrays")
+    nbytes = sum((files.root / name).stat().st_size for name in names)
+    if not files.arrays and (table := sniff(files.root / names[0], is_data)):
+        cells = [cell for _, row in table.sample for cell in row]
+        pixels = assign_columns(table).side
+        nbytes = nbytes * len(cells) * (1 if pixels else 4) // len(",".join(cells))
+    return Offer(source, plural(len(names), "array file" if files.arrays else "table"), nbytes)
 
 
 def pick(shell: InteractiveShell, argument: str) -> None:
@@ -36,7 +101,8 @@ def pick(shell: InteractiveShell, argument: str) -> None:
     budget = budget_on(device)
     place = "RAM is free (no usable GPU)" if device.type == "cpu" else "GPU memory is free"
     heading = f"{format_bytes(budget.free)} of {place}."
-    choices = {_describe(each, budget.free, budget.room): each for each in offers()}
+    offers = [offer(source) for source in (*map(str, _mounted()), *named.DATASETS)]
+    choices = {_describe(each, budget.free, budget.room): each for each in offers}
     listing = "\n".join(
         [heading, *(f"{text}\n    {_code(each, variable)}" for text, each in choices.items())]
     )
@@ -99,36 +165,23 @@ def _load(shell: InteractiveShell, each: Offer, variable: str) -> None:
     if not variable.isidentifier() or keyword.iskeyword(variable):
         raise NbgpuError(f"{variable!r} cannot be a variable's name. Choose another, such as data.")
     data = shell.user_ns[variable] = load(each.source, image_size=each.image_size)
-    display(_Samples(data))
+    display(_preview(data), raw=True)
     print(f"Loaded as `{variable}`. This code does the same:\n\nimport nbgpu")
     print(_code(each, variable))
 
 
-class _Samples:
-    """The summary and a few samples. Holds no tensors, since notebooks keep what they show."""
-
-    def __init__(self, data: Loaded) -> None:
-        split = data.train if data.train is not None else data.test
-        assert split is not None
-        self._summary = repr(data)
-        self._figures = []
-        for index in range(0, len(split), max(1, len(split) // _SAMPLES + 1)):
-            x, *labels = split[index]
-            caption = "".join(
-                data.classes[int(label)] if data.classes else _numbers(label) for label in labels
-            )
-            self._figures.append((_picture(x) if x.ndim == 3 else escape(_numbers(x)), caption))
-
-    def __repr__(self) -> str:
-        return self._summary
-
-    def _repr_html_(self) -> str:
-        figures = "".join(
-            f'<div style="text-align:center">{body}<br><b>{escape(caption)}</b></div>'
-            for body, caption in self._figures
-        )
-        row = f'<div style="display:flex;flex-wrap:wrap;gap:8px 12px">{figures}</div>'
-        return f"<pre>{escape(self._summary)}</pre><br>{row}"
+def _preview(data: Loaded) -> dict[str, str]:
+    """The summary and a few samples, as text: notebooks keep the objects that they show."""
+    split = data.train if data.train is not None else data.test
+    assert split is not None
+    figures = ""
+    for index in range(0, len(split), len(split) // _SAMPLES + 1):
+        x, *labels = split[index]
+        body = _picture(x) if x.ndim == 3 else escape(_numbers(x))
+        caption = "".join(data.classes[int(y)] if data.classes else _numbers(y) for y in labels)
+        figures += f'<div style="text-align:center">{body}<br><b>{escape(caption)}</b></div>'
+    row = f'<div style="display:flex;flex-wrap:wrap;gap:8px 12px">{figures}</div>'
+    return {"text/plain": repr(data), "text/html": f"<pre>{escape(repr(data))}</pre><br>{row}"}
 
 
 def _numbers(values: torch.Tensor) -> str:

@@ -15,17 +15,15 @@ from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding
 from nbgpu._machine import host
 from nbgpu._record.recording import Machine, Recording
-from nbgpu._show import markup, svg
+from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
 from nbgpu._show.report import describe_run, report_text, status_line
-
-WAYS = ("widget", "picture", "text")
 
 
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     """A notebook output that needs no script, widget or trust."""
     report = describe_run(recording, findings)
-    picture = svg.draw_chart(describe_chart(recording))
+    picture = markup.draw_chart(describe_chart(recording))
     html = markup.report_html(report, picture, live=recording.outcome == "running")
     return {"text/html": html, "text/plain": report_text(report)}
 
@@ -97,7 +95,7 @@ class Widget(Picture):
         self._figure._config = {"displayModeBar": False, "responsive": True}
         # plotly brings a widget's first state up to date only when it is displayed alone.
         getattr(self._figure, "_repr_mimebundle_", dict)()
-        layout = {"max_width": f"{svg.WIDTH}px"}
+        layout = {"max_width": f"{markup.WIDTH}px"}
         self._box = ipywidgets.VBox([self._words, self._figure], layout=layout)
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
@@ -110,10 +108,9 @@ class Widget(Picture):
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         super().finish(recording, findings)
-        for widget in (self._box, self._box.layout, self._words.layout, self._words.style):
+        box, words = self._box, self._words
+        for widget in (box, box.layout, words.layout, words.style, words, self._figure):
             widget.close()
-        self._words.close()
-        self._figure.close()
 
 
 DISPLAYS: dict[str, type[Display]] = {"widget": Widget, "picture": Picture, "text": Text}
@@ -142,11 +139,11 @@ def print_above_bars(text: str) -> None:
 
 
 def choose_way(show: bool | str) -> str | None:
-    """One of `WAYS`, or None to draw nothing. `NBGPU_SHOW` stands in for `show=True`."""
+    """One of `DISPLAYS`, or None to draw nothing. `NBGPU_SHOW` stands in for `show=True`."""
     if not show:
         return None
     way = show if isinstance(show, str) else os.environ.get("NBGPU_SHOW") or None
-    if way not in (*WAYS, None):
+    if way not in (*DISPLAYS, None):
         origin = "show" if isinstance(show, str) else "NBGPU_SHOW"
         raise NbgpuError(f"{origin} cannot be {way!r}. Use 'widget', 'picture' or 'text'.")
     if not hasattr(host.shell(), "kernel"):
