@@ -1,5 +1,6 @@
 """The figures that need a GPU. The data is made up, so that nothing has to be downloaded."""
 
+import statistics
 import sys
 from functools import partial
 
@@ -24,6 +25,25 @@ def compare(model, loaders, device):
     times = side_by_side({k: partial(epoch, model, each, device) for k, each in loaders.items()})
     print(", ".join(f"{name} {seconds:.3f} s" for name, seconds in times.items()))
     return {name: seconds / times["limit"] for name, seconds in times.items()}
+
+
+def watching(device):
+    """Steps that are bound by their launches, so that the GPU hides none of the cost."""
+    layers = [layer for _ in range(30) for layer in (nn.Linear(64, 64), nn.ReLU())]
+    model = nn.Sequential(*layers).to(device)
+    batch = torch.rand(32, 64, device=device), torch.arange(32, device=device)
+    loader, bare, watched = DataLoader([batch] * 150, batch_size=None), [], []
+    run = {"epoch": partial(epoch, model, loader, device)}
+    for _ in range(15):
+        bare.append(side_by_side(run, 1)["epoch"] / len(loader))
+        with nbgpu.watch(show=False):
+            watched.append(side_by_side(run, 1)["epoch"] / len(loader))
+    added = [100 * (after / before - 1) for before, after in zip(bare, watched, strict=True)]
+    low, middle, high = statistics.quantiles(added)
+    print(
+        f"       watching adds {middle:.1f}% to steps of {statistics.median(bare) * 1e3:.2f} ms "
+        f"(quartiles {low:.1f}% and {high:.1f}%)"
+    )
 
 
 def small_images(targets, device, count=60_000):
@@ -58,5 +78,6 @@ if __name__ == "__main__":
         sys.exit()
     with Targets() as targets:
         monitor.per_step(targets)
+        watching("cuda")
         small_images(targets, "cuda")
         large_copies(targets, "cuda")
