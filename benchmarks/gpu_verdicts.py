@@ -1,16 +1,21 @@
-"""Is the verdict right on a T4?
+"""Is the verdict right on a GPU?
 
     python -m tests.simcuda -m benchmarks.gpu_verdicts [gpu_loops] [unseen_gpu_loops] [names]
+    python -m benchmarks.gpu_verdicts [names]
 
 Each loop in the two TOML files runs in a fresh process on the simulated card, once with 2 cores
 and once with 4. On a machine that has fewer, the loop and nbgpu are only told that there are 4.
+The second form runs real_gpu_loops.toml on a real card with 4 cores, and saves the runs.
 """
 
 import os
 import statistics
 import sys
+from contextlib import nullcontext
 
-from benchmarks.common import Targets
+import torch
+
+from benchmarks.common import SCRATCH, Targets
 from benchmarks.planted import (
     chosen_cases,
     has_planted_line,
@@ -67,7 +72,11 @@ def watch(case, cores):
     """The run of a case's loop."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.sched_getaffinity = lambda process: set(range(cores))
-    card = simcuda.settings(compute_values=False, throttle_reasons=case.get("throttle", 0x4))
+    if simcuda.is_installed():
+        card = simcuda.settings(compute_values=False, throttle_reasons=case.get("throttle", 0x4))
+    else:
+        card = nullcontext()
+        torch.set_num_threads(cores)
     with card, notebook_for(case, PRELUDE, cores=cores) as notebook:
         watched = notebook.watch_loop()
         notebook.run("cleanup", case.get("cleanup", ""))
@@ -78,6 +87,8 @@ def check(targets, cases, cores):
     right = []
     for name, case in cases.items():
         run = in_fresh_process(watch, case, cores)
+        if not simcuda.is_installed():
+            run.save(SCRATCH / "real-runs" / f"{name}.json")
         top, has_line = top_finding(run), has_planted_line(case)
         right.append(top.cause == case["cause"])
         busy = "unused" if run.gpu_utilization is None else f"{run.gpu_utilization:.0%} busy"
@@ -90,11 +101,15 @@ def check(targets, cases, cores):
 
 
 def main():
-    if not simcuda.is_installed():
-        sys.exit("Run this as: python -m benchmarks gpu_verdicts")
+    if simcuda.is_installed():
+        files, core_counts = ("gpu_loops", "unseen_gpu_loops"), (2, 4)
+    elif torch.cuda.is_available():
+        files, core_counts = ("real_gpu_loops",), (4,)
+    else:
+        sys.exit("With no GPU, run this as: python -m benchmarks gpu_verdicts")
     with Targets() as targets:
-        for file, cases in chosen_cases("gpu_loops", "unseen_gpu_loops"):
-            for cores in (2, 4):
+        for file, cases in chosen_cases(*files):
+            for cores in core_counts:
                 print(f"\n{file}")
                 check(targets, cases, cores)
 
