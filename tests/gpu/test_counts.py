@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbgpu
+from nbgpu._items import changes
 from tests.conftest import ROOT
 from tests.feed.helpers import Items, pixels, write_pictures
 
@@ -76,11 +77,28 @@ def epoch(loader):
         x.cuda(), y.cuda()
 
 
+@pytest.fixture
+def no_time_to_check(monkeypatch):
+    """The items that are read again belong to an epoch's start, and not to its batches."""
+    monkeypatch.setattr(changes, "_HEAD_START", 0.0)
+
+
 def test_the_manual_lists_these_loaders():
     assert list(documented()) == list(LOADERS)
 
 
+@pytest.mark.parametrize("name", ["`preload`, `ToTensor`", "`cache(gpu=)`"])
+def test_checking_two_items_waits_once_for_each_of_their_fields(counts, monkeypatch, name):
+    monkeypatch.setattr(changes, "_HEAD_START", 60.0)
+    loader = LOADERS[name](None)
+    epoch(loader)
+    with counts() as asked:
+        iter(loader)
+    assert asked.syncs == 2 * 2
+
+
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.usefixtures("no_time_to_check")
 def test_a_batch_costs_what_the_manual_says_watched_or_not(counts, tmp_path, name):
     loader = LOADERS[name](tmp_path)
     epoch(loader)

@@ -165,7 +165,8 @@ def test_methods_that_are_named_like_logging_are_part_of_the_key(tmp_path):
     dataset = Mutating()
     for dataset.border.width, dataset.scale in ((1, 1), (2, 1), (2, 3)):
         with warnings.catch_warnings(action="error"):  # the key has to see it, and not the net
-            assert [*nbgpu.cache(dataset, folder=tmp_path)] == [dataset[i] for i in range(4)]
+            cached = nbgpu.cache(dataset, folder=tmp_path)
+            assert [cached[i] for i in range(4)] == [dataset[i] for i in range(4)]
 
 
 @pytest.mark.parametrize(
