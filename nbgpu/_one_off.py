@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 class _State(threading.local):
     active = False
+    count = 0  # of blocks so far
     seconds = 0.0  # spent so far on this thread
 
 
@@ -23,7 +24,7 @@ def one_off() -> Iterator[None]:
         yield
         return
     started = time.perf_counter()
-    state.active = True
+    state.active, state.count = True, state.count + 1
     try:
         yield
     finally:

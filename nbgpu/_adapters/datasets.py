@@ -140,10 +140,10 @@ class PreloadedDataset(FixedDataset[Preloaded]):
                 f"This dataset lives on {data.device}, which a DataLoader's workers cannot use. "
                 "Use dataset.loader(batch_size, ...) instead: it needs no workers, and is faster."
             )
-        data.refresh(thorough=False)
         if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
-            index = operator.index(index)
+            data.refresh(index := operator.index(index))
             return store.read(index) if get_worker_info() else data.item(store.row(index))
+        data.refresh()
         rows = store.rows_of(
             as_indices(range(len(store))[index] if isinstance(index, slice) else index)
         )

@@ -35,6 +35,7 @@ Row = tuple[int, list[str]]  # the same, cut into cells
 _ENCODINGS = ["ascii", "utf_8", "cp1252", "latin_1"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ENCODING_SAMPLE_BYTES = 4_000_000
+_ENCODING_SEARCHED_SAMPLES = 250  # so that a table too large to load is still refused quickly
 _SNIFFED_RECORDS = 200
 _BLANK = re.compile(r'[\s,;|"\x1a]*$|# |#$')  # an empty row, or a comment
 _QUOTED_CELL = re.compile(r'(^|[\t,;|]) *"| "\w')
@@ -193,8 +194,9 @@ def _detect_encoding(path: Path) -> str:
     """The encoding of a file's first megabytes that are not ASCII: the whole may not fit in RAM."""
     with open_bytes(path) as stream:
         sample = bytearray(stream.read(_ENCODING_SAMPLE_BYTES))
-        while sample.isascii() and b"\0" not in sample and (more := stream.read(len(sample))):
-            sample = bytearray(more)
+        if sample.isascii() and b"\0" not in sample:
+            later = islice(iter(partial(stream.read, len(sample)), b""), _ENCODING_SEARCHED_SAMPLES)
+            sample = bytearray(next((part for part in later if not part.isascii()), sample))
         while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
             sample += more
     # No threshold: to charset-normalizer, a table's digits and signs look like a wrong guess.

@@ -5,6 +5,7 @@ arrays, tables and the files that they list are compared in full, as often as th
 """
 
 import operator
+import os
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -83,6 +84,7 @@ class Changes(Internal):
         self._values: list[tuple[str, Callable[[], object]]] = []
         self._held: list[Callable[[], Iterable[object]]] = []
         self._data: list[tuple[str, Any]] = []
+        self._indices: set[int] = set()  # read since the last thorough look
         self._paths: list[str | PurePath] = []
 
     def get(self, owner: object, space: Mapping[str, Any], name: str, default: object) -> Any:
@@ -155,7 +157,7 @@ class Changes(Internal):
         self._data, self._paths, self._allowance = [], [], Allowance()
         seconds = sum(each.seconds for each in self._comparisons)
         self._patience = max(seconds / CHECKING_SHARE, _SHORTEST_PATIENCE)
-        self._compared = time.perf_counter()
+        self._compared, self._process = time.perf_counter(), os.getpid()
         self.absorb()
 
     def absorb(self) -> None:
@@ -176,13 +178,28 @@ class Changes(Internal):
                 return Change(name)
         return None
 
-    def poll(self) -> Change | None:
-        """For each reading: a quick look, and a thorough one when enough time has passed."""
-        is_due = time.perf_counter() - self._compared > self._patience
-        return self.thorough() if is_due else self.quick()
+    def poll(self, index: int | None = None) -> Change | None:
+        """For each reading: a quick look, and a thorough one when enough time has passed.
+
+        Not every loader says when an epoch starts. An index that comes again is a sign of it.
+        """
+        if index in self._indices and self._allowance.is_left():
+            with self._allowance.spending():
+                change = self.thorough()
+        else:
+            is_due = time.perf_counter() - self._compared > self._patience
+            is_due |= os.getpid() != self._process
+            change = self._compare_all() if is_due else self.quick()
+        if index is not None:
+            self._indices.add(index)
+        return change
 
     def thorough(self) -> Change | None:
         """For each epoch: every cheap comparison, and the costly ones in turn."""
+        self._indices.clear()
+        return self._compare_all()
+
+    def _compare_all(self) -> Change | None:
         if change := self.quick():
             return change
         free, costly = _FREE_SECONDS, []
@@ -198,7 +215,7 @@ class Changes(Internal):
                         return Change(comparison.name)
                 self._comparisons.remove(comparison)
                 self._comparisons.append(comparison)  # the others go first next time
-        self._compared = time.perf_counter()
+        self._compared, self._process = time.perf_counter(), os.getpid()
         return None
 
     def _compare(self, name: str, prepare: Callable[[], list[Callable[[], bool]]]) -> None:

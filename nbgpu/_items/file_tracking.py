@@ -83,11 +83,13 @@ def is_file(path: str) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path is slow, and raises for a long text)
 
 
-def are_current(stamps: Stamps) -> bool:
+def are_current(stamps: Stamps, *, or_removed: bool = False) -> bool:
     """Whether each of these files is as it was."""
     for path in stamps:
         _tell(path, is_opened=True)  # an outer cached call depends on them too
-    return all(_is_current(path, was) for path, was in stamps.items())
+    return all(
+        _is_current(path, was) or (or_removed and not stamp(path)) for path, was in stamps.items()
+    )
 
 
 def misses_a_file(read: Callable[[], object]) -> bool:

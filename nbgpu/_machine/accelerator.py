@@ -133,3 +133,7 @@ def default_generator() -> torch.Generator:
 def autocast(dtype: torch.dtype, *, enabled: bool) -> torch.autocast:
     """Mixed precision on CUDA, if there is a card."""
     return torch.autocast("cuda", dtype, enabled=enabled and torch.cuda.is_available())
+
+
+def cuda_version() -> str | None:
+    return torch.version.cuda

@@ -3,6 +3,7 @@
 import torch
 
 from nbgpu._machine import accelerator, host
+from nbgpu._machine.accelerator import cuda_version
 from nbgpu._machine.gpus import Gpu, Nvml, harmful
 from nbgpu._units import format_bytes
 
@@ -21,7 +22,7 @@ def machine_text() -> str:
     rows += [("Cores", f"{host.usable_cores()} usable"), ("RAM", _free(ram))]
     rows += [("Shared", _free(shm))] if shm else []
     rows += [("Swap", f"{format_bytes(swap)} in use")] if swap else []
-    rows.append(("torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'not included'}"))
+    rows.append(("torch", f"{torch.__version__}, CUDA {cuda_version() or 'not included'}"))
     rows += [("Problem", problem) for problem in _problems(nvml.cards, ram, shm)]
     return "\n".join(f"{label:<9}{words}" for label, words in rows)
 

@@ -61,7 +61,10 @@ class _Comparison:
             if self.case.sampler in ("replacement", "weighted"):
                 return None
             if self.case.drop_last:  # any ids may be left out, but none is served more often
-                return None if set(got.values()) == {passes} else "ids: some are repeated"
+                # Over preloaded data, each of echo's passes is a new shuffle with its own rest.
+                fewest = 1 if self.case.uses("preload", "speed_up") else passes
+                is_right = fewest <= min(got.values()) and max(got.values()) == passes
+                return None if is_right else "ids: some are repeated"
         return None if want == got else f"ids: lacks {[*want - got]}, adds {[*got - want]}"
 
     def values(self, epoch):

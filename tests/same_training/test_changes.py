@@ -1,8 +1,10 @@
 """A fix follows what the user changes after it."""
 
+import os
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -123,12 +125,20 @@ def test_a_setting_changed_between_batches(fix):
     assert seen(fix(DataLoader(Shifted(), 4))) == seen(DataLoader(Shifted(), 4))
 
 
-@keeping
+@pytest.mark.parametrize("fix", ["preload", "cache"])
+def test_a_table_under_a_batch_sampler_that_never_asks_the_dataset(fix):
+    frame = pd.DataFrame({"label": [0] * LENGTH})
+    dataset = KEEPING[fix](Items(lambda index: int(frame.iat[index + 1230, 0]), 8))
+    loader = DataLoader(dataset, batch_sampler=[[4, 5], [6]])
+    assert sum(map(sum, loader)) == 0
+    set_cell(frame)
+    assert sum(map(sum, loader)) == 7
+
+
+@pytest.mark.parametrize("fix", ["preload", "cache"])
 def test_a_fold_whose_sampler_never_asks_the_dataset(fix):
-    if fix is KEEPING["cache-gpu"]:
-        fix = nbgpu.cache
     original = Shifted()
-    loader = DataLoader(Subset(fix(original), [1, 2]), 2, num_workers=1)
+    loader = DataLoader(Subset(KEEPING[fix](original), [1, 2]), 2, num_workers=1)
     assert next(iter(loader)).tolist() == [1, 2]
     original.config.nested["shift"] = 5
     assert next(iter(loader)).tolist() == [6, 7]
@@ -268,24 +278,24 @@ def test_an_interrupted_second_reading_is_taken_up_again():
 
 
 class Unseen(Dataset):
-    """Its items are in files whose names are put together on the way."""
+    """Its items are in a file of which it knows only the descriptor."""
 
-    def __init__(self, folder, length=30):
-        self.folder, self.length = folder, length
-        self.write(0)
-
-    def write(self, value, only=None):
-        for index in range(self.length) if only is None else [only]:
-            (self.folder / f"{index}.txt").write_text(str(value))
+    def __init__(self, file):
+        self.descriptor = file.fileno()
+        os.pwrite(self.descriptor, bytes(len(self)), 0)
 
     def __len__(self):
-        return self.length
+        return 30
 
     def __getitem__(self, index):
-        try:
-            return int((self.folder / f"{index}.txt").read_text())
-        except OSError:
-            return -1
+        return os.pread(self.descriptor, 1, index)[0]
+
+
+def write_numbers(folder, count):
+    paths = [folder / f"{index}.txt" for index in range(count)]
+    for path in paths:
+        path.write_text("0")
+    return paths
 
 
 @pytest.fixture
@@ -297,21 +307,34 @@ def time_to_check(monkeypatch):
 @keeping
 @pytest.mark.usefixtures("time_to_check")
 def test_the_net_catches_what_no_detector_sees(fix, tmp_path):
-    loader = fix(DataLoader(dataset := Unseen(tmp_path), 30))
-    assert next(iter(loader)).sum() == 0
-    dataset.write(1)
-    with pytest.warns(NbgpuWarning, match=r"Item \d+ "):
-        assert next(iter(loader)).sum() == 30
-    dataset.write(2, only=17)
-    assert [int(next(iter(loader)).sum()) for _ in range(16)][-1] == 31  # two items an epoch
+    with (tmp_path / "bytes").open("wb+") as file:
+        loader = fix(DataLoader(Unseen(file), 30))
+        assert next(iter(loader)).sum() == 0
+        os.pwrite(file.fileno(), bytes([1] * 30), 0)
+        with pytest.warns(NbgpuWarning, match=r"Item \d+ "):
+            assert next(iter(loader)).sum() == 30
+        os.pwrite(file.fileno(), bytes([2]), 17)
+        assert [int(next(iter(loader)).sum()) for _ in range(16)][-1] == 31  # two items an epoch
 
 
-@keeping
+def read_or_give_up(path):
+    try:
+        return int(path.read_text())
+    except OSError:
+        return -1
+
+
+@pytest.mark.parametrize(
+    ("fix", "read"),
+    [*((fix, Path.read_text) for fix in [*KEEPING, "cache-folder"]), ("preload", read_or_give_up)],
+)
 @pytest.mark.usefixtures("time_to_check")
-def test_files_that_were_removed_are_no_mismatch(fix, tmp_path):
-    loader = fix(DataLoader(Unseen(tmp_path), 30))
+def test_files_that_were_removed_are_no_mismatch(fix, read, tmp_path):
+    paths = write_numbers(tmp_path, 30)
+    fix = KEEPING.get(fix, partial(nbgpu.cache, folder=tmp_path / "cache"))
+    loader = fix(DataLoader(Items(lambda index: int(read(paths[index])), 30), 30))
     list(loader)
-    for path in tmp_path.iterdir():
+    for path in paths:
         path.unlink()
     with warnings.catch_warnings(action="error"):
         assert [int(next(iter(loader)).sum()) for _ in range(3)] == [0, 0, 0]
@@ -319,8 +342,7 @@ def test_files_that_were_removed_are_no_mismatch(fix, tmp_path):
 
 @keeping
 def test_one_of_the_listed_files_is_replaced(fix, tmp_path):
-    Unseen(tmp_path, 300)
-    paths = sorted(tmp_path.iterdir())
+    paths = write_numbers(tmp_path, 300)
     loader = fix(DataLoader(Items(lambda index: int(paths[index].read_text()), 300), 300))
     list(loader)
     paths[123].write_text("10")
@@ -336,7 +358,7 @@ def test_the_net_takes_two_percent_of_the_time(monkeypatch):
 
     fake = SimpleNamespace(perf_counter=lambda: clock.now, thread_time=time.thread_time)
     monkeypatch.setattr(changes, "time", fake)
-    loader = nbgpu.preload(DataLoader(Items(lambda index: [slow][0](index), 40), 40), freeze=False)
+    loader = nbgpu.preload(DataLoader(Items(slow, 40), 40))
     clock.reading = 0
     for _ in range(200):
         clock.now += 3

@@ -169,9 +169,8 @@ def test_a_cached_function_that_goes_by_a_seed_or_a_count_is_stopped():
 
 @pytest.mark.filterwarnings("ignore::nbgpu._errors.NbgpuWarning")
 def test_a_rare_coin_is_not_frozen_on_another_thread():
-    coins = nbgpu.cache(Items(lambda i: i % 50 == 33 and random.random() < 0.5, 1000))
-    seen = []
-    rare = range(33, 1000, 50)
+    seen, rare = [], range(7, 1000, 50)
+    coins = nbgpu.cache(Items(lambda i: i in rare and random.random() < 0.5, 1000))
     thread = threading.Thread(
         target=lambda: seen.extend({coins[i] for _ in range(40)} for i in rare)
     )

@@ -4,6 +4,7 @@ import gc
 import random
 import sys
 import time
+import weakref
 from functools import partial
 
 import numpy as np
@@ -116,7 +117,8 @@ def homes():
 def test_a_pipeline_is_reached_wherever_it_is_and_keeps_its_steps_while_a_cache_fills(home):
     dataset, pipeline = homes()[home]
     steps, seen = pipeline.transforms, set()
-    hook = steps[0].register_forward_hook(lambda *_: seen.add(pipeline.transforms is steps))
+    live, before = weakref.ref(pipeline), id(steps)  # or a replica would copy what the hook sees
+    hook = steps[0].register_forward_hook(lambda *_: seen.add(id(live().transforms) == before))
     try:
         cached = nbgpu.cache(DataLoader(dataset, 5), key="hooked")
         assert_same(epochs(cached), epochs(DataLoader(dataset, 5)))

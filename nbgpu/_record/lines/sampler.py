@@ -1,6 +1,7 @@
 """Samples one thread's stack, keeping time on the CPU apart from time blocked."""
 
 import ctypes
+import gc
 import os
 import random
 import signal
@@ -150,7 +151,7 @@ class LineSampler:
     def _look(self) -> tuple[Stack, bool]:
         """The thread's stack, and whether it is blocked."""
         cpu = time.clock_gettime(self._clock)
-        stack = capture(sys._current_frames().get(self._thread))
+        stack = _stack_of(self._thread)
         # Reading releases the GIL, which wakes a thread that was waiting only for that.
         runnable = self._read("stat").rpartition(b") ")[2].startswith(b"R")
         return stack, not runnable and time.clock_gettime(self._clock) == cpu
@@ -256,3 +257,18 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_listeners.clear)  # timers are not inherited
+
+
+def _stack_of(thread: int) -> Stack:
+    """Another thread's stack.
+
+    Before Python 3.12, a collection during the walk can let that thread free the frames in it.
+    """
+    pauses = gc.isenabled() and sys.version_info < (3, 12)
+    try:
+        if pauses:
+            gc.disable()
+        return capture(sys._current_frames().get(thread))
+    finally:
+        if pauses:
+            gc.enable()

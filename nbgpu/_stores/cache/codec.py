@@ -52,14 +52,15 @@ class Names:
 
     def __init__(self, classes: Sequence[type], parts: Sequence[Any] = ()) -> None:
         self.classes, self.parts = {class_name(kind): kind for kind in classes[::-1]}, parts
-        self._kept: list[object] = []
         self.numbers = {id(part): number for number, part in enumerate(parts)}
 
     def alias(self, originals: Mapping[int, object], keep: object) -> None:
         """Gives the parts of a replica, which `keep` holds, the numbers of their originals."""
-        known = {key: id(part) for key, part in originals.items() if id(part) in self.numbers}
-        self.numbers |= {key: self.numbers[original] for key, original in known.items()}
-        self._kept.append(keep)
+        own = {id(part): number for number, part in enumerate(self.parts)}
+        self.numbers = own | {
+            key: own[id(part)] for key, part in originals.items() if id(part) in own
+        }
+        self._kept = keep
 
     def find(self, name: str) -> Any:
         """The class of this name, if it is loaded."""

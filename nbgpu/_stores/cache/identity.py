@@ -36,9 +36,11 @@ class Identity:
                 "change the name whenever that object changes.",
             )
 
-    def is_outdated(self, *, thorough: bool = False) -> bool:
-        look = self.changes.thorough if thorough else self.changes.poll
-        change = self.changes.quick() if self.changes_itself else look()
+    def is_outdated(self, index: int | None = None, *, thorough: bool = False) -> bool:
+        if self.changes_itself:
+            change = self.changes.quick()
+        else:
+            change = self.changes.thorough() if thorough else self.changes.poll(index)
         if change and change.name == FILE and self._tiers.disk is None:
             self._tiers.clear()  # only with a folder do records know their own files
         return change is not None

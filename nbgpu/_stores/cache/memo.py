@@ -52,12 +52,14 @@ def key_of(facts: Sequence[bytes]) -> bytes:
     return hashlib.blake2b(b"".join(facts), digest_size=KEY_BYTES).digest()
 
 
-def look_up(tiers: Tiers, job: Job, bad: dict[Outcome, Record] | None = None) -> Hit | None:
+def look_up(
+    tiers: Tiers, job: Job, bad: dict[Outcome, Record] | None = None, *, lacks_files: bool = False
+) -> Hit | None:
     """The job's result, if it is kept. Records that are of no use are put in `bad`."""
     for tier, record in tiers.records(key_of(job.facts)):
         with suppress(Exception):  # damaged, or of a class that is not loaded: it is made again
             decoder = Decoder(record, job.names)
-            if are_current(decoder.stamps):
+            if are_current(decoder.stamps, or_removed=lacks_files):
                 result = decoder.item() if job.rows is None else decoder.rows(job.rows)
                 is_unchecked = any(s and s[0] and len(s) == 2 for s in decoder.stamps.values())
                 return Hit(result, tier, record, is_unchecked)
@@ -74,7 +76,14 @@ def fetch(tiers: Tiers, job: Job) -> tuple[Any, Outcome]:
         if hit.tier == "disk" and job.wants_ram:
             tiers.promote(hit.record, bad.get("RAM"))
         return hit.result, hit.tier
-    result = _compute_and_keep(tiers, job, bad)
+    try:
+        result = _compute_and_keep(tiers, job, bad)
+    except Exception as error:
+        # A dataset's files may have been removed to make room, once their items were kept.
+        may_be_gone = job.is_probed and not isinstance(error, NotFixed)
+        if not (may_be_gone and (hit := look_up(tiers, job, lacks_files=True))):
+            raise
+        return hit.result, "computed"
     return result if job.rows is None else result[job.rows], "computed"
 
 

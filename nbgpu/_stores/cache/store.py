@@ -40,6 +40,7 @@ class Cached(ItemStore):
     reader: ItemReader
     _identity: Identity
     _names: Names
+    _replica: tuple[object, Read] | None
     _reads = 0  # at the last check
     _outdated = b""  # the facts after the last mismatch, which a read-only folder cannot record
 
@@ -86,13 +87,13 @@ class Cached(ItemStore):
             self._outdate(index)
             self._plan(self._identity)
 
-    def refresh(self, *, thorough: bool = False) -> bool:
+    def refresh(self, index: int | None = None, *, thorough: bool = False) -> bool:
         """Follows the user's changes, as to `dataset.transform`. True if it probed the source."""
         if not self._facts:
             self._plan(None)
             return True
         last = self._identity
-        if not last.is_outdated(thorough=thorough):
+        if not last.is_outdated(index, thorough=thorough):
             return False
         if get_worker_info() and (identity := self._identify(last)).digest == last.digest:
             self._identity = identity  # `worker_init_fn` has set something that alters no item
@@ -118,7 +119,7 @@ class Cached(ItemStore):
 
     def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
         """What is kept of an item, and whether it could be."""
-        self.refresh()
+        self.refresh(index)
         outcome = "computed"
         try:
             kept, outcome = fetch(self.tiers, self._job(index, wants_ram))
@@ -167,12 +168,13 @@ class Cached(ItemStore):
         tracked = tracked_readers(self._identity.builtins) if self.tiers.disk is not None else {}
         if not (one_off.active or tracked):
             return self.reader.fixed(index)
-        key = os.getpid(), one_off.active  # a fork must not use the files that this one has opened
-        if key not in self._replicas:
+        # Neither a fork nor a later check may use the files that a replica has opened.
+        key = os.getpid(), one_off.active and one_off.count
+        if not self._replica or self._replica[0] != key:
             replica = Replica(self._source, tracked, private=one_off.active)
             self._names.alias(replica.to_originals, keep=replica)
-            self._replicas[key] = self.reader.split.on(replica.root, replica.to_copies).fixed
-        return self._replicas[key](index)
+            self._replica = key, self.reader.split.on(replica.root, replica.to_copies).fixed
+        return self._replica[1](index)
 
     def _kept(self, index: int) -> Item:
         found = look_up(self.tiers, self._job(index))
@@ -197,7 +199,7 @@ class Cached(ItemStore):
             reader.check_workers(excused=identity.changes.quick)
         # Only a split reading may point to the dataset's parts: an item is a copy throughout.
         self._names = identity.names if reader.is_random else identity.class_names
-        self._replicas: dict[tuple[int, bool], Read] = {}
+        self._replica = None
         split = reader.split
         # A paused reading refers to its functions by number.
         functions = split.function_names if isinstance(split, PausingSplit) else None

@@ -75,18 +75,18 @@ class PreloadedData(Internal):
 
     def has_changed(self) -> bool:
         """Whether the source has changed in the midst of an epoch, which must then read from it."""
-        change = self._change(thorough=False)
+        change = self._change(None)
         if not change or (change.is_removal and not self._can_read()):
             return False
         if not (self._has_warned or get_worker_info()):
             self._warn(change)
         return True
 
-    def refresh(self, *, thorough: bool) -> None:
+    def refresh(self, row: int | None = None, *, thorough: bool = False) -> None:
         """Reads the source again if it no longer gives what was kept."""
         if not (self.reader and self._changes) or get_worker_info():
             return
-        change = self._change(thorough=thorough)
+        change = self._change(row, thorough=thorough)
         if thorough and not change and not self.reader.source.shares(self.storage.tensors):
             index = self.reader.stale_item(self.storage.holds)
             self._changes.absorb()
@@ -115,10 +115,10 @@ class PreloadedData(Internal):
         vars(made).update(vars(self))
         return made
 
-    def _change(self, *, thorough: bool) -> Change | None:
+    def _change(self, row: int | None, *, thorough: bool = False) -> Change | None:
         if not self._changes:
             return None
-        change = self._changes.thorough() if thorough else self._changes.poll()
+        change = self._changes.thorough() if thorough else self._changes.poll(row)
         if not change and isinstance(table := self.storage, Table) and not table.follow_steps():
             return Change("A random step")
         return change
