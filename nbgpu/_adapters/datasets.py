@@ -142,7 +142,9 @@ class PreloadedDataset(FixedDataset[Preloaded]):
             )
         if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
             data.refresh(index := operator.index(index))
-            return store.read(index) if get_worker_info() else data.item(store.row(index))
+            item = store.read(index) if get_worker_info() else data.item(store.row(index))
+            data.absorb()
+            return item
         data.refresh()
         rows = store.rows_of(
             as_indices(range(len(store))[index] if isinstance(index, slice) else index)

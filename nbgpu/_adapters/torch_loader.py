@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, default_collate
@@ -23,7 +23,7 @@ from nbgpu._errors import NbgpuError
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Parts
 from nbgpu._items.rng import Generators, draw_seed
-from nbgpu._items.source import Item, unwrap
+from nbgpu._items.source import Collate, unwrap
 from nbgpu._items.workers import (
     Indexed,
     WorkerSettings,
@@ -142,8 +142,9 @@ class TorchView(ServesAsTorch):
     def recipe(self) -> list[object]:
         return [self.dataset, self.loader.collate_fn]
 
-    def collate(self, items: list[Item]) -> Batch:
-        return self.loader.collate_fn(items)
+    @property
+    def own_collate(self) -> Collate:
+        return cast(Collate, self.loader.collate_fn)
 
     def rebuild(
         self, feed: Feed, *, dataset: object = None, workers: WorkerSettings | None = None

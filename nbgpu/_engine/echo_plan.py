@@ -69,7 +69,9 @@ class EchoPlan(Internal):
     def _load(self, index: int) -> bytes:
         """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
         if self._cached is not None:
-            item = self._cached.fixed_part(index)[0] if self._reader else self._cached.read(index)
+            read = self._cached.start_batch()
+            item = self._cached.fixed_part(index)[0] if self._reader else read(index)
+            self._cached.end_batch()
         else:
             item = (self._reader.fixed if self._reader else self._source.read)(index)
         return self._packer.dumps((index, decoded(item)))

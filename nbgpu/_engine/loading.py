@@ -8,7 +8,7 @@ from nbgpu._engine.order import in_batches
 from nbgpu._engine.view import LoaderView, Loading, Order
 from nbgpu._items.workers import can_fork
 from nbgpu._machine.uploads import to_device
-from nbgpu._stores.base import Batch
+from nbgpu._stores.base import Batch, BatchReader
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
@@ -16,11 +16,13 @@ from nbgpu._stores.preload.table import Table
 
 def loading_for(view: LoaderView, workers: int | None = None) -> Loading:
     """How the loader reads its items one by one. `workers` replaces its own number."""
-    store = view.feed.store
+    if (store := view.feed.store) is None:
+        return Loading(workers=workers)
+    reader, version = BatchReader(store, view.own_collate), None
     if isinstance(store, Preloaded):
         may_fork = store.has_host_work and can_fork() and not view.gathers
-        return Loading(store.read, None, view.workers if may_fork else 0, store.data.version)
-    return Loading(None if store is None else store.read, workers=workers)
+        workers, version = view.workers if may_fork else 0, store.data.version
+    return Loading(reader.read, reader.collate, workers, version)
 
 
 def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
@@ -37,7 +39,7 @@ def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
 def gather(view: LoaderView, store: Preloaded, order: Order) -> Iterator[Batch]:
     """Batches from a table, with one gather for each field."""
     # A loader with workers would not see a change in the midst of an epoch either.
-    follows, data = not view.workers, store.data
+    follows, data = not (view.workers or store.data.is_shared), store.data
     for indices, size in order:
         for start, rows in enumerate(
             in_batches(table_of(store).place(store.rows_of(indices)), size)
@@ -56,4 +58,4 @@ def table_of(store: Preloaded) -> Table:
 
 def _from_source(view: LoaderView, store: Preloaded, indices: torch.Tensor) -> Batch:
     assert view.stack
-    return to_device(view.stack([*map(store.read, indices.tolist())]), store.data.device)
+    return to_device(view.stack([*map(store.start_batch(), indices.tolist())]), store.data.device)

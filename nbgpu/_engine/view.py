@@ -150,8 +150,13 @@ class LoaderView(ABC):
         """The objects that decide what its batches hold."""
         return []
 
-    def collate(self, items: list[Item]) -> Batch:
+    @property
+    def own_collate(self) -> Collate:
         raise NotImplementedError
+
+    def collate(self, items: list[Item]) -> Batch:
+        """A batch, from items that have not come through the loader's own pass."""
+        return self.own_collate(items)
 
     def order(self) -> Order:
         """Like `open`, but gives only the indices."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastai.data.core import DataLoaders
@@ -32,7 +32,7 @@ from nbgpu._fastai.copying import (
 from nbgpu._fastai.sources import ItemSource, TabularSource, is_tabular, stack_of
 from nbgpu._items.parts import Internal, Parts
 from nbgpu._items.rng import Generators, draw_seed
-from nbgpu._items.source import Item, Source, unwrap
+from nbgpu._items.source import Collate, Item, Source, unwrap
 from nbgpu._items.workers import Indexed, WorkerSettings, has_own_generators, with_settings
 from nbgpu._machine.accelerator import default_generator
 from nbgpu._stores.base import Batch, ItemStore
@@ -153,6 +153,10 @@ class FastaiView(LoaderView):
 
     def recipe(self) -> list[object]:
         return _recipe(self.loader)
+
+    @property
+    def own_collate(self) -> Collate:
+        return cast(Collate, self.loader.do_batch)
 
     def collate(self, items: list[Item]) -> Batch:
         return _collated(self.loader, items)

@@ -61,6 +61,7 @@ def _scaled(view: LoaderView, store: Preloaded, images: list[int]) -> Iterator[B
     (scaling, *rest), layout = steps.fs, table_of(store).batch_layout
     batch_values = size * sum(tensor[:1].numel() for tensor in table_of(store).tensors)
     block = size * max(1, _BLOCK_VALUES // max(1, batch_values))
+    follows = not (view.workers or store.data.is_shared)
     rows = table_of(store).place(store.rows_of(indices))
     for start in range(0, len(rows), block):
         fields = table_of(store).take(rows[start : start + block])
@@ -68,7 +69,7 @@ def _scaled(view: LoaderView, store: Preloaded, images: list[int]) -> Iterator[B
             fields[place] = fields[place].float().div_(scaling.div)
         # Unlike split's, these parts do not count an edit of one as an edit of all.
         for number, parts in enumerate(zip(*(f.unsafe_split(size) for f in fields), strict=True)):
-            if not view.workers and store.data.has_changed():
+            if follows and store.data.has_changed():
                 left = iter([(indices[start + number * size :], size)])
                 yield from map(steps, gather(view, store, left))
                 return

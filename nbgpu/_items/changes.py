@@ -8,12 +8,14 @@ import operator
 import os
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, compress, islice
 from pathlib import PurePath
-from typing import Any
+from types import CellType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +23,7 @@ import torch
 from nbgpu._compact import axis_order, raw_bytes
 from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.file_tracking import looks_like_path, stamp
-from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes
+from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes, held_by
 from nbgpu._items.rng import is_generator
 
 Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
@@ -66,6 +68,15 @@ class Change:
     is_removal: bool = False
 
 
+class _Look(NamedTuple):
+    """What a quick look sees. It holds the objects, so that no id can be used again."""
+
+    bound: list[object]
+    values: list[object]
+    lengths: list[int]
+    entries: list[object]
+
+
 @dataclass(eq=False)
 class _Comparison:
     """A slow check of one piece of data against what it was."""
@@ -80,9 +91,12 @@ class Changes(Internal):
 
     def __init__(self, ignored: Ignored = ()) -> None:
         self._ignored, self._muted, self._name = ignored, 0, "The dataset"
-        self._bindings: list[tuple[str, Callable[[str], object], str]] = []
-        self._values: list[tuple[str, Callable[[], object]]] = []
-        self._held: list[Callable[[], Iterable[object]]] = []
+        # Kept in parallel lists, so that one call in C goes through each.
+        self._getters: list[Callable[[str], object]] = []
+        self._keys: list[str] = []
+        self._values: list[Callable[[], object]] = []
+        self._containers: list[Collection[object]] = []
+        self._names: dict[str, list[str]] = {"keys": [], "values": [], "containers": []}
         self._data: list[tuple[str, Any]] = []
         self._indices: set[int] = set()  # read since the last thorough look
         self._paths: list[str | PurePath] = []
@@ -92,7 +106,9 @@ class Changes(Internal):
         if not self._muted and (id(owner), name) not in self._ignored:
             kind = owner if isinstance(owner, type) else type(owner)
             self._name = name if owner is space else f"{kind.__name__}.{name}"
-            self._bindings.append((self._name, space.get, name))
+            self._getters.append(space.get)
+            self._keys.append(name)
+            self._names["keys"].append(self._name)
         return space.get(name, default)
 
     def watch_names(self, owner: object, left_out: Collection[str] = ()) -> None:
@@ -106,15 +122,16 @@ class Changes(Internal):
         """Watches what `value` gives. Without a name, it goes by the last one that was got."""
         if not self._muted:
             self._name = name or self._name
-            self._values.append((self._name, value))
+            self._values.append(value)
+            self._names["values"].append(self._name)
 
-    def watch_objects(
-        self, objects: Callable[[], Iterable[object]], name: str = "", owner: object = None
-    ) -> None:
-        """Watches a few objects for being replaced."""
-        if not self._muted and id(owner) not in self._ignored:
-            self._held.append(objects)
-            self.watch_value(lambda: [*map(id, objects())], name)
+    def watch_cell(self, cell: CellType, name: str) -> None:
+        """Watches a closure's variable."""
+        if not self._muted and id(cell) not in self._ignored:
+            self._name = name
+            self._getters.append(lambda _: next(iter(held_by(cell)), None))
+            self._keys.append(name)
+            self._names["keys"].append(name)
 
     def watch(self, data: Any) -> None:
         """Watches a container, an array or a pandas table for edits in place."""
@@ -128,8 +145,9 @@ class Changes(Internal):
         elif hasattr(data, "iloc") or len(data) > SHORT:
             self.watch_value(lambda: getattr(data, "shape", None) or len(data))
         else:
-            is_dict = isinstance(data, dict)
-            self.watch_objects((lambda: (*data, *data.values())) if is_dict else data.__iter__)
+            for entries in (data, data.values()) if isinstance(data, dict) else (data,):
+                self._containers.append(entries)
+                self._names["containers"].append(self._name)
             return
         self._data.append((self._name, data))
 
@@ -162,20 +180,24 @@ class Changes(Internal):
 
     def absorb(self) -> None:
         """Accepts what a reading has just set, such as a file that it opened on first use."""
-        self._objects = [get(name) for _, get, name in self._bindings]
-        self._before = [value() for _, value in self._values]
-        self._kept = [[*objects()] for objects in self._held]  # so that no id is used again
+        self._before = self._now()
 
     def quick(self) -> Change | None:
         """A change that shows without going through the data."""
-        objects = [get(name) for _, get, name in self._bindings]
-        if not all(map(operator.is_, objects, self._objects)):
-            for (name, *_), now, was in zip(self._bindings, objects, self._objects, strict=True):
-                if now is not was and not _is_as_good(now, was):
-                    return Change(name, is_removal=now is None)
-        for (name, value), was in zip(self._values, self._before, strict=True):
-            if value() != was:
-                return Change(name)
+        now, was = self._now(), self._before
+        if now.lengths != was.lengths or not all(map(operator.is_, now.entries, was.entries)):
+            pairs = zip(self._containers, was.lengths, strict=True)
+            entries = iter(was.entries)
+            differs = ([*map(id, c)] != [*map(id, islice(entries, n))] for c, n in pairs)
+            return Change(next(compress(self._names["containers"], differs), "A list"))
+        if not all(map(operator.is_, now.bound, was.bound)):
+            for name, new, old in zip(self._names["keys"], now.bound, was.bound, strict=True):
+                if new is not old and not _is_as_good(new, old):
+                    return Change(name, is_removal=new is None)
+        if now.values != was.values:
+            return Change(
+                next(compress(self._names["values"], map(operator.ne, now.values, was.values)))
+            )
         return None
 
     def poll(self, index: int | None = None) -> Change | None:
@@ -198,6 +220,14 @@ class Changes(Internal):
         """For each epoch: every cheap comparison, and the costly ones in turn."""
         self._indices.clear()
         return self._compare_all()
+
+    def _now(self) -> _Look:
+        return _Look(
+            [*map(operator.call, self._getters, self._keys)],
+            [*map(operator.call, self._values)],
+            [*map(len, self._containers)],
+            [*chain.from_iterable(self._containers)],
+        )
 
     def _compare_all(self) -> Change | None:
         if change := self.quick():

@@ -92,6 +92,11 @@ def are_current(stamps: Stamps, *, or_removed: bool = False) -> bool:
     )
 
 
+def is_unchecked(stamps: Stamps) -> bool:
+    """Whether they know a file only by its size and mtime, as those of release 0.1.0 do."""
+    return any(each and each[0] and len(each) == 2 for each in stamps.values())
+
+
 def misses_a_file(read: Callable[[], object]) -> bool:
     """Whether `read` looks for a file that is not there."""
     files = FilesRead((), ())
@@ -107,10 +112,10 @@ def tracked_readers(builtins: Iterable[object]) -> dict[int, object]:
 
 def _is_current(path: str, was: Stamp) -> bool:
     now = stamp(path)
-    if now is None or was is None or now[:2] != was[:2]:
-        return now == was
-    # A stamp without a ctime is a folder's, or was written by release 0.1.0.
-    return was[2:3] in ([], now[2:]) or was[3:] == [_checksum(path, *now)]
+    if not now or not was or now == was[:3]:
+        return now == (was and was[:3])
+    # A stamp without a ctime was written by release 0.1.0.
+    return now[:2] == was[:2] and (len(was) == 2 or was[3:] == [_checksum(path, *now)])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -297,7 +297,8 @@ class Fingerprint:
         if pipelines.is_pipeline(value):
             self.add(tuple(pipelines.steps(value)[: self._cuts.get(id(value))]))
             left_out |= {"transforms", "fs", "_transforms_dict", "_modules"}
-            self.changes.watch_objects(lambda: pipelines.steps(value), f"A {kind.__name__}'s steps")
+            steps = self.changes.get(value, attributes, pipelines.steps_attribute(value), ())
+            self.changes.watch(getattr(steps, "items", steps))  # fastai's are in an `L`
         for name in sorted(attributes.keys() - left_out):
             self._note(name)
             self.add(self.changes.get(value, attributes, name, _MISSING))
@@ -339,7 +340,7 @@ class Fingerprint:
             self._module(name)
 
     def _cell(self, name: str, cell: types.CellType) -> object:
-        self.changes.watch_objects(partial(held_by, cell), name, cell)
+        self.changes.watch_cell(cell, name)
         return next(iter(held_by(cell)), None)
 
     def _class(self, kind: type) -> None:

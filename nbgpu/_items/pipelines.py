@@ -35,8 +35,12 @@ def takes_keywords(pipeline: Pipeline) -> bool:
     return type_name(pipeline) == _ALBUMENTATIONS
 
 
+def steps_attribute(pipeline: Pipeline) -> str:
+    return _STEPS_ATTRIBUTE[type_name(pipeline)]
+
+
 def steps(pipeline: Pipeline) -> list[Any]:
-    return list(vars(pipeline)[_STEPS_ATTRIBUTE[type_name(pipeline)]])
+    return list(vars(pipeline)[steps_attribute(pipeline)])
 
 
 def run_before(pipeline: Pipeline, start: int, call: Call) -> Call:
@@ -72,5 +76,5 @@ def idle_generators(parts: Sequence[Any]) -> set[int]:
 def with_steps(pipeline: Pipeline, chosen: list[Any]) -> Pipeline:
     """A copy of a pipeline that runs these steps."""
     copy = object.__new__(type(pipeline))
-    vars(copy).update(vars(pipeline), **{_STEPS_ATTRIBUTE[type_name(pipeline)]: chosen})
+    vars(copy).update(vars(pipeline), **{steps_attribute(pipeline): chosen})
     return copy

@@ -78,7 +78,7 @@ class ItemReader(Internal):
         try:
             return self.split.rest(kept)
         except Exception:
-            if not self.scratch:
+            if not (self.scratch and self.is_random):
                 raise
         # The rest may need a file that the fixed part opens, once in each process.
         return self.source.read(index)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbgpu._items.parts import Internal
-from nbgpu._items.source import Item, Read, Source
+from nbgpu._items.source import Collate, Item, Read, Source
 from nbgpu._items.workers import WorkerInit
 
 Batch = Any  # whatever the user's loader gives
@@ -36,8 +36,23 @@ class ItemStore(Internal, ABC):
         """Catches up with the source, as an epoch starts."""
 
     @abstractmethod
+    def start_batch(self, index: int | None = None) -> Read:
+        """Looks for changes, and gives the way to read items as a `collate_fn` expects them.
+
+        `index` is the item that is wanted, where nothing else says when an epoch starts.
+        """
+
+    @abstractmethod
+    def end_batch(self) -> None:
+        """Accepts what reading has changed in the user's objects."""
+
     def read(self, index: int) -> Item:
-        """An item as a `collate_fn` expects it, in any process."""
+        """One item by itself, in any process."""
+        read = self.start_batch(index)
+        try:
+            return read(index)
+        finally:
+            self.end_batch()
 
     @abstractmethod
     def rehearsal(self) -> Read:
@@ -51,6 +66,23 @@ class ItemStore(Internal, ABC):
         if (source := self.source) is not None:
             source.workers, source.worker_init = workers, worker_init
         self.check()
+
+
+class BatchReader(Internal):
+    """A loader's way to read and collate, which looks for changes once for each batch."""
+
+    def __init__(self, store: ItemStore, collate: Collate) -> None:
+        self.store, self._collate = store, collate
+        self._read: Read | None = None
+
+    def read(self, index: int) -> Item:
+        self._read = self._read or self.store.start_batch()
+        return self._read(index)
+
+    def collate(self, items: list[Item]) -> Batch:
+        self._read = None
+        self.store.end_batch()
+        return self._collate(items)
 
 
 class MayBeFixed:

@@ -49,7 +49,7 @@ def search(
         return outcome
 
     def replica() -> DataLoader[Any]:
-        own = loading if store is None else loading._replace(read=store.rehearsal())
+        own = loading if store is None else loading._replace(read=store.rehearsal(), collate=None)
         return Replica(view.as_torch(own)).root
 
     def whole_step(batch: Batch) -> None:

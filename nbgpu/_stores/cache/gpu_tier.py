@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from nbgpu._batches import as_tensor, flatten
+from nbgpu._items.parts import Internal
 from nbgpu._items.probe import Probe
 from nbgpu._items.source import Collate, Item
 from nbgpu._machine.accelerator import release_memory
@@ -29,13 +30,8 @@ if TYPE_CHECKING:
 _NOWHERE, _UNFIT = -1, -2  # in place of a row
 
 
-class _Entry(NamedTuple):
-    """An item on its way from a worker. One that is held has only its row."""
-
-    number: int
-    row: int
-    is_held: bool
-    item: Item = None
+# An item on its way from a worker: its index, its row, whether that is filled, and else the item.
+_Entry = tuple[int, int, bool, Item]
 
 
 class Delivery(NamedTuple):
@@ -45,8 +41,10 @@ class Delivery(NamedTuple):
     batch: Batch
 
 
-class RowReader:
+class RowReader(Internal):
     """The workers' half of the tier. Which item has which row is in shared memory."""
+
+    _views: tuple[Any, Any] | None = None  # NumPy's, which are quicker to index
 
     def __init__(self, store: "Cached", stack: Collate, capacity: int) -> None:
         self.store, self._stack, self.version = store, stack, store.version
@@ -55,24 +53,28 @@ class RowReader:
         self.is_filled = torch.zeros(capacity, dtype=torch.bool, device="cpu").share_memory_()
 
     def read(self, index: int) -> _Entry:
-        store, row_of = self.store, self.row_of.numpy()
-        if store.refresh() and store.version != self.version:
-            self.version = None  # the rows are of no use until the next epoch makes new ones
-        if self.version is None:
-            return _Entry(index, _NOWHERE, False, store.read(index))
-        index = range(len(row_of) - 1)[index]
-        if row_of[index] == _NOWHERE and row_of[-1] + 1 < len(self.is_filled):
-            with store.tiers.locked():
-                if row_of[-1] + 1 < len(self.is_filled):
-                    row_of[index] = row_of[-1] = row_of[-1] + 1
-        row = int(row_of[index])
-        if row >= 0 and self.is_filled.numpy()[row]:
-            return _Entry(index, row, True)
-        item, is_fixed = store.read_marked(index, wants_ram=row < 0)
-        return _Entry(index, row if is_fixed else _NOWHERE, False, item)
+        if not self._views:  # a batch starts
+            self.store.start_batch()
+            self._views = self.row_of.numpy(), self.is_filled.numpy()
+            if self.store.version != self.version:
+                self.version = None  # the rows are of no use until the next epoch makes new ones
+        (row_of, is_filled), row = self._views, _NOWHERE
+        if self.version is not None:
+            index = range(len(row_of) - 1)[index]
+            row = row_of.item(index)
+        if row >= 0 and is_filled[row]:
+            return index, row, True, None
+        if self.version is not None and row == _NOWHERE and row_of[-1] + 1 < len(is_filled):
+            with self.store.tiers.locked():
+                if row_of[-1] + 1 < len(is_filled):
+                    row = row_of[index] = row_of[-1] = row_of.item(-1) + 1
+        kept, is_fixed = self.store.fixed_part(index, wants_ram=row < 0)
+        return index, row if is_fixed else _NOWHERE, False, self.store.reader.finish(kept, index)
 
     def collate(self, entries: list[_Entry]) -> Delivery:
-        items = [entry.item for entry in entries if not entry.is_held]
+        self._views = None
+        self.store.end_batch()
+        items = [item for _, _, is_held, item in entries if not is_held]
         return Delivery([entry[:3] for entry in entries], self._stack(items) if items else None)
 
 

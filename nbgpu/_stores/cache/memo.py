@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbgpu._batches import same
-from nbgpu._items.file_tracking import FilesRead, are_current
+from nbgpu._items.file_tracking import FilesRead, Stamps, are_current
 from nbgpu._items.rng import Generators, entropy_watch
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
 from nbgpu._stores.cache.records import KEY_BYTES, Record
@@ -29,7 +29,7 @@ class Hit(NamedTuple):
     result: Any
     tier: Outcome
     record: Record
-    is_unchecked: bool  # its files have no checksums, as when release 0.1.0 wrote it
+    stamps: Stamps
 
 
 @dataclass
@@ -61,8 +61,7 @@ def look_up(
             decoder = Decoder(record, job.names)
             if are_current(decoder.stamps, or_removed=lacks_files):
                 result = decoder.item() if job.rows is None else decoder.rows(job.rows)
-                is_unchecked = any(s and s[0] and len(s) == 2 for s in decoder.stamps.values())
-                return Hit(result, tier, record, is_unchecked)
+                return Hit(result, tier, record, decoder.stamps)
         if bad is not None:
             bad[tier] = record
     return None

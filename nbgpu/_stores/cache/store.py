@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.file_tracking import tracked_readers
+from nbgpu._items.file_tracking import is_unchecked, tracked_readers
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.probe import Probe
 from nbgpu._items.reader import MISSING, ItemReader
@@ -41,6 +41,7 @@ class Cached(ItemStore):
     _identity: Identity
     _names: Names
     _replica: tuple[object, Read] | None
+    _may_have_changed_itself = False
     _reads = 0  # at the last check
     _outdated = b""  # the facts after the last mismatch, which a read-only folder cannot record
 
@@ -104,22 +105,17 @@ class Cached(ItemStore):
             self.tiers.clear()  # or the old items would keep the new ones out for good
         return True
 
-    def read(self, index: int) -> Item:
-        return self.read_marked(index)[0]
+    def start_batch(self, index: int | None = None) -> Read:
+        self.refresh(index)
+        return self._item
 
-    def read_marked(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
-        """The item, and whether it is the same every time."""
-        kept, is_fixed = self.fixed_part(index, wants_ram=wants_ram)
-        if not self.reader.is_random:
-            return kept, is_fixed
-        try:
-            return self.reader.finish(kept, index), False
-        finally:
+    def end_batch(self) -> None:
+        if self._may_have_changed_itself:
+            self._may_have_changed_itself = False
             self._identity.changes.absorb()
 
     def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
-        """What is kept of an item, and whether it could be."""
-        self.refresh(index)
+        """What is kept of an item, and whether it could be. Call it within a batch."""
         outcome = "computed"
         try:
             kept, outcome = fetch(self.tiers, self._job(index, wants_ram))
@@ -133,8 +129,7 @@ class Cached(ItemStore):
             )
             return surprise.result, False
         finally:
-            if outcome == "computed":
-                self._identity.changes.absorb()
+            self._may_have_changed_itself |= outcome == "computed" or self.reader.is_random
 
     def rehearsal(self) -> Read:
         self.refresh()
@@ -150,6 +145,9 @@ class Cached(ItemStore):
         source = copy.copy(self._source)
         source.dataset = dataset
         return Cached(source, self.tiers)
+
+    def _item(self, index: int) -> Item:
+        return self.reader.finish(self.fixed_part(index)[0], index)
 
     def _job(self, index: int, wants_ram: bool = True) -> Job:
         index = int(index) + (len(self) if index < 0 else 0)
@@ -217,7 +215,7 @@ class Cached(ItemStore):
         last = len(self) - 1
         found = {i: look_up(self.tiers, self._job(i)) for i in {0, last // 2, last} if last >= 0}
         # Release 0.1.0 kept no checksums of files, and its records are trusted for an epoch.
-        indices = [index for index, hit in found.items() if hit and not hit.is_unchecked]
+        indices = [index for index, hit in found.items() if hit and not is_unchecked(hit.stamps)]
         if indices and (index := self.reader.stale_item(self._holds, indices)) is not None:
             self._outdate(index)
 

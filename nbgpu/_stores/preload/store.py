@@ -58,6 +58,11 @@ class PreloadedData(Internal):
         """Whether each item has random steps left that run on the host."""
         return isinstance(self._storage, Packed) and bool(self.reader and self.reader.is_random)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the storage is the source's own memory, or has no source to differ from."""
+        return self.reader is None or self.reader.source.shares(self.storage.tensors)
+
     def serves(self, device: torch.device, freeze: bool) -> bool:
         """Whether preloading again, with these options, would only make a copy of this."""
         would_freeze = freeze and self.reader is not None and self.reader.is_random
@@ -65,13 +70,12 @@ class PreloadedData(Internal):
 
     def item(self, row: int) -> Item:
         kept = self.storage.item(row)
-        if not (self.reader and self.is_unfinished):
-            return kept
-        try:
-            return self.reader.finish(kept, row)
-        finally:
-            if self._changes:
-                self._changes.absorb()
+        return self.reader.finish(kept, row) if self.reader and self.is_unfinished else kept
+
+    def absorb(self) -> None:
+        """Accepts what the random steps have changed in the user's objects."""
+        if self._changes and self.reader and self.reader.is_random:
+            self._changes.absorb()
 
     def has_changed(self) -> bool:
         """Whether the source has changed in the midst of an epoch, which must then read from it."""
@@ -87,7 +91,7 @@ class PreloadedData(Internal):
         if not (self.reader and self._changes) or get_worker_info():
             return
         change = self._change(row, thorough=thorough)
-        if thorough and not change and not self.reader.source.shares(self.storage.tensors):
+        if thorough and not change and not self.is_shared:
             index = self.reader.stale_item(self.storage.holds)
             self._changes.absorb()
             change = None if index is None else Change(f"Item {index}")
@@ -191,15 +195,15 @@ class Preloaded(ItemStore):
     def check(self) -> None:
         self.data.refresh(thorough=True)
 
-    def read(self, index: int) -> Item:
-        if (source := self.source) is not None and self.data.has_changed():
-            return source.read(index if self.rows is None else int(self.rows[index]))
-        item = self.data.item(self.row(index))
-        return item if self.has_host_work else to_device(item, CPU)
+    def start_batch(self, index: int | None = None) -> Read:
+        return self._from_source if self.data.has_changed() else self._kept
+
+    def end_batch(self) -> None:
+        self.data.absorb()
 
     def rehearsal(self) -> Read:
         if not (self.data.reader and self.data.is_unfinished):
-            return self.read
+            return self._kept
         read = self.data.reader.rehearsal(self.data.storage.item)
         return lambda index: read(self.row(index))
 
@@ -207,6 +211,14 @@ class Preloaded(ItemStore):
         if self.rows is not None:  # the next fold needs the parent's copy
             self.data, self.subset = copy.copy(self.data), None
         self.data.release()
+
+    def _kept(self, index: int) -> Item:
+        item = self.data.item(self.row(index))
+        return item if self.has_host_work else to_device(item, CPU)
+
+    def _from_source(self, index: int) -> Item:
+        assert self.source is not None
+        return self.source.read(index if self.rows is None else int(self.rows[index]))
 
     def row(self, index: int) -> int:
         """Where an item is stored."""
