@@ -135,7 +135,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
 
     def __getitem__(self, index: Any) -> Item:
         store, data = self._store, self._store.data
-        if get_worker_info() and not store.has_host_work:
+        if get_worker_info() and not store.is_on_host:
             raise NbgpuError(
                 f"This dataset lives on {data.device}, which a DataLoader's workers cannot use. "
                 "Use dataset.loader(batch_size, ...) instead: it needs no workers, and is faster."

@@ -6,6 +6,7 @@ and trainers treat it as they would the original.
 
 import itertools
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -57,7 +58,7 @@ class FixedLoader(DataLoader[Any]):
 
     def release(self) -> None:
         """Frees the memory now, and stops any workers. A cache fills again in later epochs."""
-        self._iterator = None
+        self._iterator = TorchView(self).state.original = None
         unwrap(self.dataset)[0].release()
 
     def __iter__(self) -> Any:
@@ -162,9 +163,10 @@ class TorchView(ServesAsTorch):
             if loader.batch_sampler is None and isinstance(loader.sampler, BatchSampler):
                 settings["batch_sampler"] = loader.sampler
         made = _fixed(self._class, settings, feed)
-        is_users = not isinstance(self.loader, FixedLoader)
-        original = (self.loader, _settings(self.loader)) if is_users else self.state.original
-        TorchView(made).state.original = original
+        if isinstance(self.loader, FixedLoader):
+            TorchView(made).state.original = self.state.original
+        else:  # weakly, or its workers would outlive `loader = nbgpu.preload(loader)`
+            TorchView(made).state.original = weakref.ref(self.loader), _settings(self.loader)
         return made
 
     def open(self, loading: Loading) -> Iterator[Batch]:
@@ -270,11 +272,10 @@ def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
 def _follow_the_original(loader: FixedLoader) -> None:
     """Takes up what has been assigned to the user's own loader since it was fixed."""
     state: LoaderState = TorchView(loader).state
-    if state.original:
-        original, before = state.original
-        now = _settings(original)
+    if state.original and (original := state.original[0]()) is not None:
+        before, now = state.original[1], _settings(original)
         vars(loader).update({k: v for k, v in now.items() if k not in before or v is not before[k]})
-        state.original = original, now
+        state.original = state.original[0], now
 
 
 def _order(sampler: Any, batches: Iterator[Any]) -> Order:
@@ -312,7 +313,7 @@ def _stays_under_accelerate(view: TorchView) -> bool:
     if alters or (is_faster and not needs_its_own):
         return True
     changes: dict[str, object] = {"num_workers": workers_of(view)}
-    if isinstance(store, Preloaded) and not store.has_host_work:
+    if isinstance(store, Preloaded) and not store.is_on_host:
         changes["pin_memory"] = False
     if feed.restarts_workers:
         changes["persistent_workers"] = False  # nothing would restart them

@@ -20,7 +20,7 @@ def loading_for(view: LoaderView, workers: int | None = None) -> Loading:
         return Loading(workers=workers)
     reader, version = BatchReader(store, view.own_collate), None
     if isinstance(store, Preloaded):
-        may_fork = store.has_host_work and can_fork() and not view.gathers
+        may_fork = store.is_on_host and can_fork() and not view.gathers
         workers, version = view.workers if may_fork else 0, store.data.version
     return Loading(reader.read, reader.collate, workers, version)
 

@@ -85,7 +85,7 @@ def _tuned(
     shows_progress: bool,
 ) -> tuple[Any, Outcome]:
     store = view.feed.store
-    if isinstance(store, Preloaded) and (view.gathers or not store.has_host_work):
+    if isinstance(store, Preloaded) and (view.gathers or not store.is_on_host):
         return view.loader, Outcome.untried("its data is preloaded, and needs no workers")
     if why := view.why_not_tunable():
         return view.loader, Outcome.untried(why)

@@ -16,6 +16,7 @@ _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME"}
 _STORE = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
 _SEEDED = {"default_rng", "Random", "RandomState", "seed", "SeedSequence", "PCG64"}
 _ENTROPY = {"SystemRandom", "secrets", "urandom", "uuid4", "time_ns"}
+_COPYING = {"array", "astype", "clone", "copy", "deepcopy", "tensor"}
 _TALLY = {"add", "add_", "append", "extend", "put", "touch", "update", "write"}
 
 # Disk caches know these classes by the homes that they had in release 0.1.0.
@@ -89,6 +90,25 @@ def uses(code: types.CodeType) -> Uses:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
+def edited_through_locals(code: types.CodeType) -> set[str]:
+    """What a function may edit through a variable, as `data` in `x = self.data[i]; x /= 255`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    edits = {_start(step) for step in steps if _is_edit(step)}
+    edited, sources, on_line = set[str](), dict[str, set[str]](), dict[int, set[str]]()
+    for place, step in enumerate(steps):
+        named = on_line.setdefault(_line(step), set())
+        if step.opname.startswith("STORE_FAST"):
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            sources |= dict.fromkeys(names, set() if named & _COPYING else {*named})
+        named.update([step.argval] if step.opname in _ATTRIBUTE | _GLOBAL else ())
+        for name in _loaded(step, code):
+            named.update(sources.get(name, ()))
+            is_method = any(method.endswith("_") for method in _attributes(steps, place + 1))
+            edited.update(sources.get(name, ()) if is_method or _start(step) in edits else ())
+    return edited
+
+
 def nested(code: types.CodeType) -> list[types.CodeType]:
     """The code, and that of the functions and comprehensions inside it."""
     codes = [code]
@@ -152,6 +172,11 @@ def _is_statement(load: dis.Instruction, chain: Chain, steps: list[dis.Instructi
         and chain[-1] in _TALLY
         and any(step.opname == "POP_TOP" and _start(step) == _start(load) for step in steps)
     )
+
+
+def _is_edit(step: dis.Instruction) -> bool:
+    is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    return is_augmented or step.opname in ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def _is_entropy(steps: list[dis.Instruction], place: int) -> bool:

@@ -29,7 +29,6 @@ from nbgpu._items.rng import is_generator
 Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
 
 CHECKING_SHARE = 0.02  # of the time that passes
-FILE = "A file"
 _HEAD_START = 0.1  # seconds of checking that are allowed before any have been earned
 _FREE_SECONDS = 0.003  # the cheapest comparisons are made in every epoch, up to this
 _SHORTEST_PATIENCE = 0.001
@@ -171,7 +170,8 @@ class Changes(Internal):
         for name, data in self._data:
             for part in _columns(data) if hasattr(data, "iloc") else [lambda data=data: data]:
                 self._compare(name, partial(_unchanged, part, self._paths))
-        self._compare(FILE, partial(_files_unchanged, self._paths))
+        self._compare("A file", partial(_files_unchanged, self._paths))
+        self.files_are_same = self._comparisons[-1].is_same
         self._data, self._paths, self._allowance = [], [], Allowance()
         seconds = sum(each.seconds for each in self._comparisons)
         self._patience = max(seconds / CHECKING_SHARE, _SHORTEST_PATIENCE)
@@ -179,7 +179,10 @@ class Changes(Internal):
         self.absorb()
 
     def absorb(self) -> None:
-        """Accepts what a reading has just set, such as a file that it opened on first use."""
+        """Accepts what a reading has just set, such as a file that it opened on first use.
+
+        It cannot tell who set it, so the user's loop must not have run since the last look.
+        """
         self._before = self._now()
 
     def quick(self) -> Change | None:

@@ -153,20 +153,17 @@ class ItemReader(Internal):
             return None
         count = min(max(length // 100, _FEWEST_CHECKED), _MOST_CHECKED, length)
         turns = itertools.takewhile(lambda _: self._allowance.is_left(), range(count))
-        with one_off():
+        with one_off(), Generators(gpus=False).preserved():  # an item may have turned random
             with self._allowance.spending():
                 probe = Probe(self.source)
                 fixed, packer = self.split_of(probe).fixed, Packer(probe.replica.to_originals)
-                states = (generators := Generators(gpus=False)).save()
             for index in indices or (next(self._turns) % length for _ in turns):
                 # An item that cannot be read is no mismatch: its file may have been removed.
                 with self._allowance.spending(), suppress(NbgpuError):
                     part = probe.read(index, lambda index: decoded(fixed(index)))
-                    if not holds(index, packer.copy(part) if self.is_random else part):
-                        is_stale = not misses_a_file(partial(probe.read, index, fixed))
-                        generators.restore(states)  # it may have turned random
-                        if is_stale:
-                            return index
+                    is_same = holds(index, packer.copy(part) if self.is_random else part)
+                    if not (is_same or misses_a_file(partial(probe.read, index, fixed))):
+                        return index
         return None
 
     def refusal(self, probe: Probe, index: int, symptom: str) -> RandomItemsError:

@@ -3,7 +3,8 @@
 Reading sets attributes, opens files and moves generators, and splitting a reading needs pipelines
 with other steps. None of that may touch the user's objects, even for a moment: an interrupt or
 another thread can land there. A replica copies the objects concerned and all that lead to them,
-through attributes, containers, closures, globals and classes. It shares the rest, data included.
+through attributes, containers, closures, globals and classes. It shares the rest, which includes
+large arrays that the user's code is not seen to edit.
 """
 
 import abc
@@ -20,7 +21,7 @@ import torch
 from torch.utils.data import Dataset
 
 from nbgpu._batches import is_dense, same
-from nbgpu._items.bytecode import is_users_class, is_users_function, uses
+from nbgpu._items.bytecode import edited_through_locals, is_users_class, is_users_function, uses
 from nbgpu._items.parts import SHORT, Parts, StandIn, has_attributes, held_by, package
 from nbgpu._items.pipelines import is_pipeline
 from nbgpu._items.rng import Generators, is_generator
@@ -96,6 +97,7 @@ class Replica(Generic[Root]):
             f.__code__ for f in self.parts if is_users_function(f) and f.__name__ not in _SETUP
         ]
         written = {name for code in codes for name in uses(code).written_names}
+        written = written.union(*map(edited_through_locals, codes))
         for part in self.parts:
             if is_users_function(part):
                 yield from self._outer_state(part)
@@ -222,6 +224,15 @@ class _Globals(dict[str, object]):
         return super().get(name, self._originals.get(name, default))
 
 
+class _Unannounced:
+    """As the first base, it keeps a subclass out of a registry that `__init_subclass__` fills."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def value_of(slot: Slot) -> Any:
     """What is in a slot, or None."""
     holder, key = slot
@@ -295,7 +306,8 @@ def _subclass(kind: type) -> type:
     namespace["__qualname__"] = kind.__qualname__
     if hasattr(kind, "__del__"):
         namespace["__del__"] = lambda self: None
-    return type(kind)(kind.__name__, (kind,), namespace)
+    bases = (kind,) if issubclass(kind, _Unannounced) else (_Unannounced, kind)
+    return type(kind)(kind.__name__, bases, namespace)
 
 
 def _instance(kind: type, original: object) -> object:

@@ -1,5 +1,6 @@
 """What the engine needs of a place that keeps a dataset's items."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,11 @@ from nbgpu._items.workers import WorkerInit
 
 Batch = Any  # whatever the user's loader gives
 BatchTransform = Callable[[Batch], Batch]
+
+
+def is_beside_training() -> bool:
+    """Whether this is a thread that fetches while the user's loop may be running."""
+    return threading.current_thread() is not threading.main_thread()
 
 
 class ItemStore(Internal, ABC):

@@ -364,3 +364,78 @@ def test_the_net_takes_two_percent_of_the_time(monkeypatch):
         clock.now += 3
         list(loader)
     assert 0.01 * 600 < clock.reading <= 0.02 * (600 + clock.reading) + 0.6
+
+
+class Labelled(Dataset):
+    def __init__(self, *, is_random=False, seconds=0.0):
+        self.labels, self.scale, self.is_random, self.seconds = [0] * 200, 1, is_random, seconds
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        x, label = torch.full((4,), float(index * self.scale)), self.labels[index]
+        time.sleep(self.seconds)
+        return (x + torch.rand(4) if self.is_random else x), label
+
+
+@pytest.mark.parametrize(
+    ("fix", "options"),
+    [
+        (KEEPING["preload"], {"is_random": True}),
+        (lambda loader: nbgpu.prefetch(nbgpu.cache(loader)), {"seconds": 0.001}),
+    ],
+    ids=["random steps", "fetched ahead"],
+)
+def test_an_edit_in_an_epoch_is_not_taken_for_the_datasets_own(fix, options):
+    dataset = Labelled(**options)
+    loader = fix(DataLoader(dataset, 10))
+    for step, _ in enumerate(loader):
+        time.sleep(0.003)
+        dataset.labels[7] = int(step >= 8)
+    assert next(iter(loader))[1][7] == 1
+
+
+def test_a_change_during_a_fetch_ahead_leaves_the_loops_draws_alone():
+    def draws(fix):
+        dataset = Labelled(seconds=0.001)
+        loader = fix(DataLoader(dataset, 10))
+        list(loader)
+        torch.manual_seed(0)
+        drawn = []
+        for step, (x, _) in enumerate(loader):
+            dataset.scale = 1 + (step >= 8)
+            time.sleep(0.01)
+            drawn.append((torch.rand(1).item(), x.sum().item() if step > 12 else None))
+        return drawn
+
+    assert draws(lambda loader: nbgpu.prefetch(nbgpu.cache(loader))) == draws(lambda plain: plain)
+
+
+def test_data_that_was_freed_is_followed_again_once_it_is_replaced():
+    dataset = Labelled()
+    loader = nbgpu.preload(DataLoader(dataset, 200), device="cpu")
+    dataset.labels = None
+    assert next(iter(loader))[1].sum() == 0
+    dataset.labels = [1] * 200
+    assert next(iter(loader))[1].sum() == 200
+
+
+def test_a_subset_of_preloaded_data_follows_its_indices():
+    subset = Subset(nbgpu.preload(Labelled(), device="cpu"), [0, 1, 2])
+    loader = nbgpu.preload(DataLoader(subset, 10), device="cpu")
+    subset.indices = [5, 6, 7, 8]
+    assert next(iter(loader))[0][:, 0].tolist() == [5, 6, 7, 8]
+
+
+def test_a_rewritten_file_is_seen_behind_a_change_that_alters_no_key(tmp_path):
+    paths = [tmp_path / f"{index}.txt" for index in range(200)]
+    for path in paths:
+        path.write_text("0")
+    holder = SimpleNamespace(paths=paths)
+    dataset = Items(lambda index: int(holder.paths[index].read_text()), 200)
+    loader = nbgpu.cache(DataLoader(dataset, 200))
+    list(loader)
+    paths[7].write_text("11")
+    holder.paths = list(paths)
+    assert next(iter(loader))[7] == 11

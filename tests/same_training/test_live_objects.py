@@ -170,3 +170,80 @@ def test_speed_up_probes_once(room, monkeypatch, capsys):
     slow = Items(lambda index: time.sleep(0.002) or torch.arange(250).sqrt())
     nbgpu.speed_up(DataLoader(slow, 4))
     assert (len(splits), f"nbgpu.{room}(" in capsys.readouterr().out) == (1, True)
+
+
+def divided(dataset, index):
+    x = dataset.data[index]
+    x /= 255
+    return x
+
+
+def cut_out(dataset, index):
+    row = dataset.data[index]
+    x = torch.from_numpy(row)
+    x[:10] = 0
+    return x
+
+
+def scaled(dataset, index):
+    x, label = torch.from_numpy(dataset.data[index]), index
+    return x.div_(255), label
+
+
+@pytest.mark.parametrize("read", [divided, cut_out, scaled])
+def test_probing_spares_a_large_array_that_is_edited_through_a_variable(read):
+    class InPlace(Dataset):
+        data = None
+        __getitem__ = read
+
+        def __len__(self):
+            return 300
+
+    dataset = InPlace()
+    dataset.data = np.full((300, 1000), 255, np.float32)
+    nbgpu.tune(DataLoader(dataset, 10, num_workers=1), seconds=0.05)
+    assert (dataset.data == 255).all()
+
+
+def test_a_replicas_class_stays_out_of_the_users_registry():
+    registry = []
+
+    class Registered(Dataset):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    class Counted(Registered):
+        reads = 0
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return torch.ones(2)
+
+    nbgpu.preload(Counted(), device="cpu")
+    assert registry == [Counted]
+
+
+def test_checking_kept_items_takes_nothing_from_the_random_stream():
+    def rarely_random(index):
+        return torch.rand(1) if index in (5, 22, 44, 61, 66, 83) else torch.zeros(1)
+
+    def next_draw(fix):
+        loader = fix(DataLoader(Items(rarely_random, 100), 10))
+        torch.manual_seed(0)
+        for _ in range(4):
+            list(loader)
+        return torch.rand(1)
+
+    assert next_draw(nbgpu.cache) == next_draw(lambda plain: plain)
+
+
+def test_a_fixed_loader_does_not_keep_the_original_and_its_workers_alive():
+    original = DataLoader(Items(float), 4)
+    alive, fixed = weakref.ref(original), nbgpu.preload(original, device="cpu")
+    del original
+    gc.collect()
+    assert alive() is None
+    assert len(list(fixed)) == 5

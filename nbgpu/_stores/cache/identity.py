@@ -2,7 +2,6 @@
 
 import os
 
-from nbgpu._items.changes import FILE
 from nbgpu._items.file_tracking import is_file, looks_like_path
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._stores.cache.codec import Names
@@ -41,8 +40,9 @@ class Identity:
             change = self.changes.quick()
         else:
             change = self.changes.thorough() if thorough else self.changes.poll(index)
-        if change and change.name == FILE and self._tiers.disk is None:
-            self._tiers.clear()  # only with a folder do records know their own files
+        # Only with a folder do records know their own files.
+        if change and self._tiers.disk is None and not self.changes.files_are_same():
+            self._tiers.clear()
         return change is not None
 
     def absorb(self) -> bool:

@@ -19,7 +19,7 @@ from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._items.traits import KEY_VERSION
 from nbgpu._one_off import state as one_off
-from nbgpu._stores.base import ItemStore
+from nbgpu._stores.base import ItemStore, is_beside_training
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
 from nbgpu._stores.cache.gpu_tier import GpuTier
 from nbgpu._stores.cache.identity import Identity
@@ -42,6 +42,7 @@ class Cached(ItemStore):
     _names: Names
     _replica: tuple[object, Read] | None
     _may_have_changed_itself = False
+    _is_stale = False  # a change was seen, and the source is read directly until the next check
     _reads = 0  # at the last check
     _outdated = b""  # the facts after the last mismatch, which a read-only folder cannot record
 
@@ -64,7 +65,7 @@ class Cached(ItemStore):
     @property
     def version(self) -> object:
         """Changes whenever the items that were kept no longer count."""
-        return self._facts, id(self.tiers.ram), len(self)
+        return self._facts, self._is_stale, id(self.tiers.ram), len(self)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -94,7 +95,10 @@ class Cached(ItemStore):
             self._plan(None)
             return True
         last = self._identity
-        if not last.is_outdated(index, thorough=thorough):
+        if not (self._is_stale or last.is_outdated(index, thorough=thorough)):
+            return False
+        self._is_stale = is_beside_training() and not thorough
+        if self._is_stale:  # probing would seed the generators that the loop draws from
             return False
         if get_worker_info() and (identity := self._identify(last)).digest == last.digest:
             self._identity = identity  # `worker_init_fn` has set something that alters no item
@@ -110,12 +114,14 @@ class Cached(ItemStore):
         return self._item
 
     def end_batch(self) -> None:
-        if self._may_have_changed_itself:
+        if self._may_have_changed_itself and not is_beside_training():
             self._may_have_changed_itself = False
             self._identity.changes.absorb()
 
     def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
         """What is kept of an item, and whether it could be. Call it within a batch."""
+        if self._is_stale:
+            return self.reader.fixed(index), False
         outcome = "computed"
         try:
             kept, outcome = fetch(self.tiers, self._job(index, wants_ram))
@@ -147,6 +153,8 @@ class Cached(ItemStore):
         return Cached(source, self.tiers)
 
     def _item(self, index: int) -> Item:
+        if self._is_stale or not self._facts:
+            return self._source.read(index)
         return self.reader.finish(self.fixed_part(index)[0], index)
 
     def _job(self, index: int, wants_ram: bool = True) -> Job:

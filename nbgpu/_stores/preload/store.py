@@ -11,10 +11,10 @@ from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Change, Changes
 from nbgpu._items.parts import Internal
 from nbgpu._items.reader import ItemReader
-from nbgpu._items.source import Item, Read, Source
+from nbgpu._items.source import Item, Read, Source, unwrap
 from nbgpu._machine.accelerator import release_memory
 from nbgpu._machine.uploads import to_device
-from nbgpu._stores.base import BatchTransform, ItemStore
+from nbgpu._stores.base import BatchTransform, ItemStore, is_beside_training
 from nbgpu._stores.budget import CPU
 from nbgpu._stores.preload.packed import Packed
 from nbgpu._stores.preload.plan import Plan, Storage, ensure_all_fit, plan_for
@@ -27,6 +27,7 @@ class PreloadedData(Internal):
 
     reader: ItemReader | None = None
     _changes: Changes | None = None
+    _seen: Change | None = None  # in the midst of an epoch, and not yet acted on
     _has_warned = False
 
     def __init__(self, storage: Storage, device: torch.device) -> None:
@@ -74,7 +75,7 @@ class PreloadedData(Internal):
 
     def absorb(self) -> None:
         """Accepts what the random steps have changed in the user's objects."""
-        if self._changes and self.reader and self.reader.is_random:
+        if self._changes and self.reader and self.reader.is_random and not is_beside_training():
             self._changes.absorb()
 
     def has_changed(self) -> bool:
@@ -84,28 +85,31 @@ class PreloadedData(Internal):
             return False
         if not (self._has_warned or get_worker_info()):
             self._warn(change)
+        self._seen = change
         return True
 
     def refresh(self, row: int | None = None, *, thorough: bool = False) -> None:
         """Reads the source again if it no longer gives what was kept."""
-        if not (self.reader and self._changes) or get_worker_info():
+        if not self.reader or get_worker_info():
             return
         change = self._change(row, thorough=thorough)
-        if thorough and not change and not self.is_shared:
+        if not self._changes:
+            change = Change("The data") if thorough and self._can_read() else None
+        elif thorough and not change and not self.is_shared:
             index = self.reader.stale_item(self.storage.holds)
             self._changes.absorb()
             change = None if index is None else Change(f"Item {index}")
         if change and change.is_removal and not self._can_read():
-            self._changes = None  # the user has freed the original's memory
+            self._changes = self._seen = None  # they would hold the memory that the user has freed
         elif change:
             if not self._has_warned:
                 self._warn(change)
             self._read_again(plan_for(self.reader.source, self.device, freeze=self.reader.freeze))
-        elif thorough:
+        elif thorough and self._changes:
             self.reader.check_workers()
 
     def release(self) -> None:
-        self.reader = self._changes = None
+        self.reader = self._changes = self._seen = None
         self._drop()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,8 +124,8 @@ class PreloadedData(Internal):
         return made
 
     def _change(self, row: int | None, *, thorough: bool = False) -> Change | None:
-        if not self._changes:
-            return None
+        if self._seen or not self._changes:
+            return self._seen
         change = self._changes.thorough() if thorough else self._changes.poll(row)
         if not change and isinstance(table := self.storage, Table) and not table.follow_steps():
             return Change("A random step")
@@ -140,7 +144,7 @@ class PreloadedData(Internal):
         ensure_all_fit([plan])
         storage = plan.fill()
         self.reader, self._changes, self._has_warned = plan.reader, plan.watch(), False
-        self._storage, self.length = storage, len(storage)
+        self._storage, self.length, self._seen = storage, len(storage), None
 
     def _drop(self) -> None:
         self._storage = None
@@ -160,12 +164,8 @@ class Preloaded(ItemStore):
         rows: Rows | None = None,
         subset: object = None,
     ) -> None:
-        self.data, self.batch_transform, self.rows, self.subset = (
-            data,
-            batch_transform,
-            rows,
-            subset,
-        )
+        self.data, self.batch_transform = data, batch_transform
+        self.rows, self.subset = rows, subset
 
     @property
     def source(self) -> Source | None:
@@ -176,7 +176,7 @@ class Preloaded(ItemStore):
         return self.data.reader is not None and self.data.reader.is_random
 
     @property
-    def has_host_work(self) -> bool:
+    def is_on_host(self) -> bool:
         """Whether workers can read the items: they can neither read nor pin a GPU's."""
         return self.data.storage.device == CPU
 
@@ -194,6 +194,10 @@ class Preloaded(ItemStore):
 
     def check(self) -> None:
         self.data.refresh(thorough=True)
+        parent, rows = unwrap(self.subset)
+        whole = getattr(parent, "_store", None)
+        if rows is not None and isinstance(whole, Preloaded) and whole.data is self.data:
+            self.rows = whole.rows_of(torch.from_numpy(rows))
 
     def start_batch(self, index: int | None = None) -> Read:
         return self._from_source if self.data.has_changed() else self._kept
@@ -214,7 +218,7 @@ class Preloaded(ItemStore):
 
     def _kept(self, index: int) -> Item:
         item = self.data.item(self.row(index))
-        return item if self.has_host_work else to_device(item, CPU)
+        return item if self.is_on_host else to_device(item, CPU)
 
     def _from_source(self, index: int) -> Item:
         assert self.source is not None
