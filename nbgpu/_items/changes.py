@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice
 from pathlib import PurePath
-from types import CellType
+from types import CellType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ import torch
 from nbgpu._compact import axis_order, raw_bytes
 from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.file_tracking import looks_like_path, stamp
-from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes, held_by
+from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes, held_by, slots_of
 from nbgpu._items.rng import is_generator
 
 Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
@@ -103,12 +103,18 @@ class Changes(Internal):
     def get(self, owner: object, space: Mapping[str, Any], name: str, default: object) -> Any:
         """`space[name]`, which is watched from now on, as an attribute or a global of `owner`."""
         if not self._muted and (id(owner), name) not in self._ignored:
-            kind = owner if isinstance(owner, type) else type(owner)
-            self._name = name if owner is space else f"{kind.__name__}.{name}"
-            self._getters.append(space.get)
-            self._keys.append(name)
-            self._names["keys"].append(self._name)
+            last = self._name
+            self._watch_key(space.get, name, name if owner is space else _full_name(owner, name))
+            self._name = self._name if name in space else last
         return space.get(name, default)
+
+    def watch_slots(self, owner: object) -> None:
+        """Watches the attributes that a class with `__slots__` keeps outside a `__dict__`."""
+        for name in () if self._muted else slots_of(owner):
+            if (id(owner), name) not in self._ignored:
+                self._watch_key(
+                    lambda key: getattr(owner, key, None), name, _full_name(owner, name)
+                )
 
     def watch_names(self, owner: object, left_out: Collection[str] = ()) -> None:
         """Watches for attributes being added or deleted."""
@@ -127,10 +133,7 @@ class Changes(Internal):
     def watch_cell(self, cell: CellType, name: str) -> None:
         """Watches a closure's variable."""
         if not self._muted and id(cell) not in self._ignored:
-            self._name = name
-            self._getters.append(lambda _: next(iter(held_by(cell)), None))
-            self._keys.append(name)
-            self._names["keys"].append(name)
+            self._watch_key(lambda _: next(iter(held_by(cell)), None), name, name)
 
     def watch(self, data: Any) -> None:
         """Watches a container, an array or a pandas table for edits in place."""
@@ -141,8 +144,8 @@ class Changes(Internal):
         elif isinstance(data, np.ndarray):
             step = 1 if data.size <= _SMALL_ARRAY else data.size // 16 + 1
             self.watch_value(lambda: data.flat[::step].tobytes())
-        elif hasattr(data, "iloc") or len(data) > SHORT:
-            self.watch_value(lambda: getattr(data, "shape", None) or len(data))
+        elif _is_table(data) or len(data) > SHORT:
+            self.watch_value(lambda: data.shape if _is_table(data) else len(data))
         else:
             for entries in (data, data.values()) if isinstance(data, dict) else (data,):
                 self._containers.append(entries)
@@ -168,7 +171,7 @@ class Changes(Internal):
         """Takes everything as it is now to be unchanged."""
         self._comparisons: list[_Comparison] = []
         for name, data in self._data:
-            for part in _columns(data) if hasattr(data, "iloc") else [lambda data=data: data]:
+            for part in _columns(data) if _is_table(data) else [lambda data=data: data]:
                 self._compare(name, partial(_unchanged, part, self._paths))
         self._compare("A file", partial(_files_unchanged, self._paths))
         self.files_are_same = self._comparisons[-1].is_same
@@ -224,6 +227,12 @@ class Changes(Internal):
         self._indices.clear()
         return self._compare_all()
 
+    def _watch_key(self, getter: Callable[[str], object], key: str, name: str) -> None:
+        self._name = name
+        self._getters.append(getter)
+        self._keys.append(key)
+        self._names["keys"].append(name)
+
     def _now(self) -> _Look:
         return _Look(
             [*map(operator.call, self._getters, self._keys)],
@@ -258,6 +267,15 @@ class Changes(Internal):
             self._comparisons.append(_Comparison(name, is_same, time.thread_time() - started))
 
 
+def _full_name(owner: object, name: str) -> str:
+    home = owner if isinstance(owner, type | ModuleType) else type(owner)
+    return f"{home.__name__}.{name}"
+
+
+def _is_table(data: object) -> bool:
+    return hasattr(type(data), "iloc")  # a config's `__getattr__` may answer to any name
+
+
 def _columns(table: Any) -> list[Callable[[], object]]:
     """For each axis and each column of a pandas table, a function that gives its values now."""
     axes = [partial(lambda axis: table.axes[axis].to_numpy(), axis) for axis in range(table.ndim)]
@@ -276,15 +294,19 @@ def _unchanged(read: Callable[[], Any], paths: list[str | PurePath]) -> list[Cal
     if isinstance(data, np.ndarray | torch.Tensor):
         checksum = _checksum(data)
         return [lambda: _checksum(read()) == checksum]
-    containers, arrays = _mutable_parts(data, paths)
+    containers, arrays, records = _mutable_parts(data, paths)
     copies = [container.copy() for container in containers]
-    checksums = [*map(_checksum, arrays)]
-    return [partial(_equal, containers, copies), lambda: [*map(_checksum, arrays)] == checksums]
+    checksums, slots = [*map(_checksum, arrays)], [*map(slots_of, records)]
+    return [
+        lambda: _equal(containers, copies) and _equal([*map(slots_of, records)], slots),
+        lambda: [*map(_checksum, arrays)] == checksums,
+    ]
 
 
-def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any], list[Any]]:
-    """The lists, dicts and sets in `data`, and its arrays."""
-    containers, arrays, found, seen, room = [], [], [data], set(), _MAX_ENTRIES
+def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any], ...]:
+    """The lists, dicts and sets in `data`, its arrays, and its objects with slots."""
+    containers, arrays, records = [], [], []
+    found, seen, room = [data], set(), _MAX_ENTRIES
     for part in found:
         if isinstance(part, np.ndarray | torch.Tensor):
             arrays.append(part)
@@ -300,9 +322,13 @@ def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any]
             found += [entry for entry in entries if type(entry) not in (int, float)]
         elif isinstance(part, str | PurePath):
             paths.append(part)
-        elif has_attributes(part) and is_users_class(type(part)):
-            found.append(vars(part))
-    return containers, arrays
+        elif isinstance(part, SimpleNamespace) or is_users_class(type(part)):
+            found += [vars(part)] if has_attributes(part) else []
+            if id(part) not in seen and (slots := slots_of(part)):
+                seen.add(id(part))
+                records.append(part)
+                found += slots.values()
+    return containers, arrays, records
 
 
 def _files_unchanged(texts: list[str | PurePath]) -> list[Callable[[], bool]]:

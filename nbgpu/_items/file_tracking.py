@@ -99,15 +99,24 @@ def is_unchecked(stamps: Stamps) -> bool:
 
 def misses_a_file(read: Callable[[], object]) -> bool:
     """Whether `read` looks for a file that is not there."""
-    files = FilesRead((), ())
-    with files.following(closely=True), suppress(Exception):
-        read()
-    return None in files.stamps(checksums=False).values()
+    return None in _files_behind(read).values()
+
+
+def opened_once(read: Callable[[], object]) -> set[str]:
+    """The files that only the first of two readings opens, such as labels loaded on first use."""
+    return _files_behind(read).keys() - _files_behind(read).keys()
 
 
 def tracked_readers(builtins: Iterable[object]) -> dict[int, object]:
     """By id, stand-ins that report their file, for the C functions among these that read one."""
     return {id(f): _passing_on(f) for f in builtins if getattr(f, "__name__", "") == "imread"}
+
+
+def _files_behind(read: Callable[[], object]) -> Stamps:
+    files = FilesRead((), ())
+    with files.following(closely=True), suppress(Exception):
+        read()
+    return files.stamps(checksums=False)
 
 
 def _is_current(path: str, was: Stamp) -> bool:

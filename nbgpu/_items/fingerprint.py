@@ -270,6 +270,8 @@ class Fingerprint:
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
+        if isinstance(value, dict | list):
+            self.changes.watch(value)
         self.add(kind)
         self.parts.append(value)
         if package(value) == "albumentations":  # they tell which of their draws decide nothing
@@ -285,8 +287,7 @@ class Fingerprint:
                 self.add([list(s) if hasattr(s, "__next__") else s for s in state])
             except Exception:
                 self.opaque.append(value)
-            if isinstance(value, dict | list):
-                self.changes.watch(value)
+            self.changes.watch_slots(value)
             if type(attributes) is dict:
                 self.changes.watch_names(value)
                 for name in attributes:

@@ -69,6 +69,12 @@ def held_by(cell: types.CellType) -> tuple[object, ...]:
         return ()
 
 
+def slots_of(part: object) -> dict[str, object]:
+    """The values in an instance's `__slots__`."""
+    state = object.__getstate__(part) if hasattr(type(part), "__slots__") else None
+    return state[1] if isinstance(state, tuple) else {}
+
+
 def has_attributes(part: object) -> bool:
     """Whether it is an instance whose attributes are worth following."""
     if isinstance(part, type | types.ModuleType | torch.Tensor | np.ndarray | Internal):

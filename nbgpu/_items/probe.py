@@ -150,6 +150,16 @@ class Probe(Internal):
             for slot, was in starts:
                 assign(slot, was)
 
+    def follows_order(self) -> bool:
+        """Whether items depend on those before them, as with a vocabulary that grows."""
+        if not any(self.replica.modified()):
+            return False
+        backwards = Probe(self.source)
+        return not all(
+            same(backwards._expected(index).item, self._expected(index).item)
+            for index in reversed(self.sample)
+        )
+
     def follows_clock(self) -> bool:
         """Whether items that name the clock change with its next second."""
         if not CLOCK & self.fingerprint.names:

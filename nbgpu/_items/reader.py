@@ -192,6 +192,8 @@ class ItemReader(Internal):
             raise self.refusal(probe, random[0], "draws random numbers")
         if probe.counts_reads(split.fixed):
             raise self.refusal(probe, probe.sample[0], "depends on how many items have been read")
+        if probe.follows_order():
+            raise self.refusal(probe, probe.sample[0], "depends on which items were read before it")
         if probe.follows_clock():
             raise self.refusal(probe, probe.sample[0], "changes with the clock")
         return split

@@ -22,7 +22,7 @@ from torch.utils.data import Dataset
 
 from nbgpu._batches import is_dense, same
 from nbgpu._items.bytecode import edited_through_locals, is_users_class, is_users_function, uses
-from nbgpu._items.parts import SHORT, Parts, StandIn, has_attributes, held_by, package
+from nbgpu._items.parts import SHORT, Parts, StandIn, has_attributes, held_by, package, slots_of
 from nbgpu._items.pipelines import is_pipeline
 from nbgpu._items.rng import Generators, is_generator
 from nbgpu._one_off import one_off
@@ -31,6 +31,7 @@ Root = TypeVar("Root")
 Slot = tuple[object, object]  # an object, and the name, key or index of a value in it
 
 _STATEFUL_PACKAGES = {"albumentations", "fastai", "fasttransform"}  # steps keep their latest draw
+_EDITS = {"clear", "insert", "pop", "popitem", "remove", "setdefault"}  # a container's methods
 _SETUP = ("__init__", "__post_init__")
 _SMALL_ARRAY, _LARGEST_COPY = 1_000_000, 256_000_000  # bytes
 
@@ -123,7 +124,8 @@ class Replica(Generic[Root]):
         """The globals and closure variables that a function both writes and reads: not its logs."""
         found, code = uses(function.__code__), function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for name in {chain[0] for chain in found.writes - found.tallies}:
+        edits = {chain for _, chain in found.reads if len(chain) > 1 and chain[-1] in _EDITS}
+        for name in {chain[0] for chain in (found.writes - found.tallies) | edits}:
             values = held_by(cells[name]) if name in cells else ()
             values += (function.__globals__.get(name),) * (name in found.globals)
             yield from (each for value in values for each in self._mutable({name: value}, {name}))
@@ -313,8 +315,7 @@ def _subclass(kind: type) -> type:
 def _instance(kind: type, original: object) -> object:
     made: object = object.__new__(kind)
     vars(made).update(vars(original))
-    state = object.__getstate__(original)
-    for name, value in state[1].items() if isinstance(state, tuple) else ():  # its slots
+    for name, value in slots_of(original).items():
         object.__setattr__(made, name, value)
     return made
 

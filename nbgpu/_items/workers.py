@@ -125,8 +125,9 @@ def rank_count() -> int:
 def draw_order(batches: Any) -> None:
     """Makes a sampler shuffle now, as it does with workers, and not inside the first fetch."""
     if getattr(batches, "_num_workers", None) == 0 and hasattr(batches, "_sampler_iter"):
-        first = list(itertools.islice(batches._sampler_iter, 1))
-        batches._sampler_iter = itertools.chain(first, batches._sampler_iter)
+        # Not with `iter`, which restarts a sampler that is its own iterator, as Lightning's is.
+        rest = map(next, itertools.repeat(batches._sampler_iter))
+        batches._sampler_iter = itertools.chain([*itertools.islice(rest, 1)], rest)
 
 
 def stop(batches: Any, *, persistent: bool = False) -> None:

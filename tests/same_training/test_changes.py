@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -439,3 +440,31 @@ def test_a_rewritten_file_is_seen_behind_a_change_that_alters_no_key(tmp_path):
     paths[7].write_text("11")
     holder.paths = list(paths)
     assert next(iter(loader))[7] == 11
+
+
+@dataclass(slots=True)
+class Slotted:
+    label: int
+
+
+@keeping
+@pytest.mark.parametrize("kind", [Slotted, SimpleNamespace])
+@pytest.mark.parametrize("count", [1, 400])
+def test_a_field_of_one_record_is_followed(fix, kind, count):
+    records = [kind(label=0) for _ in range(count)]
+    loader = fix(DataLoader(Items(lambda i: records[7 % count].label * (i == 7), 400), 400))
+    list(loader)
+    records[7 % count].label = 5
+    assert next(iter(loader)).sum() == 5
+
+
+@keeping
+def test_a_config_that_answers_to_any_name_is_followed(fix):
+    class Dotted(dict):
+        __getattr__ = dict.get
+
+    config = Dotted(scale=1)
+    loader = fix(DataLoader(Items(lambda index: config.scale), 20))
+    list(loader)
+    config["scale"] = 2
+    assert next(iter(loader)).sum() == 40

@@ -1,5 +1,7 @@
 """A disk cache never serves stale items, and still hits after its files have been copied."""
 
+import functools
+import json
 import os
 import shutil
 import warnings
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from cv2 import imread, imwrite
+from torch.utils.data import DataLoader, Dataset
 
 import nbgpu
 from nbgpu._errors import NbgpuWarning
@@ -119,3 +122,27 @@ def test_a_change_that_nothing_names_outdates_the_folder_for_good(session, monke
         assert session(read) == 0
     with warnings.catch_warnings(action="error"):
         assert session(read) == LENGTH
+
+
+def test_labels_that_are_loaded_on_first_use_count_for_every_record(tmp_path):
+    root = tmp_path / "data"
+    root.mkdir()
+
+    class Lazy(Dataset):
+        @functools.cached_property
+        def labels(self):
+            return json.loads((root / "labels.json").read_text())
+
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            return self.labels[index]
+
+    for label in (0, 10):
+        (root / "labels.json").write_text(
+            json.dumps([label * (index == 7) for index in range(300)])
+        )
+        loader = nbgpu.cache(DataLoader(Lazy(), 300), folder=tmp_path / "cache")
+        assert next(iter(loader)).sum() == label
+        loader.release()

@@ -247,3 +247,12 @@ def test_a_fixed_loader_does_not_keep_the_original_and_its_workers_alive():
     gc.collect()
     assert alive() is None
     assert len(list(fixed)) == 5
+
+
+@pytest.mark.parametrize("fix", ["preload", "cache"])
+def test_a_vocabulary_that_grows_is_refused_and_left_empty(fix):
+    vocabulary = {}
+    dataset = Items(lambda index: vocabulary.setdefault(index % 7, len(vocabulary)))
+    with pytest.raises(reader.RandomItemsError, match="which items were read before it"):
+        FIXES[fix](DataLoader(dataset, 4))
+    assert vocabulary == {}

@@ -142,3 +142,16 @@ def test_a_text_classifier_still_predicts(fix, tmp_path):
     expected = predictions()
     learn.dls = fix(dls)
     assert_same(predictions(), expected)
+
+
+def test_prefetch_does_not_restart_a_sampler_that_is_its_own_iterator():
+    class Pairs:  # as Lightning wraps a sampler for `predict`
+        def __iter__(self):
+            self.left = iter([[0, 1], [2, 3], [4, 5]])
+            return self
+
+        def __next__(self):
+            return next(self.left)
+
+    loader = nbgpu.prefetch(DataLoader(range(6), batch_sampler=Pairs()))
+    assert torch.cat([*iter(loader)]).tolist() == [*range(6)]

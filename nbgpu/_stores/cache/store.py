@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.file_tracking import is_unchecked, tracked_readers
+from nbgpu._items.file_tracking import is_unchecked, opened_once, tracked_readers
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.probe import Probe
 from nbgpu._items.reader import MISSING, ItemReader
@@ -50,6 +50,7 @@ class Cached(ItemStore):
         if callable(tiers.options.key):
             raise NbgpuError("For a dataset or a loader, key= is a name, such as key='v2'.")
         self._source, self.tiers = source, tiers
+        self._common_files: set[str] = set()  # every item depends on them, and one opens them
         self._facts = b""  # what the items' keys start with; empty until the source is probed
         if reader:
             self._plan(None, reader)
@@ -164,7 +165,7 @@ class Cached(ItemStore):
             [self._facts, index.to_bytes(8, "little")],
             self._names,
             self._identity.generators,
-            other_files=self._identity.files,
+            other_files=[*self._identity.files, *self._common_files],
             wants_ram=wants_ram,
             is_probed=True,
         )
@@ -196,6 +197,9 @@ class Cached(ItemStore):
         self._facts, source = b"", self._source
         if reader is None:
             source.examine()
+            if self.tiers.disk is not None:
+                with (probe := Probe(source)).quietly():
+                    self._common_files |= opened_once(partial(probe.read, 0))
             reader = ItemReader(Probe(source), _WAYS_OUT)
         self.reader, reader.ways_out = reader, _WAYS_OUT
         if reader.is_suspect:
