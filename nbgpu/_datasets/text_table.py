@@ -36,6 +36,7 @@ _ENCODINGS = ["ascii", "utf_8", "cp1252", "latin_1"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ENCODING_SAMPLE_BYTES = 4_000_000
 _ENCODING_SEARCHED_SAMPLES = 250  # so that a table too large to load is still refused quickly
+_FIRST_LINES_BYTES = 65_536
 _SNIFFED_RECORDS = 200
 _BLANK = re.compile(r'[\s,;|"\x1a]*$|# |#$')  # an empty row, or a comment
 _QUOTED_CELL = re.compile(r'(^|[\t,;|]) *"| "\w')
@@ -194,13 +195,14 @@ def _detect_encoding(path: Path) -> str:
     """The encoding of a file's first megabytes that are not ASCII: the whole may not fit in RAM."""
     with open_bytes(path) as stream:
         sample = bytearray(stream.read(_ENCODING_SAMPLE_BYTES))
-        if sample.isascii() and b"\0" not in sample:
+        is_wide = b"\0" in sample[:_FIRST_LINES_BYTES]
+        if sample.isascii() and not is_wide:
             later = islice(iter(partial(stream.read, len(sample)), b""), _ENCODING_SEARCHED_SAMPLES)
             sample = bytearray(next((part for part in later if not part.isascii()), sample))
         while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
             sample += more
     # No threshold: to charset-normalizer, a table's digits and signs look like a wrong guess.
-    candidates = _WIDE_ENCODINGS if b"\0" in sample else _ENCODINGS
+    candidates = _WIDE_ENCODINGS if is_wide else _ENCODINGS
     matches = from_bytes(bytes(sample), cp_isolation=candidates, threshold=math.inf)
     # What is valid in one of these is valid in the later ones too, and hardly ever meant so.
     match = next((m for name in _ENCODINGS for m in matches if m.encoding == name), matches.best())

@@ -20,7 +20,7 @@ from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
 
 _NOT_SCALED = (torch.Tensor, TensorCategory, TensorMultiCategory)
-_BLOCK_VALUES = 4_000_000  # small batches are gathered and scaled several at a time
+_BLOCK_VALUES = 1_000_000  # small batches are scaled several at a time, within the CPU's cache
 
 
 def order(dl: Any) -> torch.Tensor:

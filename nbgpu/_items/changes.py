@@ -28,7 +28,7 @@ from nbgpu._items.rng import is_generator
 
 Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
 
-CHECKING_SHARE = 0.02  # of the time that passes
+CHECKING_SHARE = 0.005  # of the time that passes; two loaders, with two checks each, take 2%
 _HEAD_START = 0.1  # seconds of checking that are allowed before any have been earned
 _FREE_SECONDS = 0.003  # the cheapest comparisons are made in every epoch, up to this
 _SHORTEST_PATIENCE = 0.001
@@ -39,7 +39,7 @@ _LISTING_SECONDS = 0.2  # for a first look at files, which on a network may take
 
 
 class Allowance:
-    """The time that a check may take: 2% of the time that passes, and a little to start with."""
+    """The time that a check may take: a share of the time that passes, and a little to start with."""
 
     def __init__(self) -> None:
         self._credit, self._since = _HEAD_START, time.perf_counter()

@@ -146,7 +146,7 @@ class ItemReader(Internal):
     def stale_item(self, holds: Holds, indices: Sequence[int] = ()) -> int | None:
         """An item that the source no longer gives as it was kept, among the next few in turn.
 
-        This is the net under the change detector. It takes at most 2% of the time.
+        This is the net under the change detector, and keeps within an `Allowance`.
         """
         length = len(self.source)
         if not self.can_be_checked or not (length and (indices or self._allowance.is_left())):
