@@ -350,7 +350,7 @@ def test_one_of_the_listed_files_is_replaced(fix, tmp_path):
     assert next(iter(loader)).sum() == 10
 
 
-def test_the_net_takes_two_percent_of_the_time(monkeypatch):
+def test_the_net_takes_half_a_percent_of_the_time(monkeypatch):
     clock = SimpleNamespace(now=0.0, reading=0.0)
 
     def slow(index):
@@ -364,7 +364,7 @@ def test_the_net_takes_two_percent_of_the_time(monkeypatch):
     for _ in range(200):
         clock.now += 3
         list(loader)
-    assert 0.01 * 600 < clock.reading <= 0.02 * (600 + clock.reading) + 0.6
+    assert 0.0025 * 600 < clock.reading <= 0.005 * (600 + clock.reading) + 0.6
 
 
 class Labelled(Dataset):
