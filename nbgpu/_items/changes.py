@@ -39,7 +39,7 @@ _LISTING_SECONDS = 0.2  # for a first look at files, which on a network may take
 
 
 class Allowance:
-    """The time that a check may take: a share of the time that passes, and a little to start with."""
+    """The time that a check may take: a share of what passes, and a little to start with."""
 
     def __init__(self) -> None:
         self._credit, self._since = _HEAD_START, time.perf_counter()
