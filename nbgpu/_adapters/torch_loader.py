@@ -4,7 +4,6 @@ A fixed loader is a real one, of a subclass of the user's class. So assignments 
 and trainers treat it as they would the original.
 """
 
-import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -18,8 +17,8 @@ from torch.utils.data import BatchSampler, DataLoader, default_collate
 from nbgpu._adapters.datasets import FixedDataset, dataset_over
 from nbgpu._adapters.torch_source import TorchSource, restack
 from nbgpu._engine.epoch import run_epoch, workers_of
-from nbgpu._engine.order import as_indices, whole_epoch
-from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading, Order
+from nbgpu._engine.order import Order, epoch_order
+from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading
 from nbgpu._errors import NbgpuError
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Parts
@@ -195,11 +194,10 @@ class TorchView(ServesAsTorch):
         if not (state.has_started and loader.persistent_workers) or self.feed.restarts_workers:
             draw_seed(loader.generator)
         state.has_started = True
-        order = _order(
-            loader.batch_sampler, iter(loader.batch_sampler) if self.workers else batches
-        )
-        # With workers it also shuffles now, and else when the first batch is asked for.
-        return itertools.chain([*itertools.islice(order, 1 if self.workers else 0)], order)
+        if self.workers:  # then it starts the sampler twice
+            batches = iter(loader.batch_sampler)
+        ahead = self.workers * (loader.prefetch_factor or 2)
+        return epoch_order(loader.batch_sampler, batches, ahead)
 
     def as_torch(self, loading: Loading) -> DataLoader[Any]:
         loader, changes = self._plain(), dict[str, Any]()
@@ -276,13 +274,6 @@ def _follow_the_original(loader: FixedLoader) -> None:
         before, now = state.original[1], _settings(original)
         vars(loader).update({k: v for k, v in now.items() if k not in before or v is not before[k]})
         state.original = state.original[0], now
-
-
-def _order(sampler: Any, batches: Iterator[Any]) -> Order:
-    if (order := whole_epoch(sampler)) is not None:
-        yield order, sampler.batch_size
-    else:
-        yield from ((indices, len(indices)) for indices in map(as_indices, batches))
 
 
 def _spare_generator() -> torch.Generator:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from nbgpu._engine.order import in_batches
-from nbgpu._engine.view import LoaderView, Loading, Order
+from nbgpu._engine.order import Order, in_batches
+from nbgpu._engine.view import LoaderView, Loading
 from nbgpu._items.workers import can_fork
 from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch, BatchReader

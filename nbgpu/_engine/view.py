@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from nbgpu._engine.order import Order
 from nbgpu._items.changes import Changes
 from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item, Read, Source, unwrap
@@ -18,8 +19,6 @@ from nbgpu._stores.preload.table import Table
 
 if TYPE_CHECKING:
     from nbgpu._engine.echo_plan import EchoPlan
-
-Order = Iterator[tuple[torch.Tensor, int]]  # runs of indices, each with the size of its batches
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from fastcore.imports import noop
 
 from nbgpu._adapters.registry import view_of
 from nbgpu._engine.epoch import run_epoch
-from nbgpu._engine.view import Feed, LoaderView, Loading, Order
+from nbgpu._engine.order import Order
+from nbgpu._engine.view import Feed, LoaderView, Loading
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai import gathering
 from nbgpu._fastai.copying import (

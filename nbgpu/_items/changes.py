@@ -7,24 +7,22 @@ arrays, tables and the files that they list are compared in full, as often as th
 import operator
 import os
 import time
-import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice
 from pathlib import PurePath
-from types import CellType, ModuleType, SimpleNamespace
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from nbgpu._compact import axis_order, raw_bytes
-from nbgpu._items.bytecode import is_users_class
-from nbgpu._items.file_tracking import looks_like_path, stamp
-from nbgpu._items.parts import SCALARS, SHORT, Internal, has_attributes, held_by, slots_of
+from nbgpu._items.parts import SCALARS, SHORT, Internal, slots_of, value_in
 from nbgpu._items.rng import is_generator
+from nbgpu._items.snapshots import columns, files_unchanged, is_table, unchanged, version_of
+from nbgpu._items.workers import Passes
 
 Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of an owner, a name)
 
@@ -33,9 +31,6 @@ _HEAD_START = 0.1  # seconds of checking that are allowed before any have been e
 _FREE_SECONDS = 0.003  # the cheapest comparisons are made in every epoch, up to this
 _SHORTEST_PATIENCE = 0.001
 _SMALL_ARRAY = 4096  # values
-_LARGE_TENSOR = 8_000_000  # bytes
-_MAX_ENTRIES = 4_000_000  # copied from one container and those inside it, at 8 bytes each
-_LISTING_SECONDS = 0.2  # for a first look at files, which on a network may take minutes
 
 
 class Allowance:
@@ -98,6 +93,7 @@ class Changes(Internal):
         self._names: dict[str, list[str]] = {"keys": [], "values": [], "containers": []}
         self._data: list[tuple[str, Any]] = []
         self._indices: set[int] = set()  # read since the last thorough look
+        self._passes = Passes()
         self._paths: list[str | PurePath] = []
 
     def get(self, owner: object, space: Mapping[str, Any], name: str, default: object) -> Any:
@@ -133,19 +129,19 @@ class Changes(Internal):
     def watch_cell(self, cell: CellType, name: str) -> None:
         """Watches a closure's variable."""
         if not self._muted and id(cell) not in self._ignored:
-            self._watch_key(lambda _: next(iter(held_by(cell)), None), name, name)
+            self._watch_key(lambda _: value_in(cell), name, name)
 
     def watch(self, data: Any) -> None:
         """Watches a container, an array or a pandas table for edits in place."""
         if self._muted or id(data) in self._ignored:
             return
         if isinstance(data, torch.Tensor):
-            self.watch_value(partial(_version, data))
+            self.watch_value(partial(version_of, data))
         elif isinstance(data, np.ndarray):
             step = 1 if data.size <= _SMALL_ARRAY else data.size // 16 + 1
             self.watch_value(lambda: data.flat[::step].tobytes())
-        elif _is_table(data) or len(data) > SHORT:
-            self.watch_value(lambda: data.shape if _is_table(data) else len(data))
+        elif is_table(data) or len(data) > SHORT:
+            self.watch_value(lambda: data.shape if is_table(data) else len(data))
         else:
             for entries in (data, data.values()) if isinstance(data, dict) else (data,):
                 self._containers.append(entries)
@@ -171,9 +167,9 @@ class Changes(Internal):
         """Takes everything as it is now to be unchanged."""
         self._comparisons: list[_Comparison] = []
         for name, data in self._data:
-            for part in _columns(data) if _is_table(data) else [lambda data=data: data]:
-                self._compare(name, partial(_unchanged, part, self._paths))
-        self._compare("A file", partial(_files_unchanged, self._paths))
+            for part in columns(data) if is_table(data) else [lambda data=data: data]:
+                self._compare(name, partial(unchanged, part, self._paths))
+        self._compare("A file", partial(files_unchanged, self._paths))
         self.files_are_same = self._comparisons[-1].is_same
         self._data, self._paths, self._allowance = [], [], Allowance()
         seconds = sum(each.seconds for each in self._comparisons)
@@ -209,9 +205,12 @@ class Changes(Internal):
     def poll(self, index: int | None = None) -> Change | None:
         """For each reading: a quick look, and a thorough one when enough time has passed.
 
-        Not every loader says when an epoch starts. An index that comes again is a sign of it.
+        Not every loader says when an epoch starts. A DataLoader's new pass shows it, and else an
+        index that comes again is a sign.
         """
-        if index in self._indices and self._allowance.is_left():
+        if index is not None and self._passes.has_new():
+            change = self.thorough()
+        elif index in self._indices and self._allowance.is_left():
             with self._allowance.spending():
                 change = self.thorough()
         else:
@@ -272,101 +271,7 @@ def _full_name(owner: object, name: str) -> str:
     return f"{home.__name__}.{name}"
 
 
-def _is_table(data: object) -> bool:
-    return hasattr(type(data), "iloc")  # a config's `__getattr__` may answer to any name
-
-
-def _columns(table: Any) -> list[Callable[[], object]]:
-    """For each axis and each column of a pandas table, a function that gives its values now."""
-    axes = [partial(lambda axis: table.axes[axis].to_numpy(), axis) for axis in range(table.ndim)]
-    if table.ndim == 1:
-        return [*axes, table.to_numpy]
-    places = range(table.shape[1])
-    return [*axes, *(partial(lambda place: table.iloc[:, place].to_numpy(), n) for n in places)]
-
-
-def _unchanged(read: Callable[[], Any], paths: list[str | PurePath]) -> list[Callable[[], bool]]:
-    """Checks that what `read` gives is as it is now, to any depth. Adds its texts to `paths`."""
-    data = read()
-    if isinstance(data, np.ndarray) and data.dtype.kind in "OTU":
-        entries = data.ravel().tolist()
-        return [lambda: _equal(read().ravel().tolist(), entries), *_unchanged(entries.copy, paths)]
-    if isinstance(data, np.ndarray | torch.Tensor):
-        checksum = _checksum(data)
-        return [lambda: _checksum(read()) == checksum]
-    containers, arrays, records = _mutable_parts(data, paths)
-    copies = [container.copy() for container in containers]
-    checksums, slots = [*map(_checksum, arrays)], [*map(slots_of, records)]
-    return [
-        lambda: _equal(containers, copies) and _equal([*map(slots_of, records)], slots),
-        lambda: [*map(_checksum, arrays)] == checksums,
-    ]
-
-
-def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any], ...]:
-    """The lists, dicts and sets in `data`, its arrays, and its objects with slots."""
-    containers, arrays, records = [], [], []
-    found, seen, room = [data], set(), _MAX_ENTRIES
-    for part in found:
-        if isinstance(part, np.ndarray | torch.Tensor):
-            arrays.append(part)
-        elif isinstance(part, list | tuple | dict | set):
-            if (room := room - len(part)) < 0 and part is not data:
-                break
-            if not isinstance(part, tuple):
-                if id(part) in seen:
-                    continue
-                seen.add(id(part))
-                containers.append(part)
-            entries = part.values() if isinstance(part, dict) else part
-            found += [entry for entry in entries if type(entry) not in (int, float)]
-        elif isinstance(part, str | PurePath):
-            paths.append(part)
-        elif isinstance(part, SimpleNamespace) or is_users_class(type(part)):
-            found += [vars(part)] if has_attributes(part) else []
-            if id(part) not in seen and (slots := slots_of(part)):
-                seen.add(id(part))
-                records.append(part)
-                found += slots.values()
-    return containers, arrays, records
-
-
-def _files_unchanged(texts: list[str | PurePath]) -> list[Callable[[], bool]]:
-    """Checks the files among these texts. One that has been removed is no change."""
-    stamps, deadline = {}, time.perf_counter() + _LISTING_SECONDS
-    for path in filter(looks_like_path, map(str, texts)):
-        if time.perf_counter() > deadline:
-            break
-        if (found := stamp(path)) and found[0]:  # a folder has no size
-            stamps[path] = found
-    return [lambda: all(stamp(path) in (was, None) for path, was in stamps.items())]
-
-
 def _is_as_good(new: object, old: object) -> bool:
     """Whether one value can replace another. What is kept has drawn from no generator."""
     is_equal = isinstance(new, SCALARS) and type(new) is type(old) and new == old
     return is_equal or (is_generator(new) and is_generator(old))
-
-
-def _equal(ours: list[Any], theirs: list[Any]) -> bool:
-    """Entries that are the same object are not looked into, which makes this fast."""
-    try:
-        return ours == theirs
-    except (RuntimeError, TypeError, ValueError):  # an array was replaced by another
-        return False
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
-def _checksum(array: Any) -> int | None:
-    if isinstance(array, torch.Tensor):
-        # torch counts a tensor's edits, except those through NumPy or `.data`.
-        is_plain = array.is_cpu and array.layout == torch.strided and not array.is_nested
-        if not is_plain or (array.nbytes > _LARGE_TENSOR and array.untyped_storage().resizable()):
-            return _version(array)
-        return zlib.crc32(raw_bytes(array.permute(axis_order(array.stride()))).data)
-    if array.dtype.hasobject:
-        return zlib.crc32(array.tobytes())
-    return zlib.crc32(raw_bytes(array.transpose(axis_order(array.strides))).data)

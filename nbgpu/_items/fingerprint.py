@@ -33,7 +33,8 @@ from nbgpu._items.bytecode import (
 )
 from nbgpu._items.changes import Changes, Ignored
 from nbgpu._items.file_tracking import is_file
-from nbgpu._items.parts import SHORT, Internal, held_by, package
+from nbgpu._items.parts import SHORT, Internal, package, value_in
+from nbgpu._items.snapshots import is_table
 from nbgpu._items.source import Source
 from nbgpu._user_code.source import is_users_file
 
@@ -252,7 +253,7 @@ class Fingerprint:
             self.add([method.implementation for method in getattr(value, "methods", ())])
         elif home in _INERT:
             self._note(home)
-        elif home == "pandas" and hasattr(value, "iloc"):
+        elif home == "pandas" and is_table(value):
             self._table(value)
         elif (file := traits.file_behind(value)) is not None:
             self._note(kind.__name__, file, getattr(value, "name", None))
@@ -342,7 +343,7 @@ class Fingerprint:
 
     def _cell(self, name: str, cell: types.CellType) -> object:
         self.changes.watch_cell(cell, name)
-        return next(iter(held_by(cell)), None)
+        return value_in(cell)
 
     def _class(self, kind: type) -> None:
         self.classes.append(kind)

@@ -69,6 +69,11 @@ def held_by(cell: types.CellType) -> tuple[object, ...]:
         return ()
 
 
+def value_in(cell: types.CellType) -> object:
+    """A closure cell's value, or None."""
+    return next(iter(held_by(cell)), None)
+
+
 def slots_of(part: object) -> dict[str, object]:
     """The values in an instance's `__slots__`."""
     state = object.__getstate__(part) if hasattr(type(part), "__slots__") else None

@@ -170,7 +170,7 @@ class Probe(Internal):
     def differs_in_workers(self, excused: Callable[[], object] = bool) -> bool:
         """Whether real workers, after `worker_init_fn`, make other items than this process.
 
-        A worker in which `excused()` is true counts as making the same.
+        One in which `excused()` is true may make others, unless the code asks for its worker.
         """
         source, names_worker = self.source, bool(WORKER & self.fingerprint.names)
         if not (self.sample and (names_worker or source.worker_init)) or not can_fork():
@@ -180,7 +180,7 @@ class Probe(Internal):
         def agrees(_: int) -> bool:
             probe = Probe(source)
             items = {index: probe._seeded(index, None).item for index in expected}
-            return bool(excused()) or same(items, expected)
+            return (bool(excused()) and not names_worker) or same(items, expected)
 
         count = 1 if self.parts.holds_open_files() else min(source.workers or 2, 2)
         with warnings.catch_warnings(action="ignore"):  # of more workers than cores

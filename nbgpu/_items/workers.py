@@ -6,18 +6,21 @@ import multiprocessing
 import signal
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from nbgpu._items.parts import Parts
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item, Read
 
 WorkerInit = Callable[[int], None]
+_FETCH = _MapDatasetFetcher.fetch.__code__
 _METHODS = multiprocessing.get_all_start_methods()  # the default comes first
 
 
@@ -80,6 +83,23 @@ class Indexed(Dataset[Item]):
 
     def __getitem__(self, index: int) -> Item:
         return self.read(index)
+
+
+class Passes:
+    """Tells a dataset when a DataLoader starts a pass, for which torch makes a new fetcher."""
+
+    def __init__(self) -> None:
+        self._fetchers = weakref.WeakSet[object]()
+
+    def has_new(self) -> bool:
+        """Whether the caller is reading for a pass that has not been seen yet."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not _FETCH:
+            frame = frame.f_back
+        if not frame or (fetcher := frame.f_locals["self"]) in self._fetchers:
+            return False
+        self._fetchers.add(fetcher)
+        return True
 
 
 def start_worker(dataset: object, then: WorkerInit | None, worker: int) -> None:

@@ -137,6 +137,17 @@ def test_a_table_under_a_batch_sampler_that_never_asks_the_dataset(fix):
 
 
 @pytest.mark.parametrize("fix", ["preload", "cache"])
+def test_a_new_pass_is_checked_though_no_index_has_come_again(fix, monkeypatch):
+    monkeypatch.setattr(changes, "_SHORTEST_PATIENCE", 600.0)
+    labels = np.zeros(LENGTH)
+    dataset = KEEPING[fix](Items(lambda index: float(labels[index + 1230]), 8))
+    fold = Subset(dataset, range(8))
+    assert sum(DataLoader(fold, sampler=[4, 5, 5])) == 0
+    set_entry(labels)
+    assert sum(DataLoader(fold, sampler=[4])) == 7
+
+
+@pytest.mark.parametrize("fix", ["preload", "cache"])
 def test_a_fold_whose_sampler_never_asks_the_dataset(fix):
     original = Shifted()
     loader = DataLoader(Subset(KEEPING[fix](original), [1, 2]), 2, num_workers=1)
@@ -301,7 +312,7 @@ def write_numbers(folder, count):
 
 @pytest.fixture
 def time_to_check(monkeypatch):
-    """On a busy machine the 2% could be used up."""
+    """On a busy machine the allowance could be used up."""
     monkeypatch.setattr(changes, "_HEAD_START", 60.0)
 
 
@@ -316,6 +327,18 @@ def test_the_net_catches_what_no_detector_sees(fix, tmp_path):
             assert next(iter(loader)).sum() == 30
         os.pwrite(file.fileno(), bytes([2]), 17)
         assert [int(next(iter(loader)).sum()) for _ in range(16)][-1] == 31  # two items an epoch
+
+
+@pytest.mark.parametrize("is_on_dataset", [False, True])
+@pytest.mark.usefixtures("time_to_check")
+def test_persistent_workers_hear_of_what_the_net_has_caught(is_on_dataset, tmp_path):
+    load = partial(DataLoader, batch_size=30, num_workers=1, persistent_workers=True)
+    with (tmp_path / "bytes").open("wb+") as file:
+        dataset = Unseen(file)
+        loader = load(nbgpu.cache(dataset)) if is_on_dataset else nbgpu.cache(load(dataset))
+        assert sum(loader).sum() == 0
+        os.pwrite(file.fileno(), bytes([1] * 30), 0)
+        assert sum(loader).sum() == 30
 
 
 def read_or_give_up(path):

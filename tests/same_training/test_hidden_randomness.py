@@ -120,6 +120,15 @@ def test_what_worker_init_fn_sets_is_kept_or_refused():
         nbgpu.preload(plain)
 
 
+def test_what_worker_init_fn_sets_is_no_excuse_for_items_that_go_by_their_worker():
+    class Both(Offset):
+        def __getitem__(self, index):
+            return self.offset + by_worker(index)
+
+    with pytest.raises(nbgpu.NbgpuError, match="depend on the worker"):
+        nbgpu.cache(DataLoader(Both(None), 4, num_workers=2, worker_init_fn=set_offset))
+
+
 @keeping
 def test_a_worker_init_fn_that_seeds_is_run(fix):
     class Noisy(Items):
@@ -147,6 +156,12 @@ def test_tune_keeps_the_workers_that_items_depend_on(make, workers, monkeypatch)
     monkeypatch.setattr(Trials, "epoch_seconds", cost)
     tuned = nbgpu.tune(DataLoader(make(), 4, num_workers=workers))
     assert (tuned.num_workers, tuned.persistent_workers) == (workers, False)
+
+
+def test_tune_takes_nothing_from_an_iterator_that_only_workers_read():
+    numbers = itertools.count()
+    nbgpu.tune(DataLoader(Items(lambda _: next(numbers)), 4, num_workers=1), seconds=0.1)
+    assert next(numbers) == 0
 
 
 def test_a_cached_function_that_goes_by_a_seed_or_a_count_is_stopped():

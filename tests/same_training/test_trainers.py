@@ -1,5 +1,6 @@
 """Fixed loaders keep the order, the sharding and the predictions that trainers expect."""
 
+import itertools
 import json
 import os
 from functools import partial
@@ -8,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import tqdm.auto
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, Sampler, TensorDataset
 
 import nbgpu
 from tests.feed.helpers import assert_same
@@ -37,6 +38,38 @@ def test_an_extra_iter_shifts_the_order_as_it_does_without_a_fix(fix, workers):
 
     plain = DataLoader(DATA, 4, shuffle=True, num_workers=workers)
     assert_same(served(fix(plain)), served(plain))
+
+
+class Dice(Sampler):
+    def __init__(self, data, generator):
+        self.length, self.generator = len(data), generator
+
+    def __iter__(self):
+        for _ in range(self.length):
+            yield int(torch.randint(self.length, (), generator=self.generator))
+
+
+SAMPLERS = {
+    "shuffle": RandomSampler,
+    "replacement": partial(RandomSampler, replacement=True, num_samples=70),
+    "twice over": partial(RandomSampler, num_samples=40),
+    "the user's": Dice,
+}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("size", "drop_last"), [(4, False), (5, False), (5, True), (16, False)])
+def test_a_pass_that_is_cut_short_leaves_its_generator_as_without_a_fix(
+    sampler, workers, size, drop_last
+):
+    def served(fix):
+        generator = torch.Generator().manual_seed(0)
+        order = sampler(DATA, generator=generator)
+        loader = fix(DataLoader(DATA, size, None, order, num_workers=workers, drop_last=drop_last))
+        return [([*itertools.islice(loader, count)], generator.get_state()) for count in range(8)]
+
+    assert_same(served(FIXES["preload"]), served(FIXES["plain"]))
 
 
 def under_accelerate(fix):

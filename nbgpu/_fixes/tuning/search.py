@@ -78,7 +78,8 @@ class _Search:
 
     def run(self) -> None:
         own = self._choices.own
-        self._trials.shorten(self._trials.item_seconds())
+        if not self._choices.with_workers(0).num_workers:  # this process may read its items
+            self._trials.shorten(self._trials.item_seconds())
         self._measure(own)
         for setting in self._proposals():
             fits = self._choices.fits(setting, self._trials.batch_bytes)

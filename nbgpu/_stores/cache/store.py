@@ -44,6 +44,7 @@ class Cached(ItemStore):
     _may_have_changed_itself = False
     _is_stale = False  # a change was seen, and the source is read directly until the next check
     _reads = 0  # at the last check
+    _mismatches = 0  # that the net had found, in any process, when the keys were last made
     _outdated = b""  # the facts after the last mismatch, which a read-only folder cannot record
 
     def __init__(self, source: Source, tiers: Tiers, reader: ItemReader | None = None) -> None:
@@ -95,6 +96,8 @@ class Cached(ItemStore):
         if not self._facts:
             self._plan(None)
             return True
+        if get_worker_info() and self.tiers.count("outdated") != self._mismatches:
+            self._facts = self._newest(self._facts)  # a persistent worker has the old ones
         last = self._identity
         if not (self._is_stale or last.is_outdated(index, thorough=thorough)):
             return False
@@ -214,13 +217,18 @@ class Cached(ItemStore):
         # A paused reading refers to its functions by number.
         functions = split.function_names if isinstance(split, PausingSplit) else None
         layout = (type(split).__name__, functions, KEY_VERSION) if reader.is_random else None
-        facts = identity.digest + repr(layout).encode()
-        while any(self.tiers.records(key_of([facts, _OUTDATED]))):
-            facts += _OUTDATED
+        facts = self._newest(identity.digest + repr(layout).encode())
         is_moved_on = last and last.digest == identity.digest and self._outdated.startswith(facts)
         self._facts = self._outdated if is_moved_on else facts
         if self.tiers.disk is not None and not get_worker_info():
             self._check_the_folder()
+
+    def _newest(self, facts: bytes) -> bytes:
+        """The facts that have taken the place of these, or else these."""
+        self._mismatches = self.tiers.count("outdated")
+        while any(self.tiers.records(key_of([facts, _OUTDATED]))):
+            facts += _OUTDATED
+        return facts
 
     def _check_the_folder(self) -> None:
         """Compares a few records with the source, for changes that no key or stamp shows."""
@@ -241,6 +249,7 @@ class Cached(ItemStore):
         if self.tiers.count("RAM full"):
             self.tiers.clear()
         self.tiers.keep(key_of([self._facts, _OUTDATED]), [_OUTDATED], {}, disk=True, ram=True)
+        self.tiers.add("outdated")
         self._facts = self._outdated = self._facts + _OUTDATED
 
     def _identify(self, last: Identity | None) -> Identity:

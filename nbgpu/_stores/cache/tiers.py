@@ -24,6 +24,7 @@ _COUNTS: tuple[str, ...] = (
     "RAM full",
     "disk failed",
     "audited",
+    "outdated",
 )
 _COUNT = struct.Struct("<Q")
 _PARTS = ("index", "data", "counts")
