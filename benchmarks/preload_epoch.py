@@ -66,7 +66,7 @@ def main():
             f"after {once:.1f} s once, accuracy {preloaded_accuracy:.4f}"
         )
         print(f"the limit {seconds['limit']:.2f} s an epoch")
-        targets.check("epoch over the limit", seconds["preloaded"] / seconds["limit"], at_most=1.25)
+        targets.check("epoch over the limit", seconds["preloaded"] / seconds["limit"], at_most=1.1)
         targets.check("change in accuracy", abs(preloaded_accuracy - slow_accuracy), at_most=0.002)
 
 

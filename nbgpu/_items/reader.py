@@ -30,7 +30,7 @@ REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times 
 REREAD_SECONDS = 1.0
 MISSING = object()  # in place of an item that is not kept
 Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
-_FEWEST_CHECKED, _MOST_CHECKED = 2, 16  # items in an epoch; between the two, 1 in 100
+_FEWEST_CHECKED, _MOST_CHECKED = 2, 8  # items in an epoch; between the two, 1 in 100
 _GOLDEN = 0.618  # a stride of this share of the items spreads any run of checks evenly
 _CACHE_THE_FIXED_PART = (
     "put the fixed part (reading, decoding) in a function, and wrap that in nbgpu.cache"

@@ -44,7 +44,7 @@ class Delivery(NamedTuple):
 class RowReader(Internal):
     """The workers' half of the tier. Which item has which row is in shared memory."""
 
-    _views: tuple[Any, Any] | None = None  # NumPy's, which are quicker to index
+    _views: tuple[memoryview, memoryview] | None = None  # far quicker to index than tensors
 
     def __init__(self, store: "Cached", stack: Collate, capacity: int) -> None:
         self.store, self._stack, self.version = store, stack, store.version
@@ -55,19 +55,19 @@ class RowReader(Internal):
     def read(self, index: int) -> _Entry:
         if not self._views:  # a batch starts
             self.store.start_batch()
-            self._views = self.row_of.numpy(), self.is_filled.numpy()
+            self._views = self.row_of.numpy().data, self.is_filled.numpy().data
             if self.store.version != self.version:
                 self.version = None  # the rows are of no use until the next epoch makes new ones
         (row_of, is_filled), row = self._views, _NOWHERE
         if self.version is not None:
             index = range(len(row_of) - 1)[index]
-            row = row_of.item(index)
+            row = row_of[index]
         if row >= 0 and is_filled[row]:
             return index, row, True, None
         if self.version is not None and row == _NOWHERE and row_of[-1] + 1 < len(is_filled):
             with self.store.tiers.locked():
                 if row_of[-1] + 1 < len(is_filled):
-                    row = row_of[index] = row_of[-1] = row_of.item(-1) + 1
+                    row = row_of[index] = row_of[-1] = row_of[-1] + 1
         kept, is_fixed = self.store.fixed_part(index, wants_ram=row < 0)
         return index, row if is_fixed else _NOWHERE, False, self.store.reader.finish(kept, index)
 
