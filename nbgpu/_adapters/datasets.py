@@ -15,7 +15,7 @@ from nbgpu._compact import Scaled
 from nbgpu._engine.order import as_indices
 from nbgpu._engine.view import Feed
 from nbgpu._errors import NbgpuError
-from nbgpu._items.parts import Parts, StandIn
+from nbgpu._items.parts import Parts, StandIn, shallow_copy
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Collate, Item
 from nbgpu._items.workers import can_fork, why_no_workers
@@ -143,7 +143,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
         if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
             data.refresh(index := operator.index(index))
             item = store.read(index) if get_worker_info() else data.item(store.row(index))
-            data.absorb()
+            data.accept()
             return item
         data.refresh()
         rows = store.rows_of(
@@ -177,7 +177,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
             source.dataset = duplicate(source.dataset)
             store.data = PreloadedData.of(source, store.data.device, reader.freeze)
         else:
-            store.data = copy.copy(store.data)
+            store.data = shallow_copy(store.data)
         return PreloadedDataset(store)
 
 

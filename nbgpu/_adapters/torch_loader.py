@@ -228,9 +228,7 @@ class TorchView(ServesAsTorch):
         fingerprint, settings = Fingerprint(hashing=False), vars(self.loader)
         for name in ("collate_fn", "worker_init_fn", "num_workers"):
             fingerprint.add(fingerprint.changes.get(self.loader, settings, name, None))
-        fingerprint.add_source(TorchSource(self.dataset)).finish()
-        self.state.changes = fingerprint.changes
-        self.state.changes.start()
+        self.state.changes = fingerprint.add_source(TorchSource(self.dataset)).watched()
 
     def _has_changed(self) -> bool:
         return bool(self.state.changes and self.state.changes.thorough())

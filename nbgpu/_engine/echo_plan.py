@@ -63,7 +63,7 @@ class EchoPlan(Internal):
         pairs = map(self._packer.loads, packed)
         items = [self._reader.finish(kept, i) if self._reader else kept for i, kept in pairs]
         if self._changes:
-            self._changes.absorb()
+            self._changes.accept()
         return items
 
     def _load(self, index: int) -> bytes:
@@ -110,7 +110,7 @@ class EchoPlan(Internal):
             )
         fingerprint = Fingerprint(ignored=probe.scratch(), hashing=False).add_source(source)
         self._changes = fingerprint.changes
-        self._changes.absorb()
+        self._changes.accept()
 
     def _probed(self, source: Source) -> tuple[ItemReader | None, bool, Probe]:
         """The reader if there is one, whether batches are made from items, and the probe."""

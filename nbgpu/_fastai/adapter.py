@@ -31,7 +31,7 @@ from nbgpu._fastai.copying import (
     set_batch_transform,
 )
 from nbgpu._fastai.sources import ItemSource, TabularSource, is_tabular, stack_of
-from nbgpu._items.parts import Internal, Parts
+from nbgpu._items.parts import Internal, Parts, shallow_copy
 from nbgpu._items.rng import Generators, draw_seed
 from nbgpu._items.source import Collate, Item, Source, unwrap
 from nbgpu._items.workers import Indexed, WorkerSettings, has_own_generators, with_settings
@@ -108,9 +108,7 @@ class CachedDLs(DataLoaders):  # type: ignore[misc]
         _release(self.loaders)
 
     def __copy__(self) -> "CachedDLs":
-        made: CachedDLs = object.__new__(type(self))
-        made.__dict__ = dict(vars(self))
-        return made
+        return shallow_copy(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return object.__new__, (self._ordinary,), vars(self)

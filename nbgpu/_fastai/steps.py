@@ -9,6 +9,7 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import default_device, find_bs, to_float
 
+from nbgpu._items.parts import shallow_copy
 from nbgpu._machine.accelerator import autocast
 from nbgpu._steps.trials import Loss
 
@@ -45,8 +46,8 @@ def losses(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Loss]:
 def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any) -> Any:
     modes = [cb.amp_mode for cb in learn.cbs if isinstance(cb, MixedPrecision)]
     dtype = torch.bfloat16 if AMPMode.BF16 in modes else torch.float16
-    trial = _changed(learn, model=model, training=True)
-    callbacks = [_changed(callback, learn=trial) for callback in callbacks]
+    trial = shallow_copy(learn, model=model, training=True)
+    callbacks = [shallow_copy(callback, learn=trial) for callback in callbacks]
     if hasattr(model, "reset"):  # a recurrent state has the last batch's size
         model.reset()
     trial._split(batch)
@@ -57,9 +58,3 @@ def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any
         for callback in callbacks:
             callback("after_pred")
         return loss_fn(to_float(trial.pred) if modes else trial.pred, *trial.yb)
-
-
-def _changed(original: Any, **changes: Any) -> Any:
-    made = object.__new__(type(original))  # copying would go through __getstate__, which drops some
-    vars(made).update(vars(original), **changes)
-    return made

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import os
 import sys
 import time
 import types
@@ -18,7 +19,7 @@ from nbgpu._items.bytecode import class_name, is_users_class
 from nbgpu._items.changes import Allowance
 from nbgpu._items.file_tracking import tracked_readers
 from nbgpu._items.fingerprint import Fingerprint
-from nbgpu._items.probe import CLOCK
+from nbgpu._items.probe import CLOCK, WORKER
 from nbgpu._items.replica import Replica
 from nbgpu._stores.cache.codec import Names
 from nbgpu._stores.cache.identity import Identity
@@ -26,7 +27,6 @@ from nbgpu._stores.cache.memo import Job, NotFixed, fetch
 from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.tiers import Tiers
 
-_SEEDS = {"get_worker_info", "initial_seed"}
 _defined = weakref.WeakValueDictionary[str, "CachedFunction"]()
 
 
@@ -107,7 +107,7 @@ class CachedFunction:
         try:
             result = self._function(*args, **kwargs)
         finally:
-            moves_state = [identity.absorb() for identity in known]
+            moves_state = [identity.accept() for identity in known]
         if any(moves_state) and not self._has_repeated:  # it may count its calls
             self._has_repeated = True
             if not same(self._compute(known, args, kwargs), result):
@@ -116,9 +116,10 @@ class CachedFunction:
         return result
 
     def _is_due_a_check(self, known: list[Identity]) -> bool:
-        """Whether the code names the clock or a worker's seed, and that has moved on."""
+        """Whether the code names the clock or its worker, and that has moved on."""
         called = set[str]().union(*(identity.called for identity in known))
-        now = called & CLOCK and int(time.time()), called & _SEEDS and torch.initial_seed()
+        worker = os.getpid(), torch.initial_seed()
+        now = called & CLOCK and int(time.time()), called & WORKER and worker
         last, self._checked_in = self._checked_in, now
         return any(now) and now != last and self._allowance.is_left()
 

@@ -175,9 +175,9 @@ class Changes(Internal):
         seconds = sum(each.seconds for each in self._comparisons)
         self._patience = max(seconds / CHECKING_SHARE, _SHORTEST_PATIENCE)
         self._compared, self._process = time.perf_counter(), os.getpid()
-        self.absorb()
+        self.accept()
 
-    def absorb(self) -> None:
+    def accept(self) -> None:
         """Accepts what a reading has just set, such as a file that it opened on first use.
 
         It cannot tell who set it, so the user's loop must not have run since the last look.

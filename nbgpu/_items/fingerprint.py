@@ -100,6 +100,12 @@ class Fingerprint:
         self._seen.clear()
         return self._hash.digest()
 
+    def watched(self) -> Changes:
+        """Ends the walk, and starts to watch all that it has reached."""
+        self.finish()
+        self.changes.start()
+        return self.changes
+
     def add(self, value: Any, *, listed: bool = False) -> None:
         """`listed` is for one of many, such as the path of some other item."""
         kind = type(value)

@@ -6,11 +6,14 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from nbgpu._items.bytecode import is_users_class, is_users_function, uses
+
+Instance = TypeVar("Instance")
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 SHORT = 256  # entries; a longer container holds the data itself, and is not searched
@@ -78,6 +81,13 @@ def slots_of(part: object) -> dict[str, object]:
     """The values in an instance's `__slots__`."""
     state = object.__getstate__(part) if hasattr(type(part), "__slots__") else None
     return state[1] if isinstance(state, tuple) else {}
+
+
+def shallow_copy(original: Instance, **changes: object) -> Instance:
+    """A copy with these attributes, made past the class's own ways to copy and to pickle."""
+    made = object.__new__(type(original))
+    vars(made).update(vars(original), **changes)
+    return made
 
 
 def has_attributes(part: object) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbgpu._items.parts import shallow_copy
+
 Pipeline = Any  # the libraries' classes share no base, and are not imported
 
 # Matched by exact name: a subclass may call its steps differently, and nothing gets imported.
@@ -75,6 +77,4 @@ def idle_generators(parts: Sequence[Any]) -> set[int]:
 
 def with_steps(pipeline: Pipeline, chosen: list[Any]) -> Pipeline:
     """A copy of a pipeline that runs these steps."""
-    copy = object.__new__(type(pipeline))
-    vars(copy).update(vars(pipeline), **{steps_attribute(pipeline): chosen})
-    return copy
+    return shallow_copy(pipeline, **{steps_attribute(pipeline): chosen})

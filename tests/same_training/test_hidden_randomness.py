@@ -1,6 +1,7 @@
 """What has to change from epoch to epoch is never frozen, however it hides."""
 
 import itertools
+import os
 import random
 import threading
 import time
@@ -180,6 +181,13 @@ def test_a_cached_function_that_goes_by_a_seed_or_a_count_is_stopped():
 
     with pytest.raises(nbgpu.NbgpuError, match="count of calls"):
         [counted(index) for index in range(3)]
+
+
+def test_a_cached_function_that_goes_by_its_process_is_stopped():
+    by_process = nbgpu.cache(lambda index: index + os.getpid())
+    assert by_process(0) == os.getpid()
+    with pytest.raises(nbgpu.NbgpuError, match="a worker's seed"):
+        list(DataLoader(Items(by_process), num_workers=1))
 
 
 @pytest.mark.filterwarnings("ignore::nbgpu._errors.NbgpuWarning")

@@ -19,8 +19,8 @@ from nbgpu._machine.peaks import empty_data
 from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
 from nbgpu._stores.budget import budget_on
-from nbgpu._stores.cache.options import Budget
-from nbgpu._stores.cache.tiers import Row
+from nbgpu._stores.cache.options import Limit
+from nbgpu._stores.cache.tiers import TierReport
 from nbgpu._stores.preload.table import Column, Layout, Table, Texts
 from nbgpu._units import format_bytes
 
@@ -81,7 +81,7 @@ class RowReader(Internal):
 class GpuTier:
     """The training process's half. `budget` is in bytes, or None for what there is room for."""
 
-    def __init__(self, device: torch.device, budget: Budget) -> None:
+    def __init__(self, device: torch.device, budget: Limit) -> None:
         self.device, self.budget = device, budget
         self.reader: RowReader | None = None
         self._table: Table | None = None
@@ -140,8 +140,8 @@ class GpuTier:
         self.reader = self._table = None
         release_memory(self.device)
 
-    def row(self) -> Row:
-        """Its row in the cache's table."""
+    def report(self) -> TierReport:
+        """Its line in what a cache prints."""
         count = int(self.reader.is_filled.sum()) if self.reader else 0
         note = ", on the CPU" if self.device.type == "cpu" else ""
         return "GPU", count, count * self._width, format_bytes(self._allowed) + note

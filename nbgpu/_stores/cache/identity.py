@@ -45,10 +45,10 @@ class Identity:
             self._tiers.clear()
         return change is not None
 
-    def absorb(self) -> bool:
+    def accept(self) -> bool:
         """Accepts what a computation has changed, such as a memo. True if it did so before too."""
         if not self.changes.quick():
             return False
-        self.changes.absorb()
+        self.changes.accept()
         again, self.changes_itself = self.changes_itself, True
         return again

@@ -10,17 +10,17 @@ from typing import Any
 from nbgpu._errors import NbgpuError
 
 Size = int | float | str
-Budget = int | None  # None is "auto"
+Limit = int | None  # None is "auto"
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Options:
-    ram: Budget
-    gpu: Budget
+    ram: Limit
+    gpu: Limit
     folder: Path | None
-    disk: Budget
+    disk: Limit
     key: Any  # a name, or for a function a function
 
     @classmethod
@@ -37,7 +37,7 @@ class Options:
         return cls(sizes[0], sizes[1], None if sizes[2] == 0 else folder, sizes[2], key)
 
 
-def parse_size(name: str, size: object) -> Budget:
+def parse_size(name: str, size: object) -> Limit:
     if isinstance(size, str):
         if size == "auto":
             return None

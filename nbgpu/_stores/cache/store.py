@@ -73,7 +73,7 @@ class Cached(ItemStore):
         return len(self._source)
 
     def __repr__(self) -> str:
-        return self.tiers.table(self._source.name, *([self.gpu.row()] if self.gpu else []))
+        return self.tiers.table(self._source.name, *([self.gpu.report()] if self.gpu else []))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickled, it goes without its items. A spawned worker finds them by the name."""
@@ -86,7 +86,7 @@ class Cached(ItemStore):
         self.reader.check_workers(excused=self._identity.changes.quick)  # it makes other keys there
         was_read, self._reads = self.tiers.reads != self._reads, self.tiers.reads
         index = self.reader.stale_item(self._holds) if was_read else None
-        self._identity.changes.absorb()
+        self._identity.changes.accept()
         if index is not None:
             self._outdate(index)
             self._plan(self._identity)
@@ -120,7 +120,7 @@ class Cached(ItemStore):
     def end_batch(self) -> None:
         if self._may_have_changed_itself and not is_beside_training():
             self._may_have_changed_itself = False
-            self._identity.changes.absorb()
+            self._identity.changes.accept()
 
     def fixed_part(self, index: int, *, wants_ram: bool = True) -> tuple[Item, bool]:
         """What is kept of an item, and whether it could be. Call it within a batch."""

@@ -28,7 +28,7 @@ _COUNTS: tuple[str, ...] = (
 )
 _COUNT = struct.Struct("<Q")
 _PARTS = ("index", "data", "counts")
-Row = tuple[str, int, int, str]  # a tier, its items, its bytes and its budget
+TierReport = tuple[str, int, int, str]  # a tier, its items, its bytes and its budget
 
 
 class Tiers:
@@ -133,7 +133,7 @@ class Tiers:
             self._warned.add(trouble)
             warnings.warn(message, NbgpuWarning, stacklevel=2)
 
-    def table(self, title: str, *rows: Row) -> str:
+    def table(self, title: str, *rows: TierReport) -> str:
         options, tiers = self.options, list(rows)
         if options.ram != 0:
             budget = f"{format_bytes(ram_pool.limit)}, shared" if options.ram is None else None

@@ -79,8 +79,7 @@ class AugmentedField(Field):
             self._check(pipeline)
         fingerprint = Fingerprint(hashing=False)
         fingerprint.add(self._example.pipeline)
-        fingerprint.changes.start()
-        self._changes = fingerprint.changes
+        self._changes = fingerprint.watched()
 
     def _value(self) -> Any:
         value = self._example.value  # steps may work in place

@@ -87,9 +87,7 @@ class Plan(ABC):
         fingerprint = Fingerprint(
             reader.cuts, last_lines=lines, ignored={*reader.scratch, *shared}, hashing=False
         )
-        fingerprint.add_source(source).finish()
-        fingerprint.changes.start()
-        return fingerprint.changes
+        return fingerprint.add_source(source).watched()
 
 
 class KeepsRecordings(MayBeFixed, ABC):

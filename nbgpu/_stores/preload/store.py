@@ -1,6 +1,5 @@
 """Preloaded data: shared by its subsets, kept true to its source, and released at once."""
 
-import copy
 import warnings
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Change, Changes
-from nbgpu._items.parts import Internal
+from nbgpu._items.parts import Internal, shallow_copy
 from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Item, Read, Source, unwrap
 from nbgpu._machine.accelerator import release_memory
@@ -73,10 +72,10 @@ class PreloadedData(Internal):
         kept = self.storage.item(row)
         return self.reader.finish(kept, row) if self.reader and self.is_unfinished else kept
 
-    def absorb(self) -> None:
+    def accept(self) -> None:
         """Accepts what the random steps have changed in the user's objects."""
         if self._changes and self.reader and self.reader.is_random and not is_beside_training():
-            self._changes.absorb()
+            self._changes.accept()
 
     def has_changed(self) -> bool:
         """Whether the source has changed in the midst of an epoch, which must then read from it."""
@@ -97,7 +96,7 @@ class PreloadedData(Internal):
             change = Change("The data") if thorough and self._can_read() else None
         elif thorough and not change and not self.is_shared:
             index = self.reader.stale_item(self.storage.holds)
-            self._changes.absorb()
+            self._changes.accept()
             change = None if index is None else Change(f"Item {index}")
         if change and change.is_removal and not self._can_read():
             self._changes = self._seen = None  # they would hold the memory that the user has freed
@@ -117,11 +116,6 @@ class PreloadedData(Internal):
         if self.reader and self.is_unfinished:
             return PreloadedData.of, (self.reader.source, self.device, False)
         return PreloadedData, (self.storage, self.device)
-
-    def __copy__(self) -> "PreloadedData":
-        made = object.__new__(PreloadedData)
-        vars(made).update(vars(self))
-        return made
 
     def _change(self, row: int | None, *, thorough: bool = False) -> Change | None:
         if self._seen or not self._changes:
@@ -203,7 +197,7 @@ class Preloaded(ItemStore):
         return self._from_source if self.data.has_changed() else self._kept
 
     def end_batch(self) -> None:
-        self.data.absorb()
+        self.data.accept()
 
     def rehearsal(self) -> Read:
         if not (self.data.reader and self.data.is_unfinished):
@@ -213,7 +207,7 @@ class Preloaded(ItemStore):
 
     def release(self) -> None:
         if self.rows is not None:  # the next fold needs the parent's copy
-            self.data, self.subset = copy.copy(self.data), None
+            self.data, self.subset = shallow_copy(self.data), None
         self.data.release()
 
     def _kept(self, index: int) -> Item:
