@@ -204,6 +204,8 @@ class Probe(Internal):
     @functools.cached_property
     def why_workers_matter(self) -> str | None:
         """Why items would change with the number of workers or their lifetime, if so."""
+        if "initial_seed" in self.fingerprint.names:  # a comparison under equal seeds hides this
+            return "its items may depend on their worker's seed, which persistent ones would keep"
         try:
             with self.quietly():
                 for index in self.sample[:1]:

@@ -34,6 +34,8 @@ class _Comparison:
             case.uses("tune", "speed_up") and plain.worker_settings != fixed.worker_settings
         )
         preloads = case.uses("preload", "speed_up")
+        # Persistent workers see a rewritten file, but need a new start to see it preloaded.
+        self.restarts_workers = preloads and case.persistent and case.makes("files")
         has_workers = case.workers or case.makes("num_workers")
         is_random = case.draw or case.steps in ("batched", "unbatched")
         is_private = case.draw.startswith("private") or case.library == "albumentations"
@@ -75,7 +77,8 @@ class _Comparison:
             or self.case.uses(*READ_AHEAD)
             or self._is_compared_in_turn(epoch)
         )
-        if self.draws_differ or self.echoes or may_lag or self._shuffle_may_differ(epoch):
+        is_loose = self.draws_differ or self.echoes or may_lag or self.restarts_workers
+        if is_loose or self._shuffle_may_differ(epoch):
             same_draws = not (self.draws_differ or self.echoes or self.case.persistent)
             if found := self._content(epoch, got):
                 return found

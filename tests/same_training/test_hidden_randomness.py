@@ -150,7 +150,12 @@ def test_a_worker_init_fn_that_seeds_is_run(fix):
 
 @pytest.mark.parametrize(
     ("make", "workers"),
-    [(lambda: Warmup(None), 0), (by_iterator, 0), (lambda: Items(by_worker), 1)],
+    [
+        (lambda: Warmup(None), 0),
+        (by_iterator, 0),
+        (lambda: Items(by_worker), 1),
+        (lambda: Items(by_initial_seed), 1),
+    ],
 )
 def test_tune_keeps_the_workers_that_items_depend_on(make, workers, monkeypatch):
     cost = lambda _, s, __: 9 - min(4, s.num_workers) - s.persistent_workers  # noqa: E731
