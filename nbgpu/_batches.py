@@ -22,6 +22,7 @@ class Node(NamedTuple):
 
 
 Structure = Node | None
+_PLAIN = (list, tuple)
 _DICTS = (dict, UserDict)  # opened whatever methods they have
 
 
@@ -58,7 +59,8 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     kind, keys, children = structure
     parts = [unflatten(child, leaves) if child else next(leaves) for child in children]
     if keys is None:
-        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        is_named = kind not in _PLAIN and hasattr(kind, "_fields")  # which is slow to fail
+        return kind(*parts) if is_named else kind(parts)
     fields = dict(zip(keys, parts, strict=True))
     if issubclass(kind, Mapping):
         mapping: Any = kind

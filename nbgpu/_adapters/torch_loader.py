@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
 import torch
@@ -33,7 +33,7 @@ from nbgpu._items.workers import (
     with_settings,
 )
 from nbgpu._machine.uploads import to_device
-from nbgpu._stores.base import Batch
+from nbgpu._stores.base import Batch, BatchTransform
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded
 
@@ -95,10 +95,14 @@ class ServesAsTorch(LoaderView):
         return batch if self.device is None else to_device(batch, self.device)
 
     def transform(self, batch: Batch) -> Batch:
-        for owner in (self.feed.store, self.feed):
-            if owner is not None and owner.batch_transform is not None:
-                batch = owner.batch_transform(batch)
+        for step in self._batch_transforms:
+            batch = step(batch)
         return batch
+
+    @cached_property
+    def _batch_transforms(self) -> list[BatchTransform]:
+        owners = (owner for owner in (self.feed.store, self.feed) if owner is not None)
+        return [owner.batch_transform for owner in owners if owner.batch_transform is not None]
 
     def _study(self, loader: Any) -> None:
         batches = getattr(loader, "batch_sampler", False)

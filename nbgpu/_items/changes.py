@@ -14,7 +14,7 @@ from functools import partial
 from itertools import chain, compress, islice
 from pathlib import PurePath
 from types import CellType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ Ignored = Collection[int | tuple[int, object]]  # ids of containers, and (id of 
 
 CHECKING_SHARE = 0.005  # of the time that passes; two loaders, with two checks each, take 2%
 _HEAD_START = 0.1  # seconds of checking that are allowed before any have been earned
+_QUICK_ITEM = 0.005  # seconds
 _FREE_SECONDS = 0.003  # the cheapest comparisons are made in every epoch, up to this
 _SHORTEST_PATIENCE = 0.001
 _SMALL_ARRAY = 4096  # values
@@ -38,6 +39,13 @@ class Allowance:
 
     def __init__(self) -> None:
         self._credit, self._since = _HEAD_START, time.perf_counter()
+
+    @classmethod
+    def for_items(cls, seconds: float) -> Self:
+        """For reading items that take so long. A slow one could outlast a whole fixed epoch."""
+        allowance = cls()
+        allowance._credit = _HEAD_START / 3 if seconds <= _QUICK_ITEM else -seconds
+        return allowance
 
     def is_left(self) -> bool:
         now = time.perf_counter()

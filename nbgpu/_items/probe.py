@@ -53,6 +53,7 @@ class _Reading(NamedTuple):
     item: Item
     has_drawn: bool
     mark: object  # of the generators, after it
+    seconds: float
 
 
 class Probe(Internal):
@@ -79,6 +80,11 @@ class Probe(Internal):
     def fingerprint(self) -> Fingerprint:
         """What the source's code names and reaches."""
         return Fingerprint(hashing=False).add_source(self.source)
+
+    @property
+    def item_seconds(self) -> float:
+        """The time of the quickest reading so far, which noise has slowed the least."""
+        return min((reading.seconds for reading in self._readings.values()), default=0.0)
 
     def spread(self, count: int) -> list[int]:
         """Indices from all over the source, which is often sorted by class or size."""
@@ -234,9 +240,10 @@ class Probe(Internal):
 
     def _seeded(self, index: int, read: Read | None) -> _Reading:
         self.generators.seed(index)
-        before = self.generators.mark()
+        before, started = self.generators.mark(), time.perf_counter()
         item = self.read(index, lambda index: copied((read or self.copy.read)(index)))
-        return _Reading(item, (after := self.generators.mark()) != before, after)
+        seconds, after = time.perf_counter() - started, self.generators.mark()
+        return _Reading(item, after != before, after, seconds)
 
 
 def _is_iterator(part: object) -> bool:

@@ -30,7 +30,7 @@ REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times 
 REREAD_SECONDS = 1.0
 MISSING = object()  # in place of an item that is not kept
 Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
-_FEWEST_CHECKED, _MOST_CHECKED = 2, 8  # items in an epoch; between the two, 1 in 100
+_FEWEST_CHECKED, _MOST_CHECKED = 2, 4  # items in an epoch; between the two, 1 in 100
 _GOLDEN = 0.618  # a stride of this share of the items spreads any run of checks evenly
 _CACHE_THE_FIXED_PART = (
     "put the fixed part (reading, decoding) in a function, and wrap that in nbgpu.cache"
@@ -66,7 +66,8 @@ class ItemReader(Internal):
         self.split = split.on(self.source, probe.replica.to_originals)
         self.is_random = not isinstance(split, Whole)
         self.scratch = probe.scratch()
-        self._allowance, self._turns = Allowance(), _rotation(len(self.source))
+        self._allowance = Allowance.for_items(probe.item_seconds)
+        self._turns = _rotation(len(self.source))
         self._workers_checked: object = None
 
     def fixed(self, index: int) -> Item:
@@ -152,7 +153,9 @@ class ItemReader(Internal):
         if not self.can_be_checked or not (length and (indices or self._allowance.is_left())):
             return None
         count = min(max(length // 100, _FEWEST_CHECKED), _MOST_CHECKED, length)
-        turns = itertools.takewhile(lambda _: self._allowance.is_left(), range(count))
+        turns = itertools.takewhile(
+            lambda turn: not turn or self._allowance.is_left(), range(count)
+        )
         with one_off(), Generators(gpus=False).preserved():  # an item may have turned random
             with self._allowance.spending():
                 probe = Probe(self.source)

@@ -390,6 +390,30 @@ def test_the_net_takes_half_a_percent_of_the_time(monkeypatch):
     assert 0.0025 * 600 < clock.reading <= 0.005 * (600 + clock.reading) + 0.6
 
 
+@keeping
+def test_slow_items_are_not_read_again_until_the_time_is_earned(fix, monkeypatch, tmp_path):
+    def slow(index):
+        time.sleep(0.006)
+        with (tmp_path / "reads").open("a") as log:
+            log.write(".")
+        return index
+
+    monkeypatch.setattr(changes, "CHECKING_SHARE", 1e-9)
+    list(loader := fix(DataLoader(Items(slow, 4), 4)))
+    (tmp_path / "reads").write_text("")
+    assert sum(len(batch) for _ in range(3) for batch in loader) == 12
+    assert not (tmp_path / "reads").read_text()
+
+
+def test_a_check_that_is_begun_reads_an_item(monkeypatch, tmp_path):
+    """Though making the replica may have used up the little that had been earned."""
+    with (tmp_path / "bytes").open("wb+") as file:
+        loader = KEEPING["preload"](DataLoader(Unseen(file), 30))
+        os.pwrite(file.fileno(), bytes([1] * 30), 0)
+        monkeypatch.setattr(changes, "_HEAD_START", 1e-9)
+        assert sum(loader).sum() == 30
+
+
 class Labelled(Dataset):
     def __init__(self, *, is_random=False, seconds=0.0):
         self.labels, self.scale, self.is_random, self.seconds = [0] * 200, 1, is_random, seconds
