@@ -44,7 +44,7 @@ class CachedFunction:
         self._identity: Identity | None = None
         self._instances: dict[tuple[str, int], Identity] = {}
         self._is_method = self._has_repeated = False
-        self._function, self._allowance = function, Allowance()
+        self._function, self._allowance = function, Allowance.for_data()
         self._checked_in: object = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -35,21 +35,27 @@ _SMALL_ARRAY = 4096  # values
 
 
 class Allowance:
-    """The time that a check may take: a share of what passes, and a little to start with."""
+    """The time that a check may take: a share of what passes, of which `savings` can be put by.
 
-    def __init__(self) -> None:
-        self._credit, self._since = _HEAD_START, time.perf_counter()
+    It starts with those, or else in `debt`.
+    """
+
+    def __init__(self, savings: float, debt: float = 0) -> None:
+        self._savings, self._credit = savings, -debt or savings
+        self._since = time.perf_counter()
+
+    @classmethod
+    def for_data(cls) -> Self:
+        return cls(_HEAD_START)
 
     @classmethod
     def for_items(cls, seconds: float) -> Self:
         """For reading items that take so long. A slow one could outlast a whole fixed epoch."""
-        allowance = cls()
-        allowance._credit = _HEAD_START / 3 if seconds <= _QUICK_ITEM else -seconds
-        return allowance
+        return cls(_HEAD_START / 3, debt=seconds if seconds > _QUICK_ITEM else 0)
 
     def is_left(self) -> bool:
         now = time.perf_counter()
-        self._credit = min(_HEAD_START, self._credit + CHECKING_SHARE * (now - self._since))
+        self._credit = min(self._savings, self._credit + CHECKING_SHARE * (now - self._since))
         self._since = now
         return self._credit > 0
 
@@ -179,7 +185,7 @@ class Changes(Internal):
                 self._compare(name, partial(unchanged, part, self._paths))
         self._compare("A file", partial(files_unchanged, self._paths))
         self.files_are_same = self._comparisons[-1].is_same
-        self._data, self._paths, self._allowance = [], [], Allowance()
+        self._data, self._paths, self._allowance = [], [], Allowance.for_data()
         seconds = sum(each.seconds for each in self._comparisons)
         self._patience = max(seconds / CHECKING_SHARE, _SHORTEST_PATIENCE)
         self._compared, self._process = time.perf_counter(), os.getpid()

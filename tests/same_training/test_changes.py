@@ -407,10 +407,10 @@ def test_slow_items_are_not_read_again_until_the_time_is_earned(fix, monkeypatch
 
 def test_a_check_that_is_begun_reads_an_item(monkeypatch, tmp_path):
     """Though making the replica may have used up the little that had been earned."""
+    monkeypatch.setattr(changes, "_HEAD_START", 1e-9)
     with (tmp_path / "bytes").open("wb+") as file:
         loader = KEEPING["preload"](DataLoader(Unseen(file), 30))
         os.pwrite(file.fileno(), bytes([1] * 30), 0)
-        monkeypatch.setattr(changes, "_HEAD_START", 1e-9)
         assert sum(loader).sum() == 30
 
 
