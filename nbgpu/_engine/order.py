@@ -91,7 +91,7 @@ def _at_once(batches: Any, ahead: int) -> Order:
 def _one_by_one(batches: Iterator[Any], ahead: int) -> Order:
     served, asked = itertools.tee(batches)
     deque(itertools.islice(asked, ahead), maxlen=0)
-    yield as_indices([]), 1
+    yield as_indices([]), 1  # an empty run, so that starting draws no further than that
     for indices in map(as_indices, served):
         next(asked, None)
         yield indices, len(indices)

@@ -118,8 +118,9 @@ class CachedFunction:
     def _is_due_a_check(self, known: list[Identity]) -> bool:
         """Whether the code names the clock or its worker, and that has moved on."""
         called = set[str]().union(*(identity.called for identity in known))
-        worker = os.getpid(), torch.initial_seed()
-        now = called & CLOCK and int(time.time()), called & WORKER and worker
+        second = called & CLOCK and int(time.time())
+        worker = called & WORKER and (os.getpid(), torch.initial_seed())
+        now = second, worker
         last, self._checked_in = self._checked_in, now
         return any(now) and now != last and self._allowance.is_left()
 

@@ -41,7 +41,7 @@ class Allowance:
     """
 
     def __init__(self, savings: float, debt: float = 0) -> None:
-        self._savings, self._credit = savings, -debt or savings
+        self._savings, self._credit = savings, -debt if debt else savings
         self._since = time.perf_counter()
 
     @classmethod
