@@ -175,7 +175,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
         if reader := store.data.reader:
             source = copy.copy(reader.source)
             source.dataset = duplicate(source.dataset)
-            store.data = PreloadedData.of(source, store.data.device, reader.freeze)
+            store.data = PreloadedData.of(source, store.data.device, store.data.options)
         else:
             store.data = shallow_copy(store.data)
         return PreloadedDataset(store)

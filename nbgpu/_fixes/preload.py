@@ -14,7 +14,8 @@ from nbgpu._fixes.arguments import AnyLoader, check_batch_transform
 from nbgpu._items.source import unwrap
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._stores.base import BatchTransform, ItemStore
-from nbgpu._stores.preload.plan import Plan, ensure_all_fit, plan_for
+from nbgpu._stores.preload.plan import Plan, PreloadOptions, ensure_all_fit
+from nbgpu._stores.preload.planning import plan_for
 from nbgpu._stores.preload.store import Preloaded, PreloadedData
 
 
@@ -25,6 +26,8 @@ def preload(
     device: DeviceLike = None,
     batch_transform: BatchTransform | None = None,
     freeze: bool = False,
+    shrink: int | None = None,
+    batch_augment: bool | None = None,
 ) -> AnyLoader: ...
 @overload
 def preload(
@@ -33,6 +36,8 @@ def preload(
     device: DeviceLike = None,
     batch_transform: BatchTransform | None = None,
     freeze: bool = False,
+    shrink: int | None = None,
+    batch_augment: bool | None = None,
 ) -> Any: ...
 def preload(
     source: object,
@@ -40,6 +45,8 @@ def preload(
     device: DeviceLike = None,
     batch_transform: BatchTransform | None = None,
     freeze: bool = False,
+    shrink: int | None = None,
+    batch_augment: bool | None = None,
 ) -> Any:
     """Reads data once and keeps it on the device, until `release()` or until it is deleted.
 
@@ -58,33 +65,34 @@ def preload(
             parted from its fixed work.
     """
     check_batch_transform(batch_transform)
+    options = PreloadOptions(freeze, shrink, batch_augment)
     if is_loader(source):
         loaders = Loaders(source)
         place = resolve_device(loaders.device if device is None else device)
         wanted = None if device is None and loaders.device is None else place
         plans = [
-            plan_for(view.source(), place, freeze=freeze) if kept is None else kept
+            plan_for(view.source(), place, options) if kept is None else kept
             for view in loaders.views
-            for kept in [kept_already(view.feed.store, view.dataset, wanted, freeze)]
+            for kept in [kept_already(view.feed.store, view.dataset, wanted, options)]
         ]
         return preloaded(loaders, plans, batch_transform)
-    store = kept_already(None, source, None if device is None else resolve_device(device), freeze)
+    store = kept_already(None, source, None if device is None else resolve_device(device), options)
     if store is None:
-        store = Preloaded(PreloadedData.of(TorchSource(source), resolve_device(device), freeze))
+        store = Preloaded(PreloadedData.of(TorchSource(source), resolve_device(device), options))
     store = _with_transform(store, batch_transform)
     is_same = isinstance(source, PreloadedDataset) and store is source._store
     return source if is_same else PreloadedDataset(store)
 
 
 def kept_already(
-    store: ItemStore | None, dataset: object, device: torch.device | None, freeze: bool
+    store: ItemStore | None, dataset: object, device: torch.device | None, options: PreloadOptions
 ) -> Preloaded | None:
     """For preloaded data or a `Subset` of it, a store on the same memory, if that will do."""
     parent, rows = unwrap(dataset)
     if not isinstance(store, Preloaded):
         store = parent._store if isinstance(parent, PreloadedDataset) else None
     if not (
-        isinstance(store, Preloaded) and store.data.serves(device or store.data.device, freeze)
+        isinstance(store, Preloaded) and store.data.serves(device or store.data.device, options)
     ):
         return None
     if rows is None or not isinstance(parent, PreloadedDataset):

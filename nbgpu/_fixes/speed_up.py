@@ -26,7 +26,8 @@ from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.devices import resolve_device
 from nbgpu._stores.budget import CPU, budget_on, place_name
 from nbgpu._stores.cache.options import DEFAULTS
-from nbgpu._stores.preload.plan import KeepsRecordings, Plan, plan_from, probed
+from nbgpu._stores.preload.plan import KeepsRecordings, Plan, PreloadOptions
+from nbgpu._stores.preload.planning import plan_from, probed
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._units import format_bytes
 
@@ -159,7 +160,7 @@ class _Survey:
         try:
             for view in views:
                 dataset = view.dataset if self._is_loader else view.loader
-                if (kept := kept_already(None, dataset, None, freeze=False)) is not None:
+                if (kept := kept_already(None, dataset, None, PreloadOptions())) is not None:
                     plans.append(kept)
                     continue
                 self._probes.append(

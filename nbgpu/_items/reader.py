@@ -57,7 +57,7 @@ class ItemReader(Internal):
         freeze: bool = False,
         saves_time: Callable[[Split], bool] = lambda _: False,
     ) -> None:
-        self.source, self.freeze, self.ways_out = probe.source, freeze, ways_out
+        self.source, self.ways_out = probe.source, ways_out
         self.cuts: dict[int, int] = {}  # the first random step of each pipeline, by its id
         self.can_be_checked = not freeze  # whether a new reading should equal what was kept
         self.is_suspect = False  # whether it may be random in a way that no generator shows

@@ -30,7 +30,7 @@ from nbgpu._record.recording import seconds_in, total_seconds
 from nbgpu._record.tried import Tried
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.filling import workers_for
-from nbgpu._stores.preload.plan import plan_from, probed
+from nbgpu._stores.preload.planning import plan_from, probed
 from nbgpu._trial.readers import readers_in
 
 _FILL_SECONDS, _FILL_BYTES, _FILL_ITEMS = 0.4, 32e6, 2048  # what the sample may take

@@ -28,7 +28,6 @@ class _ClipReader(ItemReader):
 
     def __init__(self, probe: Probe, clips: "Clips") -> None:
         super().__init__(probe, freeze=True)
-        self.freeze, self.can_be_checked = False, False
         self.is_random = clips._windows.is_random or clips.transform is not None
 
 

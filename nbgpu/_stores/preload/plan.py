@@ -1,42 +1,30 @@
-"""Deciding from a sample how a source will be stored, then storing it."""
+"""What every way of preloading offers: its size before anything is read, then its storage."""
 
-import statistics
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from nbgpu._batches import as_tensor, bytes_in, flatten, same
 from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
-from nbgpu._items.packing import Packer, decoded
-from nbgpu._items.probe import SAMPLE_SIZE, Probe
+from nbgpu._items.probe import Probe
 from nbgpu._items.reader import ItemReader
-from nbgpu._items.source import Array, Item, Read, Source, unwrap
-from nbgpu._items.split.deferring import Deferred
+from nbgpu._items.source import Item
 from nbgpu._items.split.pausing import PausingSplit
-from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.base import MayBeFixed
 from nbgpu._stores.budget import ensure_fits
 from nbgpu._stores.cache.options import Options
-from nbgpu._stores.preload.augmented import AugmentedField
-from nbgpu._stores.preload.filling import read_all, workers_for
-from nbgpu._stores.preload.packed import PackedWriter
-from nbgpu._stores.preload.table import Irregular
-from nbgpu._stores.preload.table_writer import Field, TableWriter, layouts
 
-_RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
-_MAX_SURPRISES = 4
-_MAX_NUMBERS = 16
-# Roughly twice what it takes to fetch one kept item.
-_FETCH_SECONDS, _FETCH_SECONDS_PER_BYTE = 2e-4, 5e-10
-_WAYS_OUT = (
-    "take the random step out of the dataset, and pass it as batch_transform=",
-    "pass freeze=True to keep one draw of each item for every epoch",
-)
+
+class PreloadOptions(NamedTuple):
+    """The arguments of `preload` that decide what is kept."""
+
+    freeze: bool = False
+    shrink: int | None = None
+    batch_augment: bool | None = None
+
+
+DEFAULTS = PreloadOptions()
 
 
 class Storage(Protocol):
@@ -60,6 +48,7 @@ class Plan(ABC):
     """How a source will be stored, and what that takes. Making one allocates nothing of size."""
 
     reader: ItemReader
+    options = DEFAULTS
     way_out: str  # if it does not fit
     cached_bytes: int  # what `cache` would take, which keeps items in their own dtype
     by_item = False  # whether an epoch still has work to do for each item
@@ -112,173 +101,9 @@ class KeepsRecordings(MayBeFixed, ABC):
         """The same dataset, with a cache."""
 
 
-def probed(source: Source, *, freeze: bool = False) -> Probe:
-    source.examine()
-    return Probe(source, spares_iterators=not freeze)
-
-
-def plan_from(probe: Probe, device: torch.device, *, freeze: bool = False) -> Plan:
-    dataset, rows = unwrap(probe.source.dataset)
-    plan = None
-    if isinstance(dataset, KeepsRecordings) and probe.source.is_plain and not freeze:
-        plan = dataset._preload_plan(probe, device, rows)
-    return plan or ItemPlan(probe, device, freeze=freeze)
-
-
-def plan_for(source: Source, device: torch.device, *, freeze: bool) -> Plan:
-    return plan_from(probed(source, freeze=freeze), device, freeze=freeze)
-
-
 def ensure_all_fit(plans: list[Plan]) -> None:
     needs = [plan.needs for plan in plans]
     for device in {device for device, _ in needs}:
         nbytes = sum(nbytes for place, nbytes in needs if place == device)
         count = sum(len(plan.source) for plan in plans)
         ensure_fits(nbytes, device, f"this data ({count:,} items)", plans[0].way_out)
-
-
-class _Drew(Exception):
-    """An item outside the sample drew a random number in what was taken for its fixed part."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-
-@marked(IGNORED)
-class ItemPlan(Plan):
-    """Keeps the fixed part of each item: in a table if they are alike, else packed."""
-
-    way_out = (
-        "Make the items smaller before any random step, preload a Subset, or keep what fits with "
-        "nbgpu.cache."
-    )
-
-    def __init__(self, probe: Probe, device: torch.device, *, freeze: bool) -> None:
-        super().__init__(probe, device)
-        self._freeze, self._alike = freeze, True
-        self._decide()
-        self.reader.check_workers()
-
-    @property
-    def needs(self) -> tuple[torch.device, int]:
-        return self._writer.device, 0 if self._shared() else self._writer.nbytes
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.needs[1] and (self._writer.written or self.needs[1])
-
-    def fill(self) -> Storage:
-        """Reads everything. An item that belies the sample joins it, and reading starts over."""
-        while True:
-            try:
-                return self._fill()
-            except _Drew as drew:
-                self.probe.sample.append(drew.index)
-                if len(self.probe.sample) > SAMPLE_SIZE + _MAX_SURPRISES:
-                    with self.probe.quietly():
-                        raise self.reader.refusal(self.probe, drew.index, "is random") from None
-            except Irregular:
-                self._alike = False
-            self._decide()
-            ensure_all_fit([self])
-
-    def _decide(self) -> None:
-        probe, length = self.probe, len(self.source)
-        self.reader = ItemReader(probe, _WAYS_OUT, freeze=self._freeze)
-        fixed, sample, seconds = self.reader.split_of(probe).fixed, [], []
-        self._packer = Packer(probe.replica.to_originals if self.reader.is_random else None)
-        with probe.quietly():
-            for index in probe.sample:
-                started = time.perf_counter()
-                sample.append(probe.read(index, lambda index: decoded(fixed(index))))
-                seconds.append(time.perf_counter() - started)
-            table = self._table_writer(sample)
-        self._writer = table or PackedWriter(sample, self._packer, length)
-        self.item_seconds = statistics.fmean(seconds or [0.0])
-        raw = bytes_in(sample) / max(1, len(sample))
-        self._item_bytes = max(1, raw, self._writer.nbytes / max(1, length))
-        self.cached_bytes, self.by_item = round(self._item_bytes * length), table is None
-        fetching = _FETCH_SECONDS + self._item_bytes * _FETCH_SECONDS_PER_BYTE
-        self.spares_work = statistics.median(seconds or [0.0]) > fetching
-
-    def _table_writer(self, sample: list[Item]) -> TableWriter | None:
-        """A writer for a table, if a table of the sample gives the sample's items back."""
-        source, is_random = self.source, self.reader.is_random
-        is_paused = isinstance(self.reader.split, PausingSplit)
-        if is_paused or not (self._alike and sample and source.stack):
-            return None
-        leaves = flatten(sample[0])[0]
-        # A bare dataset may be read item by item, which from a column per token id is very slow.
-        if source.workers is None and sum(type(leaf) is int for leaf in leaves) > _MAX_NUMBERS:
-            return None
-        items = [self.probe.read(index) for index in self.probe.sample[:2]] if is_random else sample
-        try:
-            fields = [AugmentedField(x) if isinstance(x, Deferred) else Field(x) for x in leaves]
-            arranged = layouts(items, source.stack)
-            writer = TableWriter(sample, fields, arranged, len(source), self.device)
-            trial = writer.trial()
-            trial.batch(torch.zeros(1, dtype=torch.int64, device="cpu"))
-            if self._freeze or is_random or same(trial.item(0), sample[0]):
-                return writer
-        except (Irregular, RuntimeError, TypeError, ValueError):  # torch cannot stack or collate it
-            pass
-        return None
-
-    def _shared(self) -> list[torch.Tensor] | None:
-        """The source's own tensors, if they are where they should be."""
-        arrays = self.source.arrays() if isinstance(self._writer, TableWriter) else None
-        if arrays and all(getattr(array, "device", None) == self.device for array in arrays):
-            return [as_tensor(array) for array in arrays]
-        return None
-
-    def _fill(self) -> Storage:
-        writer = self._writer
-        if isinstance(writer, TableWriter) and (tensors := self._shared()):
-            writer.share(tensors)
-            return writer.finish()
-        # A new replica, since forked workers would share the files that the first has opened.
-        probe = Probe(self.source, spares_iterators=not self._freeze)
-        self._packer.share(probe.replica.to_originals if self.reader.is_random else {})
-        try:
-            with probe.quietly():
-                self._write_all(probe)
-            storage: Storage = writer.finish()
-            if not (self._freeze or self.source.arrays()):
-                self.reader.check_by_rereading(probe, storage.holds)
-        except BaseException:
-            writer.discard()  # a notebook keeps the traceback, and with it every variable here
-            raise
-        return storage
-
-    def _write_all(self, probe: Probe) -> None:
-        length, writer = len(self.source), self._writer
-        arrays = self.source.arrays() if isinstance(writer, TableWriter) else None
-        size = _RUN_BYTES / self._item_bytes
-        size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self.item_seconds + 1e-9))
-        fixed, seconds = (
-            self.reader.split_of(probe).fixed,
-            0 if arrays else self.item_seconds * length,
-        )
-        started = time.perf_counter()
-        read_all(
-            partial(_rows_of, arrays) if arrays else partial(self._read_run, probe, fixed),
-            lambda run, pack: writer.write(run.start, pack),
-            probe,
-            count=length,
-            step=max(1, int(size)),
-            seconds=seconds,
-            unit="items",
-        )
-        spent = (time.perf_counter() - started) * max(1, workers_for(probe, seconds))
-        self.item_seconds = min(self.item_seconds, spent / max(1, length))
-
-    def _read_run(self, probe: Probe, fixed: Read, run: range) -> Any:
-        before, prepare = probe.generators.mark(), self._writer.prepare
-        items = [probe.read(index, lambda index: prepare(fixed(index))) for index in run]
-        if not self._freeze and probe.generators.mark() != before:
-            raise _Drew(next((index for index in run if probe.draws(index, fixed)), run[0]))
-        return self._writer.pack(items)
-
-
-def _rows_of(arrays: Sequence[Array], run: range) -> list[torch.Tensor]:
-    return [as_tensor(array[run.start : run.stop]) for array in arrays]

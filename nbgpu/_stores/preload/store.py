@@ -16,7 +16,8 @@ from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import BatchTransform, ItemStore, is_beside_training
 from nbgpu._stores.budget import CPU
 from nbgpu._stores.preload.packed import Packed
-from nbgpu._stores.preload.plan import Plan, Storage, ensure_all_fit, plan_for
+from nbgpu._stores.preload.plan import DEFAULTS, Plan, PreloadOptions, Storage, ensure_all_fit
+from nbgpu._stores.preload.planning import plan_for
 from nbgpu._stores.preload.table import Rows, Table
 from nbgpu._units import format_bytes
 
@@ -25,6 +26,7 @@ class PreloadedData(Internal):
     """`device` is where batches go, which for storage on the host may be somewhere else."""
 
     reader: ItemReader | None = None
+    options = DEFAULTS
     _changes: Changes | None = None
     _seen: Change | None = None  # in the midst of an epoch, and not yet acted on
     _has_warned = False
@@ -36,19 +38,19 @@ class PreloadedData(Internal):
     @classmethod
     def filled(cls, plan: Plan) -> Self:
         data = cls(plan.fill(), plan.device)
-        data.reader, data._changes = plan.reader, plan.watch()
+        data.reader, data.options, data._changes = plan.reader, plan.options, plan.watch()
         return data
 
     @classmethod
-    def of(cls, source: Source, device: torch.device, freeze: bool) -> Self:
-        plan = plan_for(source, device, freeze=freeze)
+    def of(cls, source: Source, device: torch.device, options: PreloadOptions) -> Self:
+        plan = plan_for(source, device, options)
         ensure_all_fit([plan])
         return cls.filled(plan)
 
     @property
     def storage(self) -> Storage:
         if self._storage is None and self.reader:  # reading it again was interrupted
-            self._read_again(plan_for(self.reader.source, self.device, freeze=self.reader.freeze))
+            self._read_again(plan_for(self.reader.source, self.device, self.options))
         if self._storage is None:
             raise NbgpuError("This data was released. Run the line that loaded it again.")
         return self._storage
@@ -63,10 +65,13 @@ class PreloadedData(Internal):
         """Whether the storage is the source's own memory, or has no source to differ from."""
         return self.reader is None or self.reader.source.shares(self.storage.tensors)
 
-    def serves(self, device: torch.device, freeze: bool) -> bool:
+    def serves(self, device: torch.device, options: PreloadOptions) -> bool:
         """Whether preloading again, with these options, would only make a copy of this."""
-        would_freeze = freeze and self.reader is not None and self.reader.is_random
-        return self._storage is not None and device == self.device and not would_freeze
+        is_random = self.reader is not None and self.reader.is_random
+        reaugments = options.batch_augment not in (None, self.options.batch_augment)
+        reshrinks = options.shrink not in (None, self.options.shrink)
+        differs = reshrinks or (is_random and (options.freeze or reaugments))
+        return self._storage is not None and device == self.device and not differs
 
     def item(self, row: int) -> Item:
         kept = self.storage.item(row)
@@ -103,7 +108,7 @@ class PreloadedData(Internal):
         elif change:
             if not self._has_warned:
                 self._warn(change)
-            self._read_again(plan_for(self.reader.source, self.device, freeze=self.reader.freeze))
+            self._read_again(plan_for(self.reader.source, self.device, self.options))
         elif thorough and self._changes:
             self.reader.check_workers()
 
@@ -114,7 +119,7 @@ class PreloadedData(Internal):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy no longer follows the source. Random steps' code cannot be pickled."""
         if self.reader and self.is_unfinished:
-            return PreloadedData.of, (self.reader.source, self.device, False)
+            return PreloadedData.of, (self.reader.source, self.device, self.options)
         return PreloadedData, (self.storage, self.device)
 
     def _change(self, row: int | None, *, thorough: bool = False) -> Change | None:

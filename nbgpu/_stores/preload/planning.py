@@ -1,0 +1,25 @@
+"""Deciding from a sample how a source will be stored."""
+
+import torch
+
+from nbgpu._items.probe import Probe
+from nbgpu._items.source import Source, unwrap
+from nbgpu._stores.preload.item_plan import ItemPlan
+from nbgpu._stores.preload.plan import DEFAULTS, KeepsRecordings, Plan, PreloadOptions
+
+
+def probed(source: Source, options: PreloadOptions = DEFAULTS) -> Probe:
+    source.examine()
+    return Probe(source, spares_iterators=not options.freeze)
+
+
+def plan_from(probe: Probe, device: torch.device, options: PreloadOptions = DEFAULTS) -> Plan:
+    dataset, rows = unwrap(probe.source.dataset)
+    plan = None
+    if isinstance(dataset, KeepsRecordings) and probe.source.is_plain and not options.freeze:
+        plan = dataset._preload_plan(probe, device, rows)
+    return plan or ItemPlan(probe, device, options)
+
+
+def plan_for(source: Source, device: torch.device, options: PreloadOptions) -> Plan:
+    return plan_from(probed(source, options), device, options)
