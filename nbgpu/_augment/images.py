@@ -37,9 +37,8 @@ class Images:
     def replaced(self, rows: Array, others: "Images") -> "Images":
         """These images, with `others` in these rows. It may write in place."""
         index = self.beside(rows)
-        for own, other in zip(
-            (self.pixels, *self.masks), (others.pixels, *others.masks), strict=True
-        ):
+        self.pixels.index_copy_(0, index, others.pixels)
+        for own, other in zip(self.masks, others.masks, strict=True):
             own.index_copy_(0, index, other)
         return self
 

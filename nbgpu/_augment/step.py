@@ -35,6 +35,7 @@ class Step(ABC):
     is_cheap = False  # it only moves or rescales values, so batching it is quicker on any device
     takes_any_sizes = False  # the images that it gets may differ in size
     evens_sizes = False  # those that it gives never do
+    has_own_chance = False  # it honours the `p` of an Albumentations step by itself
 
     @abstractmethod
     def __call__(self, images: Images) -> Images: ...

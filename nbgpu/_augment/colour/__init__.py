@@ -1,0 +1,1 @@
+"""Steps that change each pixel's value: conversions, colour and grey."""

@@ -1,0 +1,1 @@
+"""Tone curves, filters, noise and erasing."""

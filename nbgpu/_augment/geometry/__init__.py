@@ -1,0 +1,1 @@
+"""Steps that move pixels: crops, flips, resizing and warps."""
