@@ -1,10 +1,65 @@
 """Which of the libraries' steps are served here."""
 
+from functools import partial
 from typing import Any
 
-from nbgpu._augment.step import Form, Step
+import numpy as np
+import torch
+
+from nbgpu._augment.effects import holes
+from nbgpu._augment.effects.erasing import Erase, Fill, Noise
+from nbgpu._augment.step import Form, Step, library_of
+
+_RANDOM_FILLS = {
+    "random": Noise(is_normal=False, is_per_pixel=True),
+    "random_uniform": Noise(is_normal=False, is_per_pixel=False),
+}
 
 
 def recognise(step: Any, form: Form) -> Step | None:
     """The batched equal of one of a library's steps, if it has one with these settings."""
+    match library_of(step):
+        case "v1" | "v2":
+            return _torchvision(step, form)
+        case "timm" if type(step).__name__ == "RandomErasing" and form.kind == "tensor":
+            is_noise = step.per_pixel or step.rand_color
+            fill = Noise(is_normal=True, is_per_pixel=step.per_pixel) if is_noise else [0.0]
+            area, counts = (step.min_area, step.max_area), (step.min_count, step.max_count)
+            draw = partial(
+                holes.first_that_fit, scale=area, log_ratio=step.log_aspect_ratio, counts=counts
+            )
+            return Erase(draw, fill, step.probability)
+        case "albumentations" if form.dtype in (torch.uint8, torch.float32):
+            return _albumentations(step, form)
     return None
+
+
+def _torchvision(step: Any, form: Form) -> Step | None:
+    match type(step).__name__:
+        case "RandomErasing" if form.kind != "array":
+            is_noise = step.value is None or isinstance(step.value, str)
+            fill = Noise(is_normal=True, is_per_pixel=True) if is_noise else _colour(step.value)
+            scale, ratio = tuple(step.scale), tuple(np.log(step.ratio))
+            draw = partial(holes.first_that_fit, scale=scale, log_ratio=ratio, counts=(1, 1))
+            return Erase(draw, fill, step.p)
+    return None
+
+
+def _albumentations(step: Any, form: Form) -> Step | None:
+    match type(step).__name__:
+        case "Erasing" if step.ratio[0] > 0:
+            return _dropout(step, partial(holes.made_to_fit, scale=step.scale, ratio=step.ratio))
+        case "CoarseDropout":
+            sides = {"heights": step.hole_height_range, "widths": step.hole_width_range}
+            return _dropout(step, partial(holes.coarse, counts=step.num_holes_range, **sides))
+    return None
+
+
+def _dropout(step: Any, draw_holes: partial[Any]) -> Step | None:
+    fill = _RANDOM_FILLS.get(step.fill) if isinstance(step.fill, str) else _colour(step.fill)
+    mask_fill = None if step.fill_mask is None else _colour(step.fill_mask)
+    return None if fill is None else Erase(draw_holes, fill, step.p, mask_fill)
+
+
+def _colour(value: Any) -> Fill:
+    return [float(part) for part in np.ravel(value)]
