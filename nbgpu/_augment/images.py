@@ -1,47 +1,115 @@
 """A batch of images on its way through the steps, with the masks that follow them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from nbgpu._augment.draws import Array
-from nbgpu._machine.uploads import upload
+from nbgpu._augment.geometry.windows import Windows, beside
+
+Layer = torch.Tensor | Windows
 
 
 class Images:
-    """`pixels` and each mask are (B, C, H, W), in any memory format."""
+    """`pixels` and each mask are (B, C, H, W), in any memory format. A mask has its image's size.
 
-    def __init__(self, pixels: torch.Tensor, masks: Sequence[torch.Tensor] = ()) -> None:
-        self.pixels, self.masks = pixels, tuple(masks)
+    Until they are asked for, they may be windows on other memory, and differ in size.
+    """
+
+    def __init__(self, pixels: Layer, masks: Sequence[Layer] = ()) -> None:
+        self.layers = [pixels, *masks]
+
+    @staticmethod
+    def packed(sizes: Array, layers: Sequence[tuple[torch.Tensor, Array, int]]) -> "Images":
+        """Stored images of these heights and widths, each contiguous as (H, W, C).
+
+        The pixels, and then each mask, are a flat tensor, each image's start in it, and C.
+        """
+        pixels, *masks = (Windows.packed(flat, starts, sizes, c) for flat, starts, c in layers)
+        return Images(pixels, masks)
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self.layers[0])
+
+    @property
+    def pixels(self) -> torch.Tensor:
+        return self._read(0)
+
+    @property
+    def masks(self) -> tuple[torch.Tensor, ...]:
+        return tuple(map(self._read, range(1, len(self.layers))))
+
+    @property
+    def windows(self) -> list[Windows]:
+        """On the pixels, and then on each mask."""
+        return [_windows(layer) for layer in self.layers]
 
     @property
     def device(self) -> torch.device:
-        return self.pixels.device
+        return _tensor(self.layers[0]).device
 
     @property
     def sizes(self) -> Array:
         """Each image's height and width."""
-        return np.tile(self.pixels.shape[2:], (len(self), 1))
+        return _windows(self.layers[0]).sizes
 
     def with_pixels(self, pixels: torch.Tensor) -> "Images":
-        return Images(pixels, self.masks)
+        return Images(pixels, self.layers[1:])
 
     def select(self, rows: Array) -> "Images":
-        index = self.beside(rows)
-        return Images(self.pixels[index], [mask[index] for mask in self.masks])
+        is_read = any(isinstance(layer, torch.Tensor) for layer in self.layers)
+        index = self.beside(rows) if is_read else None
+        pixels, *masks = (
+            layer[rows] if isinstance(layer, Windows) else layer[index] for layer in self.layers
+        )
+        return Images(pixels, masks)
 
     def replaced(self, rows: Array, others: "Images") -> "Images":
         """These images, with `others` in these rows. It may write in place."""
         index = self.beside(rows)
-        self.pixels.index_copy_(0, index, others.pixels)
-        for own, other in zip(self.masks, others.masks, strict=True):
-            own.index_copy_(0, index, other)
-        return self
+        pairs = zip(self.layers, others.layers, strict=True)
+        pixels, *masks = (_replaced(own, rows, index, other) for own, other in pairs)
+        return Images(pixels, masks)
 
     def beside(self, values: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Parameters, on the images' device."""
-        return upload(torch.from_numpy(np.ascontiguousarray(values)).to(dtype=dtype), self.device)
+        return beside(_tensor(self.layers[0]), values, dtype)
+
+    def _read(self, index: int) -> torch.Tensor:
+        layer = self.layers[index]
+        if isinstance(layer, Windows):
+            if not layer.is_even:
+                raise ValueError("Images of differing sizes are not one tensor.")
+            layer = self.layers[index] = layer.read()
+        return layer
+
+
+def _windows(layer: Layer) -> Windows:
+    return layer if isinstance(layer, Windows) else Windows.of(layer)
+
+
+def _tensor(layer: Layer) -> torch.Tensor:
+    return layer.memory if isinstance(layer, Windows) else layer
+
+
+def _replaced(own: Layer, rows: Array, index: torch.Tensor, other: Layer) -> Layer:
+    if isinstance(own, torch.Tensor) and isinstance(other, torch.Tensor):
+        if own.shape[1:] == other.shape[1:]:
+            return own.index_copy_(0, index, other)
+    old, new = _windows(own), _windows(other)
+
+    def merged(ours: Array, theirs: Array) -> Array:
+        ours = ours.copy()
+        ours[rows] = theirs
+        return ours
+
+    sizes = merged(old.sizes, new.sizes)
+    if old.memory is new.memory:
+        starts, strides = merged(old.starts, new.starts), merged(old.strides, new.strides)
+        return replace(old, starts=starts, sizes=sizes, strides=strides)
+    size = replace(old, sizes=sizes).largest
+    kept = replace(old, sizes=np.minimum(old.sizes, size))
+    batch = kept.read(size).index_copy_(0, index, new.read(size))
+    return batch if (sizes == size).all() else Windows.of(batch, sizes)
