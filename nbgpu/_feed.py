@@ -17,15 +17,21 @@ from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.cache.tiers import Tiers
 from nbgpu._stores.preload.store import Preloaded, PreloadedData
+from nbgpu._stores.preload.table import Column
+from nbgpu._stores.preload.augmented import AugmentedTable
+from nbgpu._stores.augmentation import BatchedRest
 
 
 class Holding:
-    """Only its attributes are needed."""
+    """Stands in for a class or function of which at most the attributes are needed."""
+
+    def __new__(cls, *_: object) -> "Holding":
+        return super().__new__(cls)
 
 
 class Resident(datasets.PreloadedDataset):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        data = PreloadedData(state["_holding"]._store, state["_holding"].device)
+        data = PreloadedData(_with_batched_steps(state["_holding"]._store), state["_holding"].device)
         super().__init__(
             Preloaded(data, state["_batch_transform"], state["_rows"], state["_subset"])
         )
@@ -44,6 +50,16 @@ class Prefetched(FixedIterable):
         super().__init__(state["_loader"], feed)
 
 
+def _with_batched_steps(storage: Any) -> Any:
+    """Columns of images had their own steps, which are now found again from their examples."""
+    columns = getattr(storage, "columns", [])
+    examples = [each._field._example if hasattr(each, "_field") else None for each in columns]
+    if not any(examples):
+        return storage
+    storage.columns = [Column(c.data, c.codec) if hasattr(c, "_field") else c for c in columns]
+    return AugmentedTable(storage, BatchedRest([examples]))
+
+
 def _restored(dataset: object, options: Options, name: str) -> datasets.CachedDataset:
     return datasets.CachedDataset(Cached(TorchSource(dataset), Tiers(name, options)))
 
@@ -53,9 +69,9 @@ _HOMES = {first: [now] for now, first in FIRST_HOMES.items() if now.startswith("
     f"nbgpu._feed.{first}": [f"nbgpu.{name}" for name in now.split()]
     for first, now in {
         "augment": "",
-        "augment.field": "_stores.preload.augmented",
-        "augment.ops": "_stores.preload.image_ops",
-        "augment.steps": "_stores.preload.batched_steps",
+        "augment.field": "",
+        "augment.ops": "",
+        "augment.steps": "",
         "cache": "",
         "cache.dataset": "_feed",
         "cache.function": "_fixes.cached_function",
@@ -65,7 +81,7 @@ _HOMES = {first: [now] for now, first in FIRST_HOMES.items() if now.startswith("
         "resident": "_feed",
         "resident_loader": "_feed",
         "storage": "",
-        "storage.fields": "_stores.preload.table_writer",
+        "storage.fields": "",
         "storage.packed": "_stores.preload.packed _items.packing",
         "storage.raw": "_compact",
         "storage.table": "_stores.preload.table",
@@ -76,3 +92,11 @@ for _first, _homes in sorted(_HOMES.items()):
     _module = sys.modules[_first] = ModuleType(_first)
     for _home in _homes:
         vars(_module).update({k: v for k, v in vars(import_module(_home)).items() if k[:2] != "__"})
+_GONE = {
+    "augment.field": "AugmentedField _AugmentedColumn",
+    "augment.ops": "crop erase flip normalize to_unit_range",
+    "augment.steps": "Batched _unchanged",
+    "storage.fields": "Field",
+}
+for _first, _names in _GONE.items():
+    vars(sys.modules[f"nbgpu._feed.{_first}"]).update(dict.fromkeys(_names.split(), Holding))

@@ -52,6 +52,12 @@ def claim(until: float) -> float:
     return unclaimed
 
 
+def say(message: str) -> None:
+    """Tells the user how work that they asked for has turned out."""
+    if not state.is_silent:
+        print(f"nbgpu: {message}")
+
+
 class Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # or tqdm leaves a thread running for good
 

@@ -22,6 +22,7 @@ class Form(NamedTuple):
     kind: Literal["pil", "array", "tensor"]
     dtype: torch.dtype
     channels: int
+    size: tuple[int, int] | None = None  # height and width, unless they differ among the images
     has_masks: bool = False
 
 

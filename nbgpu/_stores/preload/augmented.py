@@ -1,148 +1,91 @@
-"""A table's field of images that still have their random steps ahead of them."""
+"""A table of images that still have their random steps ahead of them."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
-from nbgpu._batches import as_tensor
-from nbgpu._items import pipelines
-from nbgpu._items.changes import Changes
-from nbgpu._items.fingerprint import Fingerprint
-from nbgpu._items.pipelines import Pipeline
-from nbgpu._items.replica import Replica
-from nbgpu._items.rng import Generators
-from nbgpu._items.split.deferring import Deferred
-from nbgpu._stores.preload.batched_steps import Batched, batched
-from nbgpu._stores.preload.table import Column, Irregular, Rows
-from nbgpu._stores.preload.table_writer import Field
+from nbgpu._batches import flatten
+from nbgpu._items.packing import decoded
+from nbgpu._items.source import Item
+from nbgpu._stores.augmentation import BatchedRest
+from nbgpu._stores.preload.fields import Field, field_of
+from nbgpu._stores.preload.ragged import RaggedColumn, RaggedField
+from nbgpu._stores.preload.table import Column, Irregular, Layout, Numbers, Rows, Table, Texts
+from nbgpu._stores.preload.table_writer import TableWriter
+
+_PHOTO_BYTES = 100_000  # larger images are read where they lie, and not first copied whole
 
 
-class AugmentedField(Field):
-    """Stores images channels first. Raises `Irregular` unless every step has a batched equal."""
+class AugmentedTable(Table):
+    """Augments each batch as it is gathered."""
 
-    _changes: Changes | None = None
+    def __init__(self, stored: Table, rest: BatchedRest) -> None:
+        super().__init__(stored.columns, stored._item, stored.batch_layout, stored.device)
+        self._rest = rest
 
-    def __init__(self, example: Deferred) -> None:
-        self._example, self._image = example, Field(_pixels(example.value))
-        self._take_steps()
+    def item(self, row: int) -> Item:
+        return self._item.arrange(self._rest.finish_one([each.one(row) for each in self.columns]))
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_changes": None}
+    def holds(self, row: int, fixed: Item) -> bool:
+        try:
+            return super().holds(row, self._rest.inputs(fixed))
+        except Irregular:
+            return False
 
     def follow_steps(self) -> bool:
-        """Takes up a new `p`, `size` or the like. False if a step has no batched equal any more."""
-        if self._changes and self._changes.quick():
-            try:
-                self._take_steps()
-            except Irregular:
-                return False
-        return True
+        return self._rest.follow_steps()
 
-    def stack(self, values: Sequence[Any]) -> torch.Tensor:
-        if any(_origin(value) != _origin(self._example) for value in values):
+    def take(self, rows: Rows) -> list[Any]:
+        return self._rest.finish(super().take(rows))
+
+
+class AugmentedWriter(TableWriter):
+    """Stores images as they are before their first random step."""
+
+    def __init__(
+        self,
+        sample: list[Item],
+        rest: BatchedRest,
+        layouts: tuple[Layout, Layout],
+        length: int,
+        device: torch.device,
+    ) -> None:
+        self._rest = rest
+        super().__init__([*map(rest.inputs, sample)], layouts, length, device)
+
+    def prepare(self, item: Item) -> Item:
+        return self._rest.inputs(decoded(item))
+
+    def _field(self, place: int, sample: Sequence[Any]) -> Field:
+        rest = self._rest
+        if rest.is_image(place) and rest.takes_any_sizes(place):
+            is_photo = sample[0].dtype == torch.uint8 and sample[0].nbytes > _PHOTO_BYTES
+            if rest.sizes_differ(place) or (is_photo and not rest.is_cheap):
+                return _PhotoField(sample)
+        return field_of(sample)
+
+    def _table(self, columns: list[Column | Texts]) -> Table:
+        return AugmentedTable(super()._table(columns), self._rest)
+
+
+class _PhotoField(RaggedField):
+    """Images of any sizes, each stored as (H, W, C), which is how they are decoded."""
+
+    def __init__(self, sample: Sequence[torch.Tensor]) -> None:
+        super().__init__(sample)
+        self._channels = len(sample[0])
+
+    def allocate(self, length: int, device: torch.device) -> RaggedColumn:
+        return _PhotoColumn(super().allocate(length, device).data, length, ndim=3)
+
+    def stack(self, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Numbers]:
+        if any(len(planes) != self._channels for planes in values):
             raise Irregular
-        images = self._image.stack([_pixels(value.value) for value in values])
-        assert isinstance(images, torch.Tensor)
-        return _channels_first(images, self._example.value).contiguous()
-
-    def column(self, stored: Column) -> Column:
-        return _AugmentedColumn(stored, self)
-
-    def augment(self, images: torch.Tensor) -> torch.Tensor:
-        for step in self._batched:
-            images = step.apply(images)
-        return _arranged_like(images, self._result).contiguous()
-
-    def augment_one(self, image: torch.Tensor) -> torch.Tensor:
-        """With the user's own steps, so that an item equals the original under equal seeds."""
-        example = self._example
-        value: Any = _arranged_like(image[None], example.value)[0].contiguous().cpu()
-        if isinstance(example.value, torch.Tensor):
-            value = value.as_subclass(type(example.value))
-        else:
-            is_pil = isinstance(example.value, Image.Image)
-            value = Image.fromarray(value.numpy()) if is_pil else value.numpy()
-        return as_tensor(Deferred(example.pipeline, example.start, value).finish()).to(image.device)
-
-    def _take_steps(self) -> None:
-        """Copies the settings of the user's steps, and watches them."""
-        pipeline, start = Replica(self._example.pipeline).root, self._example.start
-        found = [batched(step) for step in pipelines.steps(pipeline)[start:]]
-        self._batched: list[Batched] = [step for step in found if step]
-        if len(self._batched) < len(found):
-            raise Irregular
-        with Generators().preserved():
-            self._result = Deferred(pipeline, start, self._value()).finish()
-            self._check(pipeline)
-        fingerprint = Fingerprint(hashing=False)
-        fingerprint.add(self._example.pipeline)
-        self._changes = fingerprint.watched()
-
-    def _value(self) -> Any:
-        value = self._example.value  # steps may work in place
-        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
-
-    def _check(self, pipeline: Pipeline) -> None:
-        """Batched draws differ from the library's, so values are compared without those steps."""
-        images, value = self.stack([self._example]), self._value()
-        augmented, result = self.augment(images)[0], as_tensor(self._result)
-        by_name, steps = pipelines.takes_keywords(pipeline), pipelines.steps(pipeline)
-        for step, equal in zip(steps[self._example.start :], self._batched, strict=True):
-            if not equal.is_random:
-                value = step(image=value)["image"] if by_name else step(value)
-                images = equal.apply(images)
-        ours, theirs = _arranged_like(images, value)[0], as_tensor(value)
-        alike = (augmented.shape, augmented.dtype) == (result.shape, result.dtype)
-        if not (alike and ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-5)):
-            raise Irregular
+        return super().stack([planes.permute(1, 2, 0) for planes in values])
 
 
-class _AugmentedColumn(Column):
-    def __init__(self, stored: Column, field: AugmentedField) -> None:
-        super().__init__(stored.data, stored.codec)
-        self._field = field
-
-    def take(self, rows: Rows) -> torch.Tensor:
-        return self._field.augment(super().take(rows))
-
+class _PhotoColumn(RaggedColumn):
     def one(self, row: int) -> torch.Tensor:
-        return self._field.augment_one(super().one(row))
-
-    def holds(self, row: int, value: Any) -> bool:
-        return super().holds(row, self._field.stack([value])[0])
-
-    def follow_steps(self) -> bool:
-        return self._field.follow_steps()
-
-
-def _origin(value: Any) -> tuple[int, int, bool] | None:
-    if not isinstance(value, Deferred):
-        return None
-    return id(value.pipeline), value.start, isinstance(value.value, Image.Image)
-
-
-def _pixels(image: Any) -> Any:
-    if isinstance(image, Image.Image) and image.mode in ("L", "RGB"):
-        return np.asarray(image)
-    if isinstance(image, np.ndarray) and image.ndim in (2, 3):
-        return image
-    # torchvision treats its masks and boxes differently from images.
-    if type(image).__name__ in ("Tensor", "Image") and getattr(image, "ndim", None) == 3:
-        return image
-    raise Irregular
-
-
-def _channels_first(images: torch.Tensor, like: Any) -> torch.Tensor:
-    if isinstance(like, torch.Tensor):
-        return images
-    return images.unsqueeze(1) if images.ndim == 3 else images.permute(0, 3, 1, 2)
-
-
-def _arranged_like(images: torch.Tensor, like: Any) -> torch.Tensor:
-    """The inverse of `_channels_first`."""
-    if isinstance(like, torch.Tensor):
-        return images
-    return images[:, 0] if np.ndim(like) == 2 else images.permute(0, 2, 3, 1)
+        pixels: torch.Tensor = super().one(row)
+        return pixels.permute(2, 0, 1)

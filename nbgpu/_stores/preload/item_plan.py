@@ -3,11 +3,18 @@
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from nbgpu._augment.pipeline import NotBatched
+from nbgpu._errors import NbgpuError
+from nbgpu._machine.accelerator import is_cuda
+from nbgpu._machine.host import usable_cores
+from nbgpu._stores.augmentation import BatchedRest
+from nbgpu._stores.budget import budget_on
 from nbgpu._batches import as_tensor, bytes_in, flatten, same
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.probe import SAMPLE_SIZE, Probe
@@ -16,18 +23,19 @@ from nbgpu._items.source import Array, Item, Read
 from nbgpu._items.split.deferring import Deferred
 from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._marks import IGNORED, marked
-from nbgpu._stores.preload.augmented import AugmentedField
+from nbgpu._stores.preload.augmented import AugmentedWriter
 from nbgpu._stores.preload.filling import read_all, workers_for
 from nbgpu._stores.preload.packed import PackedWriter
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, Storage, ensure_all_fit
 from nbgpu._stores.preload.table import Irregular
-from nbgpu._stores.preload.table_writer import Field, TableWriter, layouts
+from nbgpu._stores.preload.table_writer import TableWriter, layouts
 
 _RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
 _MAX_SURPRISES = 4
 _MAX_NUMBERS = 16
 # Roughly twice what it takes to fetch one kept item.
 _FETCH_SECONDS, _FETCH_SECONDS_PER_BYTE = 2e-4, 5e-10
+_UNSTACKABLE = Irregular, RuntimeError, TypeError, ValueError  # the last three are torch's
 _WAYS_OUT = (
     "take the random step out of the dataset, and pass it as batch_transform=",
     "pass freeze=True to keep one draw of each item for every epoch",
@@ -100,26 +108,56 @@ class ItemPlan(Plan):
 
     def _table_writer(self, sample: list[Item]) -> TableWriter | None:
         """A writer for a table, if a table of the sample gives the sample's items back."""
-        source, is_random = self.source, self.reader.is_random
-        is_paused = isinstance(self.reader.split, PausingSplit)
-        if is_paused or not (self._alike and sample and source.stack):
+        source = self.source
+        if self.reader.is_random:
+            return self._augmented_writer(sample)
+        if not (self._alike and sample and source.stack):
             return None
         leaves = flatten(sample[0])[0]
         # A bare dataset may be read item by item, which from a column per token id is very slow.
         if source.workers is None and sum(type(leaf) is int for leaf in leaves) > _MAX_NUMBERS:
             return None
-        items = [self.probe.read(index) for index in self.probe.sample[:2]] if is_random else sample
-        try:
-            fields = [AugmentedField(x) if isinstance(x, Deferred) else Field(x) for x in leaves]
-            arranged = layouts(items, source.stack)
-            writer = TableWriter(sample, fields, arranged, len(source), self.device)
-            trial = writer.trial()
-            trial.batch(torch.zeros(1, dtype=torch.int64, device="cpu"))
-            if self.options.freeze or is_random or same(trial.item(0), sample[0]):
+        with suppress(*_UNSTACKABLE):
+            writer = TableWriter(sample, layouts(sample, source.stack), len(source), self.device)
+            first = writer.trial().item(0)
+            if self.options.freeze or same(first, sample[0]):
                 return writer
-        except (Irregular, RuntimeError, TypeError, ValueError):  # torch cannot stack or collate it
-            pass
         return None
+
+    def _augmented_writer(self, sample: list[Item]) -> TableWriter | None:
+        """A writer for a table that augments its batches. Without one, `remark` says why."""
+        wanted = self.options.batch_augment
+        try:
+            return None if wanted is False else self._batching_writer(sample)
+        except NotBatched as why:
+            if wanted:
+                raise NbgpuError(
+                    f"The random steps cannot run on whole batches: {why}. Leave out "
+                    "batch_augment=True, and they run for each item."
+                ) from None
+            if self.reader.cuts:
+                self.remark = f"The random steps still run for each item, on the CPU: {why}."
+            return None
+
+    def _batching_writer(self, sample: list[Item]) -> TableWriter:
+        source, is_forced = self.source, self.options.batch_augment
+        if isinstance(self.reader.split, PausingSplit):
+            raise NotBatched("only a Compose whose result goes into the item can run on batches")
+        if not source.stack:
+            raise NotBatched("the loader has a collate_fn of its own")
+        with suppress(*_UNSTACKABLE):
+            if self._alike:
+                rest = BatchedRest(sample)
+                if not is_forced:
+                    workers = usable_cores() - 1 if source.workers is None else source.workers
+                    rest.ensure_quicker(self.device, workers)
+                arranged = layouts([*map(self.probe.read, self.probe.sample[:2])], source.stack)
+                writer = AugmentedWriter(sample, rest, arranged, len(source), self.device)
+                if is_cuda(self.device) and writer.nbytes > budget_on(self.device).room:
+                    raise NotBatched(f"the images do not fit in {self.device}")
+                writer.trial()
+                return writer
+        raise NotBatched("the items differ in more than the size of their images")
 
     def _shared(self) -> list[torch.Tensor] | None:
         """The source's own tensors, if they are where they should be."""

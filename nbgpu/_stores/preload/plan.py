@@ -51,6 +51,7 @@ class Plan(ABC):
     options = DEFAULTS
     way_out: str  # if it does not fit
     cached_bytes: int  # what `cache` would take, which keeps items in their own dtype
+    remark: str | None = None  # for the user, once it is carried out
     by_item = False  # whether an epoch still has work to do for each item
     spares_work = True  # whether making an item takes clearly longer than fetching a kept one
 

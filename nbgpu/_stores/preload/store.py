@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import get_worker_info
 
+from nbgpu._batches import bytes_in
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Change, Changes
 from nbgpu._items.parts import Internal, shallow_copy
@@ -13,6 +14,7 @@ from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Item, Read, Source, unwrap
 from nbgpu._machine.accelerator import release_memory
 from nbgpu._machine.uploads import to_device
+from nbgpu._one_off import say
 from nbgpu._stores.base import BatchTransform, ItemStore, is_beside_training
 from nbgpu._stores.budget import CPU
 from nbgpu._stores.preload.packed import Packed
@@ -39,6 +41,8 @@ class PreloadedData(Internal):
     def filled(cls, plan: Plan) -> Self:
         data = cls(plan.fill(), plan.device)
         data.reader, data.options, data._changes = plan.reader, plan.options, plan.watch()
+        if plan.remark:
+            say(plan.remark)
         return data
 
     @classmethod
@@ -187,7 +191,7 @@ class Preloaded(ItemStore):
             storage = self.data.storage
         except NbgpuError:
             return "<preloaded dataset, released>"
-        nbytes = sum(tensor.nbytes for tensor in storage.tensors)
+        nbytes = storage.nbytes if isinstance(storage, Table) else bytes_in(storage.tensors)
         size = f", {format_bytes(nbytes)}" if nbytes else ""
         return f"<preloaded dataset of {len(self):,} items on {storage.device}{size}>"
 

@@ -22,8 +22,13 @@ class Irregular(Exception):
 class Column:
     """One numeric field of every item."""
 
+    wants_host_rows = False
+
     def __init__(self, data: torch.Tensor, codec: Codec | None = None) -> None:
         self.data, self.codec = data, codec
+
+    def __len__(self) -> int:
+        return len(self.data)
 
     def take(self, rows: Rows) -> Any:
         values = self.data.index_select(0, rows)
@@ -34,18 +39,19 @@ class Column:
         return (self.codec.decode(values) if self.codec else values.clone())[0]
 
     def holds(self, row: int, value: Any) -> bool:
-        return same(Column.one(self, row), as_tensor(value))
-
-    def follow_steps(self) -> bool:
-        """Takes up changes to the steps that it runs, if any. False if it cannot run them now."""
-        return True
+        return same(self.one(row), as_tensor(value))
 
 
 class Texts:
     """A field of strings, which stays on the host."""
 
+    wants_host_rows = True
+
     def __init__(self, length: int) -> None:
         self.values = np.empty(length, object)
+
+    def __len__(self) -> int:
+        return len(self.values)
 
     def take(self, rows: Rows) -> Any:
         return self.values[rows.numpy()].tolist()
@@ -85,11 +91,17 @@ class Table:
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:
-        return tuple(column.data for column in self.columns if isinstance(column, Column))
+        """One for each numeric field, unless some have no row for each item."""
+        stored = tuple(column.data for column in self.columns if isinstance(column, Column))
+        is_ragged = any(isinstance(c, Column) and c.wants_host_rows for c in self.columns)
+        return () if is_ragged else stored
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.data.nbytes for column in self.columns if isinstance(column, Column))
 
     def __len__(self) -> int:
-        first = self.columns[0]
-        return len(first.data if isinstance(first, Column) else first.values)
+        return len(self.columns[0])
 
     def item(self, row: int) -> Item:
         return self._item.arrange([column.one(row) for column in self.columns])
@@ -103,22 +115,22 @@ class Table:
             return False
 
     def follow_steps(self) -> bool:
-        return all(c.follow_steps() for c in self.columns if isinstance(c, Column))
+        """Takes up changes to the steps that it runs, if any. False if it cannot run them now."""
+        return True
 
     def place(self, rows: Rows) -> Rows:
         """Moves rows from the host to where the methods below want them, for many batches at once.
 
-        Strings need them on the host, and fetching them back would wait for the device.
+        Some columns need them on the host, and fetching them back would wait for the device.
         """
-        has_texts = any(isinstance(column, Texts) for column in self.columns)
-        return rows if has_texts else self._moved(rows)
+        return rows if any(c.wants_host_rows for c in self.columns) else self._moved(rows)
 
     def batch(self, rows: Rows) -> Any:
         return self.batch_layout.arrange(self.take(rows))
 
     def take(self, rows: Rows) -> list[Any]:
         moved = self._moved(rows)
-        return [column.take(rows if type(column) is Texts else moved) for column in self.columns]
+        return [column.take(rows if column.wants_host_rows else moved) for column in self.columns]
 
     def rows(self, rows: Rows) -> Any:
         """Several rows, arranged as one item is: what indexing a `TensorDataset` gives."""

@@ -1,6 +1,6 @@
-"""Filling a table: what each field of an item is like, and the column that it becomes."""
+"""Filling a table, a run of items at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,117 +12,79 @@ from nbgpu._items.packing import decoded
 from nbgpu._items.source import Collate, Item
 from nbgpu._machine.peaks import empty_data
 from nbgpu._stores.budget import ensure_fits
+from nbgpu._stores.preload.fields import Field, field_of
 from nbgpu._stores.preload.table import Column, Irregular, Layout, Table, Texts
-
-_BLOCK_BYTES = 4_000_000
-
-
-class Field:
-    """A field whose values all have the type, dtype and shape of an example."""
-
-    def __init__(self, example: Any) -> None:
-        self._form = _form(example)
-        self._attributes = dict(getattr(example, "__dict__", {}))
-
-    def stack(self, values: Sequence[Any]) -> torch.Tensor | list[Any]:
-        first = values[0]
-        if any(_form(value) != self._form for value in values):
-            raise Irregular
-        if isinstance(first, str | bytes):
-            return list(values)
-        if isinstance(first, torch.Tensor):
-            # A subclass's attributes, such as the canvas of a box, are kept once for all rows.
-            if self._attributes and not all(same(vars(v), self._attributes) for v in values):
-                raise Irregular
-            return torch.stack([as_tensor(value) for value in values]).cpu()
-        try:
-            return torch.from_numpy(np.array(values))
-        except (TypeError, ValueError) as error:  # None, an image, an array of objects
-            raise Irregular from error
-
-    def column(self, stored: Column) -> Column:
-        return stored
 
 
 class TableWriter:
     """Sizes a table from a sample, and allocates it on the first write."""
 
     def __init__(
-        self,
-        sample: list[Item],
-        fields: Sequence[Field],
-        layouts: tuple[Layout, Layout],
-        length: int,
-        device: torch.device,
+        self, sample: list[Item], layouts: tuple[Layout, Layout], length: int, device: torch.device
     ) -> None:
         self._structure = flatten(sample[0])[1]
-        self._fields, self._layouts, self._length, self.device = fields, layouts, length, device
-        self._sample = self.pack(sample)
-        self._codecs = [None if isinstance(s, list) else find_codec(s) for s in self._sample]
+        self._layouts, self._length, self.device = layouts, length, device
+        self._fields = [self._field(*each) for each in enumerate(self._by_field(sample))]
+        self._sample = sample
         self._columns: list[Column | Texts] = []
-        self.nbytes = length * sum(
-            stacked[0].numel() * (1 if codec else stacked.element_size())
-            for stacked, codec in zip(self._sample, self._codecs, strict=True)
-            if not isinstance(stacked, list)
-        )
+        self.nbytes = sum(field.nbytes(length) for field in self._fields)
 
     @property
     def written(self) -> int:
         """Unlike `nbytes`, it allows for columns that have outgrown a byte a value."""
-        columns = (each for each in self._columns[: len(self._fields)] if isinstance(each, Column))
-        return sum(column.data.nbytes for column in columns)
+        return sum(column.data.nbytes for column in self._columns if isinstance(column, Column))
 
     def prepare(self, item: Item) -> Item:
         return decoded(item)
 
     def pack(self, items: list[Item]) -> list[Any]:
         """The part of writing that a worker can do: one stack of values per field."""
-        rows = [flatten(item) for item in items]
-        if any(structure != self._structure for _, structure in rows):
-            raise Irregular
-        values = zip(*(leaves for leaves, _ in rows), strict=True)
-        return [field.stack(column) for field, column in zip(self._fields, values, strict=True)]
+        pairs = zip(self._fields, self._by_field(items), strict=True)
+        return [field.stack(values) for field, values in pairs]
 
     def write(self, start: int, stacks: list[Any]) -> None:
         self._columns = self._columns or self._allocate(self._length)
-        _write(self._columns, start, stacks)
+        self._write(self._columns, start, stacks)
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:
         """Takes tensors that are on the device already as the columns."""
         self._columns = [Column(tensor) for tensor in tensors]
 
     def trial(self) -> Table:
-        """A table of the sample alone."""
-        columns = self._allocate(len(self._sample[0]))
-        _write(columns, 0, self._sample)
-        return self._table(columns)
+        """A table of two of the sample, which has made a batch. Raises unless all would fit in."""
+        self.pack(self._sample)
+        columns = self._allocate(len(first := self._sample[:2]))
+        self._write(columns, 0, self.pack(first))
+        table = self._table(columns)
+        table.batch(torch.zeros(1, dtype=torch.int64, device="cpu"))
+        return table
 
     def finish(self) -> Table:
-        table = self._table(self._columns)
-        self._columns += table.columns  # for `discard`, should a last check fail
-        return table
+        return self._table(self._columns)
 
     def discard(self) -> None:
         for column in self._columns:  # a traceback may still hold the columns themselves
             vars(column).clear()
         self._columns = []
 
-    def _allocate(self, length: int) -> list[Column | Texts]:
-        def column(sample: Any, codec: Any) -> Column | Texts:
-            if isinstance(sample, list):
-                return Texts(length)
-            dtype = torch.uint8 if codec else sample.dtype
-            shape = (length, *sample.shape[1:])
-            return Column(empty_data(shape, dtype, self.device), codec)
-
-        return list(map(column, self._sample, self._codecs))
+    def _field(self, place: int, sample: Sequence[Any]) -> Field:
+        return field_of(sample)
 
     def _table(self, columns: list[Column | Texts]) -> Table:
-        served = [
-            field.column(column) if isinstance(column, Column) else column
-            for field, column in zip(self._fields, columns, strict=True)
-        ]
-        return Table(served, *self._layouts, self.device)
+        return Table(columns, *self._layouts, self.device)
+
+    def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
+        rows = [flatten(item) for item in items]
+        if any(structure != self._structure for _, structure in rows):
+            raise Irregular
+        return zip(*(leaves for leaves, _ in rows), strict=True)
+
+    def _allocate(self, length: int) -> list[Column | Texts]:
+        return [field.allocate(length, self.device) for field in self._fields]
+
+    def _write(self, columns: list[Column | Texts], start: int, stacks: list[Any]) -> None:
+        for field, column, stacked in zip(self._fields, columns, stacks, strict=True):
+            field.write(column, start, stacked)
 
 
 def layouts(items: list[Item], stack: Collate) -> tuple[Layout, Layout]:
@@ -135,35 +97,3 @@ def layouts(items: list[Item], stack: Collate) -> tuple[Layout, Layout]:
         return item, Layout(unflatten(structure, (stack([leaf]) for leaf in leaves)), item)
 
 
-def _write(columns: list[Column | Texts], start: int, stacks: list[Any]) -> None:
-    for column, values in zip(columns, stacks, strict=True):
-        if isinstance(column, Texts):
-            column.values[start : start + len(values)] = values
-            continue
-        codes = column.codec.encode(values.cpu()) if column.codec else values
-        if codes is None:
-            _widen(column, start, values.dtype)
-        column.data[start : start + len(values)] = values if codes is None else codes
-
-
-def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
-    """Gives up on bytes, because later items turned out to have values in between."""
-    codes = column.data
-    way_out = "Only its first items fit in a byte a value. Return a smaller dtype, or fewer items."
-    ensure_fits(codes.numel() * dtype.itemsize, codes.device, "this dataset", way_out)
-    wide = empty_data(codes.shape, dtype, codes.device)
-    step = max(1, _BLOCK_BYTES // codes[0].numel())
-    for rows in torch.arange(filled, device=codes.device).split(step):
-        wide[rows] = column.take(rows)
-    column.data, column.codec = wide, None
-
-
-def _form(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, torch.Tensor):
-        plain = as_tensor(value)  # a subclass answers slowly
-        return type(value), plain.dtype, plain.shape, plain.layout, bool(vars(value))
-    if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.shape
-    if isinstance(value, int | float | str | bytes | np.number | np.bool_):
-        return (type(value),)
-    raise Irregular

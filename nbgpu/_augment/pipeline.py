@@ -1,0 +1,103 @@
+"""The random end of one of the user's pipelines, for whole batches."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbgpu._augment.images import Images
+from nbgpu._augment.policies.choices import Chain
+from nbgpu._augment.recognising import Example, UnknownStep, recognise, run
+from nbgpu._augment.values import Value, arranged_like, as_planes
+from nbgpu._items import pipelines
+from nbgpu._items.pipelines import Pipeline
+from nbgpu._items.replica import Replica
+from nbgpu._items.rng import Generators
+from nbgpu._units import format_seconds
+
+_CHUNK_VALUES = 1_000_000  # what stays in a CPU's cache through all the steps
+_TIMINGS, _TIMING_SECONDS = 16, 0.05
+
+
+class NotBatched(Exception):
+    """Says why the random steps have to run for each item, in a clause."""
+
+
+class Augmentation:
+    """A pipeline's steps from `start` on, with the settings that they have now.
+
+    Raises `NotBatched` unless each has a batched equal. The user's objects and random state are
+    left as they were.
+    """
+
+    def __init__(self, pipeline: Pipeline, start: int, example: Example) -> None:
+        self._example, self._by_name = example, pipelines.takes_keywords(pipeline)
+        self._steps = pipelines.steps(Replica(pipeline).root)[start:]
+        with Generators(gpus=False).preserved():
+            try:
+                self._chain, after = recognise(self._steps, example)
+            except UnknownStep as unknown:
+                raise NotBatched(self._blame(unknown)) from None
+        if after.sizes_differ:
+            raise NotBatched("the images never come to have one size")
+        self.result: Value = after.value
+        self.is_cheap = self._chain.is_cheap
+        self.takes_any_sizes = self._chain.takes_any_sizes and self._chain.evens_sizes
+        steps = self._chain.steps
+        stop = max((n + 1 for n, s in enumerate(steps) if s.evens_sizes or not s.is_cheap), default=0)
+        self._costly, self._finishing = Chain(steps[:stop]), Chain(steps[stop:])
+
+    def __call__(self, images: Images) -> Images:
+        size = max(1, _CHUNK_VALUES // as_planes(self.result).numel())
+        if self.is_cheap or images.device.type != "cpu" or len(images) <= size:
+            return self._chain(images)
+        rows = np.array_split(np.arange(len(images)), math.ceil(len(images) / size))
+        chunks = [self._costly(images.select(each)) for each in rows]
+        masks = [torch.cat(each) for each in zip(*(chunk.masks for chunk in chunks), strict=True)]
+        return self._finishing(Images(torch.cat([chunk.pixels for chunk in chunks]), masks))
+
+    def arranged(self, images: Images) -> torch.Tensor:
+        """The pixels, as collating the user's own results would give them."""
+        return arranged_like(images.pixels, self.result).contiguous()
+
+    def own_seconds(self) -> float:
+        """What the user's own steps take for an image."""
+        return sum(self._seconds_of_each())
+
+    def _seconds_of_each(self) -> list[float]:
+        totals, count = [0.0] * len(self._steps), 0
+        with Generators(gpus=False).preserved():
+            self._timed(totals.copy())  # a first call is slow
+            while count < _TIMINGS and (count < 2 or sum(totals) < _TIMING_SECONDS):
+                self._timed(totals)
+                count += 1
+        return [total / count for total in totals]
+
+    def _timed(self, totals: list[float]) -> None:
+        value = self._example.value
+        for number, step in enumerate(self._steps):
+            started = time.perf_counter()
+            value = run(step, value, by_name=self._by_name)
+            totals[number] += time.perf_counter() - started
+
+    def _blame(self, unknown: UnknownStep) -> str:
+        seconds = self._seconds_of_each()
+        place = next(n for n, step in enumerate(self._steps) if _holds(step, unknown.step))
+        name, outer = _name(unknown.step), self._steps[place]
+        payer = "it" if outer is unknown.step else f"its {_name(outer)}"
+        return (
+            f"{name} {unknown.why}; {payer} takes {format_seconds(seconds[place])} of their "
+            f"{format_seconds(sum(seconds))} an image"
+        )
+
+
+def _holds(step: Any, inner: object) -> bool:
+    return step is inner or any(_holds(each, inner) for each in getattr(step, "transforms", ()))
+
+
+def _name(step: object) -> str:
+    return getattr(step, "__name__", type(step).__name__)
