@@ -13,13 +13,13 @@ from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._engine.view import Feed
 from nbgpu._items.bytecode import FIRST_HOMES
+from nbgpu._stores.augmentation import BatchedRest
 from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.cache.tiers import Tiers
+from nbgpu._stores.preload.augmented import AugmentedTable
 from nbgpu._stores.preload.store import Preloaded, PreloadedData
 from nbgpu._stores.preload.table import Column
-from nbgpu._stores.preload.augmented import AugmentedTable
-from nbgpu._stores.augmentation import BatchedRest
 
 
 class Holding:
@@ -31,7 +31,9 @@ class Holding:
 
 class Resident(datasets.PreloadedDataset):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        data = PreloadedData(_with_batched_steps(state["_holding"]._store), state["_holding"].device)
+        data = PreloadedData(
+            _with_batched_steps(state["_holding"]._store), state["_holding"].device
+        )
         super().__init__(
             Preloaded(data, state["_batch_transform"], state["_rows"], state["_subset"])
         )

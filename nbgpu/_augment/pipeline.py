@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,7 +46,9 @@ class Augmentation:
         self.is_cheap = self._chain.is_cheap
         self.takes_any_sizes = self._chain.takes_any_sizes and self._chain.evens_sizes
         steps = self._chain.steps
-        stop = max((n + 1 for n, s in enumerate(steps) if s.evens_sizes or not s.is_cheap), default=0)
+        stop = max(
+            (n + 1 for n, s in enumerate(steps) if s.evens_sizes or not s.is_cheap), default=0
+        )
         self._costly, self._finishing = Chain(steps[:stop]), Chain(steps[stop:])
 
     def __call__(self, images: Images) -> Images:

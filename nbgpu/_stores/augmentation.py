@@ -11,7 +11,7 @@ from PIL import Image
 from nbgpu._augment.images import Images
 from nbgpu._augment.pipeline import Augmentation, NotBatched
 from nbgpu._augment.recognising import Example
-from nbgpu._augment.values import as_planes, copy_of, kind_of, value_like
+from nbgpu._augment.values import as_planes, kind_of, value_like
 from nbgpu._batches import as_tensor, flatten, unflatten
 from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
@@ -109,7 +109,9 @@ class BatchedRest:
         ours = theirs = 0.0
         for place, augmentation in self._augmentations.items():
             ours += _batched_seconds(augmentation, as_planes(self._examples[place].value))
-            handling = _ITEM_SECONDS + as_planes(augmentation.result).nbytes * _ITEM_SECONDS_PER_BYTE
+            handling = (
+                _ITEM_SECONDS + as_planes(augmentation.result).nbytes * _ITEM_SECONDS_PER_BYTE
+            )
             theirs += (augmentation.own_seconds() + handling) / min(max(1, workers), usable_cores())
         if theirs < ours:
             raise NotBatched("that measures quicker here than batches do")
@@ -145,7 +147,9 @@ def _batched_seconds(augmentation: Augmentation, planes: torch.Tensor) -> float:
     count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // as_planes(augmentation.result).numel()))
     if augmentation.takes_any_sizes:
         pixels = planes.permute(1, 2, 0).contiguous()
-        field = Pieces(pixels.view(-1), np.zeros(count, np.int64), np.tile(pixels.shape, (count, 1)))
+        field = Pieces(
+            pixels.view(-1), np.zeros(count, np.int64), np.tile(pixels.shape, (count, 1))
+        )
     seconds = []
     with Generators(gpus=False).preserved():
         for _ in range(2):

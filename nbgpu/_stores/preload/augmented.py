@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from nbgpu._batches import flatten
 from nbgpu._items.packing import decoded
 from nbgpu._items.source import Item
 from nbgpu._stores.augmentation import BatchedRest

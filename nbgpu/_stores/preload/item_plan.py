@@ -10,19 +10,18 @@ from typing import Any
 import torch
 
 from nbgpu._augment.pipeline import NotBatched
-from nbgpu._errors import NbgpuError
-from nbgpu._machine.accelerator import is_cuda
-from nbgpu._machine.host import usable_cores
-from nbgpu._stores.augmentation import BatchedRest
-from nbgpu._stores.budget import budget_on
 from nbgpu._batches import as_tensor, bytes_in, flatten, same
+from nbgpu._errors import NbgpuError
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.probe import SAMPLE_SIZE, Probe
 from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Array, Item, Read
-from nbgpu._items.split.deferring import Deferred
 from nbgpu._items.split.pausing import PausingSplit
+from nbgpu._machine.accelerator import is_cuda
+from nbgpu._machine.host import usable_cores
 from nbgpu._marks import IGNORED, marked
+from nbgpu._stores.augmentation import BatchedRest
+from nbgpu._stores.budget import budget_on
 from nbgpu._stores.preload.augmented import AugmentedWriter
 from nbgpu._stores.preload.filling import read_all, workers_for
 from nbgpu._stores.preload.packed import PackedWriter

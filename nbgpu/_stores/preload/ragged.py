@@ -63,7 +63,9 @@ class RaggedField:
         joined = torch.cat([value.reshape(-1) for value in values]).cpu()
         return joined, np.array([value.shape for value in values])
 
-    def write(self, column: RaggedColumn, start: int, stacked: tuple[torch.Tensor, Numbers]) -> None:
+    def write(
+        self, column: RaggedColumn, start: int, stacked: tuple[torch.Tensor, Numbers]
+    ) -> None:
         values, shapes = stacked
         stop, filled = start + len(shapes), int(column.starts[start])
         column.shapes[start:stop] = shapes

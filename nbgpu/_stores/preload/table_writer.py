@@ -3,15 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from nbgpu._batches import as_tensor, flatten, same, unflatten
-from nbgpu._compact import find_codec
+from nbgpu._batches import flatten, unflatten
 from nbgpu._items.packing import decoded
 from nbgpu._items.source import Collate, Item
-from nbgpu._machine.peaks import empty_data
-from nbgpu._stores.budget import ensure_fits
 from nbgpu._stores.preload.fields import Field, field_of
 from nbgpu._stores.preload.table import Column, Irregular, Layout, Table, Texts
 
@@ -95,5 +91,3 @@ def layouts(items: list[Item], stack: Collate) -> tuple[Layout, Layout]:
     except TypeError:  # torch cannot collate dataclasses, but there is only one way to
         leaves, structure = flatten(items[0])
         return item, Layout(unflatten(structure, (stack([leaf]) for leaf in leaves)), item)
-
-
