@@ -50,7 +50,7 @@ tutorials: .venv/dev
 wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
 
-benchmarks: .venv/dev
+benchmarks: .venv/benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing, so it works without a network: it needs torch, NumPy, pytest and the like.
@@ -71,7 +71,7 @@ gpu-check-flows: has-cuda
 	$(GPU_PYTEST) $(GPU_FLOWS)
 
 gpu-check-benchmarks: has-cuda
-	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu
+	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu augmentation
 
 has-cuda:
 	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
@@ -83,6 +83,6 @@ $(BIN)/python:
 	$(INSTALL) -e .
 	touch $@
 
-.venv/lab .venv/dev: .venv/%: pyproject.toml | $(BIN)/python
+.venv/lab .venv/dev .venv/benchmarks: .venv/%: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[$*]"
 	touch $@

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SHARED = {"__init__", "__main__", "common", "photos", "planted"}
+SHARED = {"__init__", "__main__", "common", "photos", "planted", "rivals"}
 SIMULATED = {"gpu_verdicts"}
 
 known = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - SHARED)
