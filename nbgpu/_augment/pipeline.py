@@ -44,7 +44,7 @@ class Augmentation:
             raise NotBatched("the images never come to have one size")
         self.result: Value = after.value
         self.is_cheap = self._chain.is_cheap
-        self.takes_any_sizes = self._chain.takes_any_sizes and self._chain.evens_sizes
+        self.sizes_differ = example.sizes_differ
         steps = self._chain.steps
         stop = max(
             (n + 1 for n, s in enumerate(steps) if s.evens_sizes or not s.is_cheap), default=0

@@ -13,7 +13,6 @@ from nbgpu._augment.pipeline import Augmentation, NotBatched
 from nbgpu._augment.recognising import Example
 from nbgpu._augment.values import as_planes, kind_of, value_like
 from nbgpu._batches import as_tensor, flatten, unflatten
-from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item
@@ -33,8 +32,6 @@ class BatchedRest:
     Raises `NotBatched`. `sizes_differ` says that the images do, even if the sample's do not.
     """
 
-    _changes: Changes | None = None
-
     def __init__(self, sample: Sequence[Item], *, sizes_differ: bool = False) -> None:
         rows = [flatten(item)[0] for item in sample]
         self._examples = {n: leaf for n, leaf in enumerate(rows[0]) if isinstance(leaf, Deferred)}
@@ -51,20 +48,20 @@ class BatchedRest:
         self._take_steps()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_changes": None}
+        return {"_examples": self._examples, "_uneven": self._uneven}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The steps are found again, so that saved data depends on none of their classes."""
+        vars(self).update(state)
+        self._take_steps()
 
     @property
     def is_cheap(self) -> bool:
         return all(each.is_cheap for each in self._augmentations.values())
 
-    def is_image(self, place: int) -> bool:
-        return place in self._examples
-
     def sizes_differ(self, place: int) -> bool:
-        return self._uneven[place]
-
-    def takes_any_sizes(self, place: int) -> bool:
-        return self._augmentations[place].takes_any_sizes
+        """Whether this field has images that may differ in size."""
+        return self._uneven.get(place, False)
 
     def inputs(self, fixed: Item) -> Item:
         """A fixed part, with each image as a tensor of (C, H, W). Raises `Irregular`."""
@@ -91,13 +88,11 @@ class BatchedRest:
 
     def follow_steps(self) -> bool:
         """Takes up a new `p`, `size` or the like. False if a step has no batched equal any more."""
-        if self._changes and self._changes.quick():
-            took_any_sizes = [*map(self.takes_any_sizes, self._examples)]
+        if self._changes.quick():
             try:
                 self._take_steps()
             except NotBatched:
                 return False
-            return took_any_sizes == [*map(self.takes_any_sizes, self._examples)]
         return True
 
     def ensure_quicker(self, device: torch.device, workers: int) -> None:
@@ -138,14 +133,16 @@ def _origin(leaf: Any) -> tuple[object, ...] | None:
 
 def _images(field: torch.Tensor | Pieces) -> Images:
     if isinstance(field, Pieces):
-        return Images.packed(field.values, field.starts, field.shapes[:, :2], field.shapes[0, 2])
+        return Images.packed(
+            field.shapes[:, :2], [(field.values, field.starts, field.shapes[0, 2])]
+        )
     return Images(field)
 
 
 def _batched_seconds(augmentation: Augmentation, planes: torch.Tensor) -> float:
     """For an image, in the quicker of two batches."""
     count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // as_planes(augmentation.result).numel()))
-    if augmentation.takes_any_sizes:
+    if augmentation.sizes_differ:
         pixels = planes.permute(1, 2, 0).contiguous()
         field = Pieces(
             pixels.view(-1), np.zeros(count, np.int64), np.tile(pixels.shape, (count, 1))
@@ -154,7 +151,7 @@ def _batched_seconds(augmentation: Augmentation, planes: torch.Tensor) -> float:
     with Generators(gpus=False).preserved():
         for _ in range(2):
             started = time.perf_counter()
-            batch = field if augmentation.takes_any_sizes else planes.repeat(count, 1, 1, 1)
+            batch = field if augmentation.sizes_differ else planes.repeat(count, 1, 1, 1)
             augmentation.arranged(augmentation(_images(batch)))
             seconds.append(time.perf_counter() - started)
     return min(seconds) / count

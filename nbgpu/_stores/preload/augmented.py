@@ -13,7 +13,20 @@ from nbgpu._stores.preload.ragged import RaggedColumn, RaggedField
 from nbgpu._stores.preload.table import Column, Irregular, Layout, Numbers, Rows, Table, Texts
 from nbgpu._stores.preload.table_writer import TableWriter
 
-_PHOTO_BYTES = 100_000  # larger images are read where they lie, and not first copied whole
+_PHOTO_BYTES = 100_000
+
+
+def rest_of(sample: list[Item]) -> BatchedRest:
+    """Photos are taken to differ in size even where the sample's do not, if the steps allow it.
+
+    A stray size then does no harm, and a crop reads only its own part of each.
+    """
+    images = [leaf.value for leaf in flatten(sample[0])[0] if isinstance(leaf, Deferred)]
+    if all(kind_of(image) and as_planes(image).nbytes > _PHOTO_BYTES for image in images):
+        with suppress(NotBatched):
+            if not (rest := BatchedRest(sample, sizes_differ=True)).is_cheap:
+                return rest
+    return BatchedRest(sample)
 
 
 class AugmentedTable(Table):
@@ -57,12 +70,7 @@ class AugmentedWriter(TableWriter):
         return self._rest.inputs(decoded(item))
 
     def _field(self, place: int, sample: Sequence[Any]) -> Field:
-        rest = self._rest
-        if rest.is_image(place) and rest.takes_any_sizes(place):
-            is_photo = sample[0].dtype == torch.uint8 and sample[0].nbytes > _PHOTO_BYTES
-            if rest.sizes_differ(place) or (is_photo and not rest.is_cheap):
-                return _PhotoField(sample)
-        return field_of(sample)
+        return _PhotoField(sample) if self._rest.sizes_differ(place) else field_of(sample)
 
     def _table(self, columns: list[Column | Texts]) -> Table:
         return AugmentedTable(super()._table(columns), self._rest)
