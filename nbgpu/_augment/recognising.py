@@ -100,8 +100,6 @@ def _options(parent: Any, example: Example, *, force: bool = False) -> list[Step
 
 def _as_an_option(step: Any, equal: Step, before: Example, after: Example) -> Step:
     """A step that only some images get, which must still stack with the others."""
-    if before.sizes_differ:
-        raise UnknownStep(step, "comes before the images have one size")
     if after.form != before.form:
         raise UnknownStep(step, "gives some of the images another size or type")
     return equal

@@ -37,7 +37,7 @@ class Sometimes(Step):
     """Runs a step, which keeps sizes and dtypes, on each image with probability `p`."""
 
     def __init__(self, step: Step, p: float) -> None:
-        self.step, self.p = step, p
+        self.step, self.p, self.takes_any_sizes = step, p, _keep_any_sizes([step])
 
     def __call__(self, images: Images) -> Images:
         return on_some(self.step, images, draws.chance(self.p, len(images)))
@@ -48,6 +48,7 @@ class OneOf(Step):
 
     def __init__(self, steps: Sequence[Step], weights: Sequence[float]) -> None:
         self.steps, self.weights = steps, list(weights)
+        self.takes_any_sizes = _keep_any_sizes(steps)
 
     def __call__(self, images: Images) -> Images:
         chosen = draws.choice(self.weights, len(images))
@@ -61,6 +62,7 @@ class SomeOf(Step):
 
     def __init__(self, steps: Sequence[Step], count: int) -> None:
         self.steps, self.count = steps, count
+        self.takes_any_sizes = _keep_any_sizes(steps)
 
     def __call__(self, images: Images) -> Images:
         ranks = draws.uniform(0, 1, (len(self.steps), len(images))).argsort(0)
@@ -74,3 +76,7 @@ def on_some(step: Step, images: Images, is_chosen: Array) -> Images:
         return step(images)
     rows = np.flatnonzero(is_chosen)
     return images.replaced(rows, step(images.select(rows))) if len(rows) else images
+
+
+def _keep_any_sizes(steps: Sequence[Step]) -> bool:
+    return all(step.takes_any_sizes and not step.evens_sizes for step in steps)

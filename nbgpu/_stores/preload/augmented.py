@@ -1,12 +1,17 @@
 """A table of images that still have their random steps ahead of them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.values import as_planes, kind_of
+from nbgpu._batches import flatten
 from nbgpu._items.packing import decoded
 from nbgpu._items.source import Item
+from nbgpu._items.split.deferring import Deferred
 from nbgpu._stores.augmentation import BatchedRest
 from nbgpu._stores.preload.fields import Field, field_of
 from nbgpu._stores.preload.ragged import RaggedColumn, RaggedField

@@ -20,9 +20,8 @@ from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
 from nbgpu._marks import IGNORED, marked
-from nbgpu._stores.augmentation import BatchedRest
 from nbgpu._stores.budget import budget_on
-from nbgpu._stores.preload.augmented import AugmentedWriter
+from nbgpu._stores.preload.augmented import AugmentedWriter, rest_of
 from nbgpu._stores.preload.filling import read_all, workers_for
 from nbgpu._stores.preload.packed import PackedWriter
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, Storage, ensure_all_fit
@@ -146,7 +145,7 @@ class ItemPlan(Plan):
             raise NotBatched("the loader has a collate_fn of its own")
         with suppress(*_UNSTACKABLE):
             if self._alike:
-                rest = BatchedRest(sample)
+                rest = rest_of(sample)
                 if not is_forced:
                     workers = usable_cores() - 1 if source.workers is None else source.workers
                     rest.ensure_quicker(self.device, workers)

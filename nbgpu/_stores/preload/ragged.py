@@ -78,7 +78,7 @@ class RaggedField:
     def _capacity(self, length: int) -> int:
         unseen = max(0.0, 1 - len(self._sizes) / max(1, length))
         error = self._sizes.std() * math.sqrt(unseen / len(self._sizes))
-        return math.ceil(length * (self._sizes.mean() + _STANDARD_ERRORS * error))
+        return math.ceil(length * float(self._sizes.mean() + _STANDARD_ERRORS * error))
 
 
 def _grow(column: RaggedColumn, filled: int, capacity: int) -> None:
