@@ -15,6 +15,7 @@ from nbgpu._items.probe import Probe
 from nbgpu._items.source import Array, Collate, Item, Source, file_in, unwrap
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_COMPARED = 8  # of the items that are read together, so many are read alone too
 
 
 class TorchSource(Source):
@@ -22,6 +23,7 @@ class TorchSource(Source):
 
     _is_indexed_by_lists = False  # `loader` passes it a whole batch's indices
     _collate: Collate | None = None  # of what it gives for a whole batch
+    _items_stand_alone = True  # an item does not depend on those that it is read with
 
     def __init__(self, dataset: object, loader: data.DataLoader[Any] | None = None) -> None:
         self.dataset = _as_dataset(dataset) if loader is None else dataset
@@ -41,6 +43,18 @@ class TorchSource(Source):
         if self.reads_batches:
             return map_leaves(lambda leaf: leaf[0], self._fetch([index]))
         return self.dataset[index]
+
+    def read_together(self, indices: range) -> list[Item] | None:
+        """A Hugging Face dataset takes hardly longer for a batch than for an item."""
+        is_hugging_face = package(unwrap(self.dataset)[0]) == "datasets" and not self.reads_batches
+        if not (is_hugging_face and self._items_stand_alone and len(indices) > 4 * _COMPARED):
+            return None
+        self._items_stand_alone = False
+        with suppress(Exception):  # reading one by one names the item at fault
+            items: list[Item] = self.dataset.__getitems__(list(indices))
+            places = range(0, len(indices), len(indices) // _COMPARED)
+            self._items_stand_alone = all(same(items[n], self.read(indices[n])) for n in places)
+        return items if self._items_stand_alone else None
 
     def examine(self) -> None:
         """Finds out whether a dataset that is asked for whole batches gives the same one by one."""

@@ -7,7 +7,7 @@ from typing import Any, overload
 import torch
 
 from nbgpu._adapters.datasets import PreloadedDataset
-from nbgpu._adapters.registry import Loaders, is_loader
+from nbgpu._adapters.registry import Loaders, is_loader, view_of
 from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._engine.view import LoaderView
 from nbgpu._fixes.arguments import AnyLoader, check_batch_transform
@@ -128,7 +128,9 @@ def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None
     store = _with_transform(store, transform)
     if store is earlier:
         return view.loader
-    return view.rebuild(replace(view.feed, store=store, device=store.data.device))
+    loader = view.rebuild(replace(view.feed, store=store, device=store.data.device))
+    _ = view_of(loader).gathers  # which learns a padding now, and takes its memory
+    return loader
 
 
 def _with_transform(store: Preloaded, transform: BatchTransform | None) -> Preloaded:

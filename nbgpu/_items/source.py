@@ -44,6 +44,10 @@ class Source(ABC):
     def read(self, index: int) -> Item:
         """One item, as the loader would hand it to collation."""
 
+    def read_together(self, indices: range) -> list[Item] | None:
+        """What `read` gives for each of these, if there is a quicker way."""
+        return None
+
     def examine(self) -> None:  # noqa: B027 (most sources have nothing to learn)
         """Learns what only reading can tell. Called before the source is probed."""
 
