@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from nbgpu._engine.order import Order, in_batches
+from nbgpu._engine.padded import padded
 from nbgpu._engine.view import LoaderView, Loading
 from nbgpu._items.workers import can_fork
 from nbgpu._machine.uploads import to_device
@@ -28,6 +29,8 @@ def loading_for(view: LoaderView, workers: int | None = None) -> Loading:
 def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
     """Starts a pass. Its batches are not yet moved or transformed."""
     store = view.feed.store
+    if isinstance(store, Preloaded) and view.padding:
+        return padded(store, view.padding, view.order(), follows=not view.workers)
     if isinstance(store, Preloaded) and view.gathers:
         return gather(view, store, view.order())
     tier = store.gpu if isinstance(store, Cached) else None

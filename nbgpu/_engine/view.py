@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item, Read, Source, unwrap
 from nbgpu._items.workers import WorkerInit, WorkerSettings
 from nbgpu._stores.base import Batch, BatchTransform, ItemStore, MayBeFixed
+from nbgpu._stores.preload.padding import Padding
+from nbgpu._stores.preload.sequences import Sequences
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
 
@@ -103,7 +106,17 @@ class LoaderView(ABC):
         """Whether its batches are gathered from a preloaded table, with no work for each item."""
         store = self.feed.store
         is_table = isinstance(store, Preloaded) and isinstance(store.data.storage, Table)
-        return is_table and self.stack is not None
+        return (is_table and self.stack is not None) or self.padding is not None
+
+    @cached_property
+    def padding(self) -> Padding | None:
+        """What its `collate_fn` does to preloaded sequences, if that is only to pad them."""
+        store = self.feed.store
+        if not (isinstance(store, Preloaded) and self.kind == "torch" and self.batches_items):
+            return None
+        if not isinstance(storage := store.data.storage, Sequences):
+            return None
+        return Padding.of(storage, self.own_collate, self.batch_size, store.data.device)
 
     @property
     def is_finished(self) -> bool:
