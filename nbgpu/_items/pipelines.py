@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbgpu._items.parts import shallow_copy
+from nbgpu._items.parts import package, shallow_copy
 
 Pipeline = Any  # the libraries' classes share no base, and are not imported
 
@@ -34,7 +34,7 @@ def is_pipeline(value: Any) -> bool:
 
 
 def takes_keywords(pipeline: Pipeline) -> bool:
-    return type_name(pipeline) == _ALBUMENTATIONS
+    return package(pipeline) == "albumentations"
 
 
 def steps_attribute(pipeline: Pipeline) -> str:
@@ -42,7 +42,8 @@ def steps_attribute(pipeline: Pipeline) -> str:
 
 
 def steps(pipeline: Pipeline) -> list[Any]:
-    return list(vars(pipeline)[steps_attribute(pipeline)])
+    """Any other transform is its own one step."""
+    return list(vars(pipeline)[steps_attribute(pipeline)]) if is_pipeline(pipeline) else [pipeline]
 
 
 def run_before(pipeline: Pipeline, start: int, call: Call) -> Call:
@@ -58,8 +59,9 @@ def run_before(pipeline: Pipeline, start: int, call: Call) -> Call:
 
 def run_from(transform: Any, start: int, call: Call) -> Any:
     """Runs the steps from `start` on. With a `start` of 0, `transform` may be any callable."""
-    rest = with_steps(transform, steps(transform)[start:]) if start else transform
-    return rest(*call.args, **call.kwargs)
+    if start:
+        transform = with_steps(transform, list(vars(transform)[steps_attribute(transform)])[start:])
+    return transform(*call.args, **call.kwargs)
 
 
 def idle_generators(parts: Sequence[Any]) -> set[int]:
@@ -67,7 +69,7 @@ def idle_generators(parts: Sequence[Any]) -> set[int]:
 
     Albumentations' `Compose` tosses a coin on every call, even when its `p` is 1.
     """
-    tossers = {id(part) for part in parts if takes_keywords(part) and part.p >= 1}
+    tossers = {id(part) for part in parts if takes_keywords(part) and is_pipeline(part)}
     coins: dict[bool, set[int]] = {True: set(), False: set()}
     for part in parts:
         if type_name(part).startswith("albumentations.") and hasattr(part, "py_random"):

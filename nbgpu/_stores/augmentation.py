@@ -1,27 +1,26 @@
-"""Finishing the fixed parts of a whole batch at once, where only pipelines are left to run."""
+"""Finishing the fixed parts of a whole batch at once: their pipelines, and what follows those."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
-from nbgpu._augment.images import Images
-from nbgpu._augment.pipeline import Augmentation, NotBatched
-from nbgpu._augment.recognising import Example
-from nbgpu._augment.values import as_planes, kind_of, value_like
+from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.values import as_planes, copy_of, kind_of, value_like
 from nbgpu._batches import as_tensor, flatten, unflatten
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
+from nbgpu._items.split.stages import Stage, Steps, Values, identity, replay, stages_of
 from nbgpu._machine.host import usable_cores
-from nbgpu._stores.preload.ragged import Pieces
+from nbgpu._stores import operations
+from nbgpu._stores.batched_call import BatchedCall, is_mask, planes_in, planes_of
 from nbgpu._stores.preload.table import Irregular
 
-_TRIAL_VALUES, _TRIAL_IMAGES = 2_000_000, 64
 # Roughly what fetching, collating and handing over add to an item that is finished by itself.
 _ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 5e-5, 5e-10
 
@@ -33,9 +32,10 @@ class BatchedRest:
     """
 
     def __init__(self, sample: Sequence[Item], *, sizes_differ: bool = False) -> None:
-        rows = [flatten(item)[0] for item in sample]
-        self._examples = {n: leaf for n, leaf in enumerate(rows[0]) if isinstance(leaf, Deferred)}
-        if not self._examples or not all(kind_of(e.value) for e in self._examples.values()):
+        first = flatten(sample[0])[0]
+        self._examples = {n: leaf for n, leaf in enumerate(first) if isinstance(leaf, Deferred)}
+        self._take_examples()
+        if not self._examples or not all(map(self._is_picture, self._examples)):
             raise NotBatched("they do not get a grey or RGB image")
         try:
             planes = [flatten(self.inputs(item))[0] for item in sample]
@@ -53,37 +53,49 @@ class BatchedRest:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The steps are found again, so that saved data depends on none of their classes."""
         vars(self).update(state)
+        self._take_examples()
         self._take_steps()
 
     @property
     def is_cheap(self) -> bool:
-        return all(each.is_cheap for each in self._augmentations.values())
+        return all(call.augmentation.is_cheap for call in self._calls)
 
     def sizes_differ(self, place: int) -> bool:
         """Whether this field has images that may differ in size."""
         return self._uneven.get(place, False)
 
     def inputs(self, fixed: Item) -> Item:
-        """A fixed part, with each image as a tensor of (C, H, W). Raises `Irregular`."""
+        """A fixed part, with each image and mask as a tensor of (C, H, W). Raises `Irregular`."""
         leaves, structure = flatten(fixed)
-        for place, example in self._examples.items():
-            if place >= len(leaves) or _origin(leaves[place]) != _origin(example):
+        sizes: dict[int, torch.Size] = {}
+        for place, origin in self._origins.items():
+            if place >= len(leaves) or _origin(leaves[place], place) != origin:
                 raise Irregular
-            leaves[place] = as_planes(leaves[place].value)
+            leaves[place] = planes_of(leaves[place].value)
+            size = leaves[place].shape[1:]
+            if sizes.setdefault(self._chains[place][0].number, size) != size:
+                raise Irregular  # a mask must have its image's size
         return unflatten(structure, iter(leaves))
 
     def finish(self, fields: list[Any]) -> list[Any]:
         """The fields of a batch, from those of its `inputs`, which it may write over."""
-        for place, augmentation in self._augmentations.items():
-            fields[place] = augmentation.arranged(augmentation(_images(fields[place])))
+        replay(self._chains, fields, lambda stage, batches: self._batched[stage.number](batches))
+        seen = set()
+        for place, stages in self._chains.items():  # two fields may be made of one result
+            field, root = fields[place].contiguous(), stages[0][:2]
+            fields[place] = field.clone() if root in seen else field
+            seen.add(root)
         return fields
 
     def finish_one(self, leaves: list[Any]) -> list[Any]:
         """With the user's own steps, so that an item equals the original under equal seeds."""
         for place, example in self._examples.items():
-            value, device = value_like(leaves[place], example.value), leaves[place].device
-            result = Deferred(example.pipeline, example.start, value).finish()
-            leaves[place] = as_tensor(result).to(device)
+            planes, device = leaves[place], leaves[place].device
+            is_flat = isinstance(example.value, torch.Tensor) and example.value.ndim == 2
+            leaves[place] = value_like(planes[0] if is_flat else planes, example.value)
+        replay(self._chains, leaves)
+        for place in self._examples:
+            leaves[place] = as_tensor(leaves[place]).to(device)
         return leaves
 
     def follow_steps(self) -> bool:
@@ -101,57 +113,65 @@ class BatchedRest:
             return
         if device.type != "cpu":
             raise NotBatched(f"batched steps have not been tried on {device.type}")
-        ours = theirs = 0.0
-        for place, augmentation in self._augmentations.items():
-            ours += _batched_seconds(augmentation, as_planes(self._examples[place].value))
-            handling = (
-                _ITEM_SECONDS + as_planes(augmentation.result).nbytes * _ITEM_SECONDS_PER_BYTE
-            )
-            theirs += (augmentation.own_seconds() + handling) / min(max(1, workers), usable_cores())
-        if theirs < ours:
+        theirs = sum(
+            each.own_seconds()
+            + _ITEM_SECONDS
+            + as_planes(each.result).nbytes * _ITEM_SECONDS_PER_BYTE
+            for each in (call.augmentation for call in self._calls)
+        )
+        ours = sum(call.seconds() for call in self._calls)
+        if theirs / min(max(1, workers), usable_cores()) < ours:
             raise NotBatched("that measures quicker here than batches do")
 
+    def _is_picture(self, place: int) -> bool:
+        value = self._examples[place].value
+        return bool(kind_of(value)) or is_mask(self._chains[place][0].key, value)
+
+    def _take_examples(self) -> None:
+        self._chains = {place: stages_of(leaf, place) for place, leaf in self._examples.items()}
+        self._origins = {place: _origin(leaf, place) for place, leaf in self._examples.items()}
+
     def _take_steps(self) -> None:
-        """Copies the settings of the user's steps, and watches them."""
-        self._augmentations = {
-            place: Augmentation(e.pipeline, e.start, Example(e.value, self._uneven[place]))
-            for place, e in self._examples.items()
-        }
+        """Follows the examples through a copy of the user's steps, and watches the originals."""
+        batched: dict[int, Callable[[Values], Values]] = {}
+        calls: list[BatchedCall] = []
+        stored = {stages[0][:2]: place for place, stages in self._chains.items()}
+
+        def learn(stage: Stage, examples: Values) -> Values:
+            if not isinstance(stage.action, Steps):
+                equal = operations.batched(stage.action, examples[0])
+                batched[stage.number] = lambda batches: {0: equal(batches[0])}
+                return stage.action({0: copy_of(examples[0])})
+            places = {key: stored.get((stage.number, key)) for key in examples}
+            uneven = {place is not None and self._uneven[place] for place in places.values()}
+            if len(uneven) > 1:
+                raise NotBatched("their images and masks differ in size")
+            calls.append(call := BatchedCall(stage.action, examples, sizes_differ=uneven.pop()))
+            earlier = {key: examples[key] for key, place in places.items() if place is None}
+            batched[stage.number] = partial(_call_on_results, call, earlier)
+            return call.results
+
+        values = [None] * (max(self._examples) + 1)
+        for place, example in self._examples.items():
+            values[place] = example.value
+        with Generators(gpus=False).preserved():
+            replay(Replica(self._chains).root, values, learn)
+        self._batched, self._calls = batched, calls
         fingerprint = Fingerprint(hashing=False)
-        for example in self._examples.values():
-            fingerprint.add(example.pipeline)
+        for stage in (stage for stages in self._chains.values() for stage in stages):
+            if isinstance(stage.action, Steps):
+                fingerprint.add(stage.action.pipeline)
         self._changes = fingerprint.watched()
 
 
-def _origin(leaf: Any) -> tuple[object, ...] | None:
+def _call_on_results(call: BatchedCall, earlier: Values, batches: Values) -> Values:
+    """Those in `earlier` are not stored planes but results, which another field may need too."""
+    return call(batches | {key: planes_in(batches[key], e).clone() for key, e in earlier.items()})
+
+
+def _origin(leaf: Any, place: int) -> tuple[object, ...] | None:
     if not isinstance(leaf, Deferred):
         return None
     value = leaf.value
     layout = value.mode if isinstance(value, Image.Image) else getattr(value, "ndim", None)
-    return id(leaf.pipeline), leaf.start, kind_of(value), layout
-
-
-def _images(field: torch.Tensor | Pieces) -> Images:
-    if isinstance(field, Pieces):
-        return Images.packed(
-            field.shapes[:, :2], [(field.values, field.starts, field.shapes[0, 2])]
-        )
-    return Images(field)
-
-
-def _batched_seconds(augmentation: Augmentation, planes: torch.Tensor) -> float:
-    """For an image, in the quicker of two batches."""
-    count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // as_planes(augmentation.result).numel()))
-    if augmentation.sizes_differ:
-        pixels = planes.permute(1, 2, 0).contiguous()
-        field = Pieces(
-            pixels.view(-1), np.zeros(count, np.int64), np.tile(pixels.shape, (count, 1))
-        )
-    seconds = []
-    with Generators(gpus=False).preserved():
-        for _ in range(2):
-            started = time.perf_counter()
-            batch = field if augmentation.sizes_differ else planes.repeat(count, 1, 1, 1)
-            augmentation.arranged(augmentation(_images(batch)))
-            seconds.append(time.perf_counter() - started)
-    return min(seconds) / count
+    return identity(stages_of(leaf, place)), kind_of(value) or type(value), layout

@@ -123,6 +123,13 @@ def replay(
     return leaves
 
 
+def stages_of(leaf: Deferred, place: int) -> tuple[Stage, ...]:
+    if isinstance(leaf, Traced):
+        return leaf.stages
+    key = "image" if pipelines.takes_keywords(leaf.pipeline) else 0
+    return (Stage(place, key, Steps(leaf.pipeline, leaf.start)),)
+
+
 def finished(fixed: Item) -> Item:
     """The item, with each `Traced` leaf worked out."""
     leaves, structure = flatten(fixed)

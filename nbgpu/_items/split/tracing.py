@@ -110,7 +110,7 @@ class TracingSplit:
         if call.kwargs:
             if call.args or call.kwargs.keys() - {"mask"} != {"image"}:
                 raise Untraceable
-            return record({**call.kwargs})
+            return record(dict(call.kwargs.items()))
         leaves, structure = flatten(call.args if len(call.args) > 1 else call.args[0])
         if structure is None:
             return record({0: leaves[0]})[0]

@@ -1,6 +1,6 @@
 """A table of images that still have their random steps ahead of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from nbgpu._augment.pipeline import NotBatched
 from nbgpu._augment.values import as_planes, kind_of
 from nbgpu._batches import flatten
-from nbgpu._items.packing import decoded
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
 from nbgpu._stores.augmentation import BatchedRest
@@ -27,7 +26,7 @@ def rest_of(sample: list[Item]) -> BatchedRest:
     A stray size then does no harm, and a crop reads only its own part of each.
     """
     images = [leaf.value for leaf in flatten(sample[0])[0] if isinstance(leaf, Deferred)]
-    if all(kind_of(image) and as_planes(image).nbytes > _PHOTO_BYTES for image in images):
+    if any(kind_of(image) and as_planes(image).nbytes > _PHOTO_BYTES for image in images):
         with suppress(NotBatched):
             if not (rest := BatchedRest(sample, sizes_differ=True)).is_cheap:
                 return rest
@@ -69,10 +68,10 @@ class AugmentedWriter(TableWriter):
         device: torch.device,
     ) -> None:
         self._rest = rest
-        super().__init__([*map(rest.inputs, sample)], layouts, length, device)
+        super().__init__(sample, layouts, length, device)
 
-    def prepare(self, item: Item) -> Item:
-        return self._rest.inputs(decoded(item))
+    def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
+        return super()._by_field([*map(self._rest.inputs, items)])
 
     def _field(self, place: int, sample: Sequence[Any]) -> Field:
         return _PhotoField(sample) if self._rest.sizes_differ(place) else field_of(sample)
