@@ -1,0 +1,93 @@
+"""Linear filters, with a kernel for each image, which is mirrored at its edges."""
+
+import functools
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from nbgpu._augment.draws import Array
+from nbgpu._augment.images import Images
+
+Kernels = list[Array]  # (B, height, width), with odd sides: one, or one across and one down
+_CACHED_VALUES = 200_000  # as many floats as stay in a core's own cache
+
+
+def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+    # One contiguous float32 image, with a group for each plane, goes to torch's own depthwise
+    # kernel. cuDNN's would round to TF32, and might search again for each count of images.
+    planes = pixels.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)[None]
+    images, down, across = Images(pixels), kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
+    if down < planes.shape[2] and across < planes.shape[3]:
+        planes = functional.pad(planes, (across, across, down, down), "reflect")
+    else:  # OpenCV mirrors a small image again and again
+        for dim, reach in ((2, down), (3, across)):
+            planes = planes.index_select(dim, images.beside(_mirrored(planes.shape[dim], reach)))
+    with torch.autocast(pixels.device.type, enabled=False):
+        for kernel in kernels:
+            weights = images.beside(kernel.repeat(pixels.shape[1], 0)[:, None], torch.float32)
+            planes = functional.conv2d(planes, weights, groups=len(weights))
+    planes = planes if pixels.is_floating_point() else planes.round_()
+    return planes.view(pixels.shape).to(pixels.dtype)
+
+
+def sum_lines(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+    """`convolve` for two passes on a CPU, where weighted sums of whole lines are much quicker."""
+    count, channels = pixels.shape[:2]
+    source = pixels.movedim(1, 3).contiguous()
+    across, down = (kernel.reshape(count, -1).astype(np.float32) for kernel in kernels)
+    step = max(1, _CACHED_VALUES // source[0].numel())
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
+        lines = _summed(source[rows].float().flatten(2), down[rows], spacing=1)
+        lines = _transposed(_summed(_transposed(lines), across[rows], spacing=channels))
+        lines = lines if pixels.is_floating_point() else lines.round_()
+        source[rows].numpy()[:] = lines.view_as(source[rows]).numpy()  # NumPy casts quicker
+    return source.movedim(3, 1)
+
+
+def _summed(lines: torch.Tensor, weights: Array, spacing: int) -> torch.Tensor:
+    """Each of the (B, lines, length) becomes a weighted sum of its neighbours, `spacing` apart."""
+    weights = weights[:, weights.any(0)]
+    count, extent, length = lines.shape
+    neighbours = _neighbours(count, extent, weights.shape[1], spacing)
+    each = torch.from_numpy(weights.repeat(extent, 0))
+    table = lines.view(-1, length)
+    return functional.embedding_bag(neighbours, table, mode="sum", per_sample_weights=each).view(
+        lines.shape
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _neighbours(count: int, extent: int, taps: int, spacing: int) -> torch.Tensor:
+    near = np.lib.stride_tricks.sliding_window_view(_mirrored(extent // spacing, taps // 2), taps)
+    near = (near[:, None] * spacing + np.arange(spacing)[:, None]).reshape(extent, taps)
+    return torch.from_numpy((near + extent * np.arange(count)[:, None, None]).reshape(-1, taps))
+
+
+def _transposed(lines: torch.Tensor) -> torch.Tensor:
+    """Shuffling channels is torch's one vectorized transposition."""
+    count, extent, length = lines.shape
+    shuffled = functional.channel_shuffle(lines.view(count, 1, 1, -1).movedim(3, 1), extent)
+    return shuffled.view(count, length, extent)
+
+
+def _mirrored(extent: int, reach: int) -> Array:
+    return np.pad(np.arange(extent), reach, "reflect")
+
+
+def smooth(pixels: torch.Tensor, out: torch.Tensor) -> None:
+    """Writes what sharpening moves away from: a 3 x 3 mean in which the centre counts 5 times.
+
+    `pixels` are bytes, and `out` floats. The rim stays as it is.
+    """
+    out.copy_(pixels)
+    if min(pixels.shape[2:]) < 3:
+        return
+    if pixels.is_cpu:
+        rows = (out[..., :-2, :] + out[..., 1:-1, :]).add_(out[..., 2:, :])
+        around = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).mul_(1 / 13)
+    else:
+        around = functional.avg_pool2d(out, 3, stride=1, divisor_override=13)
+    inner = out[..., 1:-1, 1:-1]
+    torch.round(around.add_(inner, alpha=4 / 13), out=inner)
