@@ -1,0 +1,97 @@
+"""Tone curves for images of bytes.
+
+A fixed curve maps an array of levels: the images themselves, or `LEVELS` for a lookup table.
+One that adapts to the image writes a table of floats, (B, C, 256).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbgpu._augment.draws import Array
+from nbgpu._augment.images import Images
+from nbgpu._compact import OnDevice
+
+LEVELS = np.arange(256, dtype=np.uint8)
+_RAMP = OnDevice(torch.from_numpy(LEVELS.astype(np.float64)))
+_HALF = OnDevice(torch.from_numpy(np.array([0.5])))
+_ONE = OnDevice(torch.from_numpy(np.array([1], np.int32)))
+
+
+def posterized(levels: Array, bits: Array) -> Array:
+    return np.asarray(levels & (0xFF00 >> bits.astype(int)).astype(np.uint8))
+
+
+def solarized(levels: Array, threshold: Array) -> Array:
+    is_inverted = levels >= np.ceil(threshold).clip(0, 256).astype(np.int16)
+    return np.asarray(levels ^ -is_inverted.view(np.uint8))
+
+
+def shadows_raised(levels: Array, amount: Array) -> Array:
+    """timm's `SolarizeAdd`, by at most 128."""
+    return np.asarray(levels + (levels < 128).view(np.uint8) * amount.astype(np.uint8))
+
+
+def brightened(levels: Array, factor: Array) -> Array:
+    scaled = levels * factor.astype(np.float32)
+    return np.asarray(scaled.clip(0, 255, out=scaled), np.uint8)
+
+
+def keys_of(pixels: Tensor) -> Tensor:
+    """Each value's place among the entries of all the tables, a row for each image."""
+    count, channels, _, width = pixels.shape
+    starts = 256 * np.arange(count * channels, dtype=np.int32).reshape(count, 1, 1, channels)
+    if not pixels.is_cpu:
+        return _rows(pixels + Images(pixels).beside(starts).movedim(3, 1))
+    # A CPU vectorizes only equal dtypes, in long runs.
+    return _rows(pixels.int().add_(torch.from_numpy(starts.repeat(width, 2)).movedim(3, 1)))
+
+
+def look_up(tables: Tensor, keys: Tensor, pixels: Tensor) -> None:
+    torch.index_select(tables.view(-1), 0, keys.view(-1), out=_rows(pixels).view(-1))
+
+
+def _rows(images: Tensor) -> Tensor:
+    """A view in the order of the memory, whatever its format."""
+    return (images if images.is_contiguous() else images.movedim(1, 3)).view(len(images), -1)
+
+
+def extremes(pixels: Tensor) -> Tensor:
+    """The darkest level of each channel, and the lightest: (2, B, C)."""
+    if pixels.is_cpu:  # whole lines are compared much more quickly
+        lines = pixels.movedim(1, 3).flatten(2)
+        both = torch.stack([lines.amin(1), lines.amax(1)], dim=1)
+        pixels = both.unflatten(2, (-1, pixels.shape[1])).movedim(3, 1).contiguous()
+    ends = pixels.new_empty((2, *pixels.shape[:2]))
+    torch.aminmax(pixels.flatten(2), dim=2, out=(ends[0], ends[1]))
+    return ends.long()
+
+
+def equalize(keys: Tensor, lightest: Tensor, tables: Tensor) -> None:
+    """Spreads out each histogram, less its lightest level, as Pillow does. Keys start at 0."""
+    device, flat = tables.device, keys.view(-1)
+    if keys.is_cpu:
+        counts = flat.bincount(minlength=tables.numel()).int()
+    else:  # where `bincount` would wait for the device
+        counts = flat.new_zeros(tables.numel()).index_add_(0, flat, _ONE(device).expand_as(flat))
+    counts = counts.view_as(tables)
+    darker = counts.cumsum(2, dtype=torch.int32).sub_(counts)
+    step = darker.gather(2, lightest[..., None]) // 255.0
+    torch.where(step > 0, _HALF(device).addcdiv(darker, step), _RAMP(device), out=tables)
+
+
+def stretch(darkest: Tensor, lightest: Tensor, tables: Tensor) -> None:
+    """Autocontrast. Looking up its terms takes fewer launches than working them out."""
+    scale, offset = _STRETCHES(tables.device)[darkest, lightest].split(1, dim=2)
+    torch.add(_RAMP(tables.device) * scale, offset, out=tables)
+
+
+def _stretches() -> Tensor:
+    """The scale and the offset, for each darkest and lightest level."""
+    darkest, lightest = np.ogrid[:256, :256]
+    is_flat = lightest <= darkest
+    scale = 255 / np.where(is_flat, 255, lightest - darkest)
+    return torch.from_numpy(np.stack([scale, np.where(is_flat, 0, -darkest * scale)], axis=2))
+
+
+_STRETCHES = OnDevice(_stretches())

@@ -1,0 +1,52 @@
+"""RandAugment, AutoAugment and their kin: layers of operations, drawn for each image."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbgpu._augment import draws
+from nbgpu._augment.colour.blends import Arithmetic
+from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.warping import Sampling
+from nbgpu._augment.images import Images
+from nbgpu._augment.policies.operations import Op, run_layers
+from nbgpu._augment.step import Step
+
+
+@dataclass
+class Policy(Step):
+    """Picks one of its entries for each layer of each image. An entry runs by its own chance."""
+
+    ops: Array
+    chances: Array
+    pick: Callable[[int], Array]  # entries, (layers, B)
+    draw_amounts: Callable[[Array, int, int], Array]  # of these entries, at a height and width
+    arithmetic: Arithmetic
+    samplings: Sequence[Sampling] = ()
+    has_own_chance = True
+
+    def __call__(self, images: Images) -> Images:
+        ops, amounts = self.draw(len(images), *images.sizes[0].tolist())
+        return run_layers(images, ops, amounts, self.arithmetic, self.samplings)
+
+    def draw(self, count: int, height: int, width: int) -> tuple[Array, Array]:
+        entries = self.pick(count)
+        runs = draws.chance(self.chances[entries], entries.shape)
+        ops = np.where(runs, self.ops[entries], Op.IDENTITY)
+        return ops, self.draw_amounts(entries, height, width)
+
+
+def any_entries(count: int, entries: int, layers: int) -> Array:
+    return draws.integers(0, entries, (layers, count))
+
+
+def distinct_entries(count: int, weights: Array, layers: int) -> Array:
+    """Without replacement: the first to ring, of exponential clocks with these rates."""
+    waits = -np.log1p(-draws.uniform(0, 1, (count, len(weights))))
+    return np.asarray(np.argsort(-weights / waits)[:, :layers].T)
+
+
+def one_run(count: int, runs: int, layers: int) -> Array:
+    """AutoAugment's sub-policies, which are runs of consecutive entries."""
+    return draws.integers(0, runs, count) * layers + np.arange(layers)[:, None]
