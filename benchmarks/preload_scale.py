@@ -42,9 +42,8 @@ def memory_in_use():
     return total
 
 
-def measure(length):
-    dataset = Repeated(length)
-    nbgpu.preload(torch.ones(1), device="cpu")  # imports
+def peak_memory(call):
+    """What it returns, its seconds, and the most memory that it adds."""
     readings, done = [memory_in_use()], threading.Event()
 
     def watch():
@@ -54,11 +53,17 @@ def measure(length):
     watcher = threading.Thread(target=watch)
     watcher.start()
     started = time.perf_counter()
-    preloaded = nbgpu.preload(dataset, device="cpu")
+    result = call()
     seconds = time.perf_counter() - started
     done.set()
     watcher.join()
-    peak = max(*readings, memory_in_use()) - readings[0]
+    return result, seconds, max(*readings, memory_in_use()) - readings[0]
+
+
+def measure(length):
+    dataset = Repeated(length)
+    nbgpu.preload(torch.ones(1), device="cpu")  # imports
+    preloaded, seconds, peak = peak_memory(lambda: nbgpu.preload(dataset, device="cpu"))
     return seconds, peak, sum(tensor.nbytes for tensor in preloaded.tensors)
 
 

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -31,15 +31,16 @@ class Packer(Internal):
         self._shared = dict(shared or {})
         self._process = os.getpid()
 
-    def dumps(self, item: Item) -> bytes:
+    def dumps(self, item: Item, aside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+        """`aside` is pickle's `buffer_callback`, which may take arrays as they are."""
         file = io.BytesIO()
-        pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.reference = self._reference
+        pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=aside)
+        pickler.reference, pickler.is_compact = self._reference, aside is None
         pickler.dump(item)
         return file.getvalue()
 
-    def loads(self, packed: bytes | memoryview) -> Item:
-        unpickler = _Unpickler(io.BytesIO(packed))
+    def loads(self, packed: bytes | memoryview, aside: Iterable[memoryview] | None = None) -> Item:
+        unpickler = _Unpickler(io.BytesIO(packed), buffers=aside)
         unpickler.shared = self._shared
         return unpickler.load()
 
@@ -68,6 +69,7 @@ def decoded(item: Item) -> Item:
 
 class _Pickler(pickle.Pickler):
     reference: Any
+    is_compact: bool
 
     def persistent_id(self, value: Any) -> Any:
         return self.reference(value)
@@ -80,8 +82,8 @@ class _Pickler(pickle.Pickler):
         order = axis_order(plain.stride())
         plain = plain.permute(order).contiguous()
         is_large = plain.dtype == torch.float32 and plain.numel() >= _IMAGE_VALUES
-        codes = _IMAGE.encode(plain) if is_large else None
-        raw = bytearray(raw_bytes(plain if codes is None else codes).data)
+        codes = _IMAGE.encode(plain) if is_large and self.is_compact else None
+        raw = pickle.PickleBuffer(raw_bytes(plain if codes is None else codes))
         dtype = plain.dtype if codes is None else None
         recipe = raw, dtype, tuple(plain.shape), order, type(value), vars(value)
         # Under `torch.set_default_device`, the steps that follow make their own tensors there.
@@ -97,7 +99,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _tensor(
-    raw: bytearray,
+    raw: bytearray | memoryview,
     dtype: torch.dtype | None,
     shape: tuple[int, ...],
     order: list[int],
@@ -108,7 +110,8 @@ def _tensor(
     if dtype is None:
         values = _IMAGE.decode(torch.frombuffer(raw, dtype=torch.uint8))
     elif raw:
-        values = torch.frombuffer(raw, dtype=dtype).clone()
+        values = torch.frombuffer(raw, dtype=dtype)
+        values = values if isinstance(raw, memoryview) else values.clone()
     else:
         values = torch.empty(0, dtype=dtype, device="cpu")
     values = values.view(shape).permute(inverse(order))

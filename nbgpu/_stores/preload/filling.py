@@ -1,20 +1,22 @@
 """Reading a whole source once, in forked workers where that pays."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from nbgpu._items.packing import Packer
 from nbgpu._items.probe import Probe
+from nbgpu._items.trays import Parcel, Tray
 from nbgpu._items.workers import Indexed, as_it_is, can_fork, stop
 from nbgpu._machine.host import usable_cores
 from nbgpu._one_off import Progress
 
 _MAX_WORKERS = 16
+_AHEAD = 2  # runs that each worker has been given
 _PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
 
 
@@ -30,19 +32,25 @@ def read_all(
 ) -> None:
     """`write(run, read(run))` for each run of `step` numbers, in order.
 
-    `seconds` is about how long one process would read for.
+    `seconds` is about how long one process would read for. `write` must copy the arrays and
+    tensors that it keeps, whose memory is used again.
     """
     runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
     packer, workers = Packer(), workers_for(probe, seconds)
     with ExitStack() as stack:
         results: Any = [None] * len(runs)
         if workers:
-            results = _started(partial(_in_worker, read, probe, packer), runs, workers)
+            # One more for each worker, which goes on while its last run is being written.
+            trays = [Tray(packer) for _ in range(workers * (_AHEAD + 1))]
+            for tray in trays:
+                stack.callback(tray.clear)
+            jobs = [*zip(runs, itertools.cycle(trays))]
+            results = _started(lambda n: _in_worker(read, probe, *jobs[n]), len(runs), workers)
             stack.callback(stop, results)
         progress = stack.enter_context(Progress(total=count, desc="Preloading", unit=f" {unit}"))
-        for run, packed in zip(runs, results, strict=True):
+        for number, (run, parcel) in enumerate(zip(runs, results, strict=True)):
             # What fails in a worker is done again here, where it raises with its own traceback.
-            write(run, read(run) if packed is None else packer.loads(packed))
+            write(run, read(run) if parcel is None else jobs[number][1].get(parcel))
             progress.update(len(run))
 
 
@@ -53,18 +61,16 @@ def workers_for(probe: Probe, seconds: float) -> int:
     return min(usable_cores(), _MAX_WORKERS) if worthwhile and safe else 0
 
 
-def _started(read: Callable[[Any], bytes | None], runs: list[range], workers: int) -> Any:
+def _started(read: Callable[[int], Parcel | None], count: int, workers: int) -> Any:
     with warnings.catch_warnings(action="ignore"):  # torch's count of the cores ignores containers
         options: Any = {"num_workers": workers, "multiprocessing_context": "fork"}
-        return iter(DataLoader(Indexed(read), None, sampler=runs, collate_fn=as_it_is, **options))
+        options |= {"sampler": range(count), "prefetch_factor": _AHEAD, "collate_fn": as_it_is}
+        return iter(DataLoader(Indexed(read), None, **options))
 
 
-def _in_worker(
-    read: Callable[[range], Any], probe: Probe, packer: Packer, run: range
-) -> bytes | None:
+def _in_worker(read: Callable[[range], Any], probe: Probe, run: range, tray: Tray) -> Parcel | None:
     probe.generators.seed_worker(run.start * _MAX_WORKERS)
     try:
-        # Bytes travel through a pipe. Tensors would need /dev/shm, which may be tiny.
-        return packer.dumps(read(run))
+        return tray.put(read(run))
     except Exception:
         return None

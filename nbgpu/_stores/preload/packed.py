@@ -10,10 +10,13 @@ import numpy as np
 import torch
 
 from nbgpu._batches import same
+from nbgpu._compact import Bytes
 from nbgpu._errors import NbgpuError
 from nbgpu._items.packing import Packer
 from nbgpu._items.source import Item
 from nbgpu._stores.budget import ensure_fits
+
+_SLAB_BYTES = 2**26  # NumPy asks for huge pages, which are several times quicker to fill
 
 
 class Packed:
@@ -22,7 +25,7 @@ class Packed:
     device = torch.device("cpu")
     tensors: tuple[torch.Tensor, ...] = ()
 
-    def __init__(self, blocks: list[bytes], places: np.ndarray[Any, Any], packer: Packer) -> None:
+    def __init__(self, blocks: list[Bytes], places: np.ndarray[Any, Any], packer: Packer) -> None:
         self._blocks, self._places, self._packer = blocks, places, packer
 
     def __len__(self) -> int:
@@ -43,7 +46,8 @@ class PackedWriter:
 
     def __init__(self, sample: list[Item], packer: Packer, length: int) -> None:
         self._packer = packer
-        self._blocks: list[bytes] = []
+        self._blocks: list[Bytes] = []
+        self._spare: Bytes = np.empty(0, np.uint8)  # the rest of the latest slab
         self._places: list[np.ndarray[Any, Any]] = []
         sampled = sum(len(self.prepare(item)) for item in sample)
         self._allowed = self.nbytes = sampled * length // max(1, len(sample))
@@ -61,10 +65,10 @@ class PackedWriter:
                 "itself from the dataset, and not a handle or a generator."
             ) from error
 
-    def pack(self, items: list[bytes]) -> tuple[bytes, list[int]]:
-        return b"".join(items), [len(item) for item in items]
+    def pack(self, items: list[bytes]) -> tuple[Bytes, list[int]]:
+        return np.frombuffer(b"".join(items), np.uint8), [len(item) for item in items]
 
-    def write(self, start: int, pack: tuple[bytes, list[int]]) -> None:
+    def write(self, start: int, pack: tuple[Bytes, list[int]]) -> None:
         block, sizes = pack
         self._allowed -= len(block)
         if self._allowed < 0:  # the items are larger than the sample's
@@ -77,7 +81,12 @@ class PackedWriter:
         self._places.append(
             np.stack([np.full_like(stops, len(self._blocks)), stops - sizes, stops], 1)
         )
-        self._blocks.append(block)
+        if len(block) > len(self._spare):
+            room = min(max(0, self._allowed), max(_SLAB_BYTES, 16 * len(block)))
+            self._spare = np.empty(len(block) + room, np.uint8)
+        kept, self._spare = np.split(self._spare, [len(block)])
+        kept[:] = block
+        self._blocks.append(kept)
 
     def finish(self) -> Packed:
         places = np.concatenate([np.empty((0, 3), np.int64), *self._places])
@@ -86,3 +95,4 @@ class PackedWriter:
     def discard(self) -> None:
         self._blocks.clear()
         self._places.clear()
+        self._spare = np.empty(0, np.uint8)
