@@ -100,7 +100,9 @@ def main():
         "2,000 photos, no random step": plain_and_first(WithPillow(photos, 2000, VALIDATION)),
         "70,000 PNGs, fastai": with_fastai(),
     }
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         small, big = pool.map(partial(at_scale, photos), (800, 8000))
     with Targets() as targets:
         for name, seconds in rows.items():

@@ -31,7 +31,9 @@ class Packer(Internal):
         self._shared = dict(shared or {})
         self._process = os.getpid()
 
-    def dumps(self, item: Item, aside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    def dumps(
+        self, item: Item, aside: Callable[[pickle.PickleBuffer], bool] | None = None
+    ) -> bytes:
         """`aside` is pickle's `buffer_callback`, which may take arrays as they are."""
         file = io.BytesIO()
         pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=aside)

@@ -17,7 +17,7 @@ from nbgpu._batches import copied, same
 from nbgpu._errors import NbgpuError
 from nbgpu._items.changes import Ignored
 from nbgpu._items.fingerprint import Fingerprint
-from nbgpu._items.parts import Internal, Parts
+from nbgpu._items.parts import Internal, Parts, package
 from nbgpu._items.replica import Replica, Slot, assign, value_of
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item, Read, Source
@@ -25,6 +25,7 @@ from nbgpu._items.workers import Indexed, as_it_is, can_fork, start_worker, stop
 from nbgpu._one_off import one_off
 
 SAMPLE_SIZE = 8
+_LEAST_SAMPLE, _ITEMS_PER_SAMPLED, _SLOW_SECONDS = 3, 64, 5e-3
 # Names that give a value which no generator's state shows, and which two quick readings share.
 CLOCK = {"time", "time_ns", "now", "utcnow", "today"}
 WORKER = {"get_worker_info", "initial_seed", "getpid", "current_process"}
@@ -66,6 +67,8 @@ class Probe(Internal):
         self.copy = self.replica.root
         self.sample = self.spread(SAMPLE_SIZE)
         self._readings: dict[int, _Reading] = {}
+        self.kept: dict[int, Item] = {}  # what `keep` last read, and the seconds of each
+        self.kept_seconds: list[float] = []
 
     @functools.cached_property
     def generators(self) -> Generators:
@@ -92,6 +95,14 @@ class Probe(Internal):
             return list(range(length))
         return [0, length - 1, *random.Random(count).sample(range(1, length - 1), count - 2)]
 
+    def trim_sample(self) -> None:
+        """Samples fewer of a few slow items, where the probe would cost as much as an epoch."""
+        count = max(_LEAST_SAMPLE, len(self.source) // _ITEMS_PER_SAMPLED)
+        if count < len(self.sample) == SAMPLE_SIZE and all(
+            self._expected(index).seconds > _SLOW_SECONDS for index in self.sample[:count]
+        ):
+            del self.sample[count:]
+
     @contextmanager
     def quietly(self) -> Iterator[None]:
         """Hides the block from a watch, and takes back its random draws."""
@@ -111,6 +122,18 @@ class Probe(Internal):
             raise
         except Exception as error:
             raise self.source.failure(index, error) from error
+
+    def keep(self, fixed: Read) -> dict[int, Item]:
+        """Reads the sample's fixed parts, and holds them for whoever sizes a store."""
+        self.kept, self.kept_seconds = {}, []
+        for index in self.sample:
+            started = time.perf_counter()
+            self.kept[index] = self.read(index, fixed)
+            self.kept_seconds.append(time.perf_counter() - started)
+        return self.kept
+
+    def first_reading(self, index: int) -> Item:
+        return self._expected(index).item
 
     def draws(self, index: int, read: Read | None = None) -> bool:
         """Whether reading this item moves a generator."""
@@ -157,7 +180,8 @@ class Probe(Internal):
 
     def follows_order(self) -> bool:
         """Whether items depend on those before them, as with a vocabulary that grows."""
-        if not any(self.replica.modified()):
+        # Albumentations' steps note their latest draw, and never look at it again.
+        if all(package(holder) == "albumentations" for holder, _ in self.replica.modified()):
             return False
         backwards = Probe(self.source)
         return not all(

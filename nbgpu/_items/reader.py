@@ -19,6 +19,7 @@ from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Internal
 from nbgpu._items.probe import SAMPLE_SIZE, Probe
 from nbgpu._items.rng import Generators, entropy_watch
+from nbgpu._items.shrink.shrinker import Shrinker
 from nbgpu._items.source import Item, Read
 from nbgpu._items.split.base import Split, Whole
 from nbgpu._items.split.deferring import DeferringSplit, first_random_steps
@@ -28,6 +29,8 @@ from nbgpu._one_off import one_off
 
 REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times out of twenty
 REREAD_SECONDS = 1.0
+# Where nothing hints at a hidden draw, it may end after this time and this share of the items.
+_BRIEF_SECONDS, _BRIEF_SHARE = 0.05, 1 / 40
 MISSING = object()  # in place of an item that is not kept
 Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
 _FEWEST_CHECKED, _MOST_CHECKED = 2, 4  # items in an epoch; between the two, 1 in 100
@@ -45,8 +48,10 @@ class ItemReader(Internal):
     """Reads `probe.source` in two parts, or raises `RandomItemsError`, which lists `ways_out`.
 
     With `freeze`, all of an item counts as fixed. `saves_time` may vouch for a split whose fixed
-    part seems only to look things up.
+    part seems only to look things up. With `shrink`, the fixed part's images are scaled down.
     """
+
+    _shrinker: Shrinker | None = None
 
     @marked(IGNORED)
     def __init__(
@@ -55,6 +60,7 @@ class ItemReader(Internal):
         ways_out: Sequence[str] = (),
         *,
         freeze: bool = False,
+        shrink: int | None = None,
         saves_time: Callable[[Split], bool] = lambda _: False,
     ) -> None:
         self.source, self.ways_out = probe.source, ways_out
@@ -63,6 +69,10 @@ class ItemReader(Internal):
         self.is_suspect = False  # whether it may be random in a way that no generator shows
         with probe.quietly():
             split = Whole(probe.copy) if freeze else self._find_split(probe, saves_time)
+            if freeze:
+                probe.keep(lambda index: decoded(split.fixed(index)))
+            if shrink is not None:
+                self._shrinker = Shrinker(shrink, probe, split)
         self.split = split.on(self.source, probe.replica.to_originals)
         self.is_random = not isinstance(split, Whole)
         self.scratch, self._sample_size = probe.scratch(), len(probe.sample)
@@ -72,7 +82,21 @@ class ItemReader(Internal):
 
     def fixed(self, index: int) -> Item:
         """The part of an item that may be kept."""
-        return self.split.fixed(index)
+        return self.as_kept(self.split.fixed(index), index)
+
+    def as_kept(self, fixed: Item, index: int) -> Item:
+        """What a split's `fixed` gave, as it is stored."""
+        return self._shrinker(decoded(fixed), index) if self._shrinker else fixed
+
+    def kept_by(self, probe: Probe) -> Read:
+        """`fixed`, on a probe's replica."""
+        fixed = self.split_of(probe).fixed
+        return lambda index: self.as_kept(fixed(index), index)
+
+    def whole(self, index: int) -> Item:
+        """An item from the source as it is now."""
+        item = self.source.read(index)
+        return self._shrinker.as_served(item) if self._shrinker else item
 
     def finish(self, kept: Item, index: int) -> Item:
         """An item, from its fixed part."""
@@ -82,7 +106,7 @@ class ItemReader(Internal):
             if not (self.scratch and self.is_random):
                 raise
         # The rest may need a file that the fixed part opens, once in each process.
-        return self.source.read(index)
+        return self.whole(index)
 
     def can_read(self) -> bool:
         """False once the user has deleted what the source reads from, to free its memory."""
@@ -128,18 +152,22 @@ class ItemReader(Internal):
     def check_by_rereading(self, probe: Probe, holds: Holds | None = None) -> None:
         """Reads many items again, to find randomness that no generator shows."""
         seconds = REREAD_SECONDS * self._sample_size / SAMPLE_SIZE
-        split, deadline = self.split_of(probe), time.perf_counter() + seconds
+        split, kept, began = self.split_of(probe), self.kept_by(probe), time.perf_counter()
+        is_brief = holds and not self.is_suspect
+        enough = max(2, len(self.source) * _BRIEF_SHARE) if is_brief else REREADS
         ours, theirs = Packer(probe.replica.to_copies), Packer(probe.replica.to_originals)
         indices = itertools.islice(itertools.cycle(probe.spread(REREADS)), REREADS)
         with probe.quietly():
             for count, index in enumerate(indices):
-                if count >= 2 * self._sample_size and time.perf_counter() > deadline:
+                spent = time.perf_counter() - began
+                is_late = count >= 2 * self._sample_size and spent > seconds
+                if is_late or (count >= enough and spent > _BRIEF_SECONDS):
                     break
                 is_same = True
                 if holds:
-                    part = decoded(probe.read(index, split.fixed))
+                    part = decoded(probe.read(index, kept))
                     is_same = holds(index, theirs.copy(part) if self.is_random else part)
-                if not holds or (self.is_random and count % 4 == 0):
+                if not holds or (self.is_random and count % 4 == 3):
                     is_same &= probe.agrees(index, lambda i: split.rest(ours.copy(split.fixed(i))))
                 if not is_same:
                     raise self.refusal(probe, index, "differs between readings")
@@ -160,7 +188,7 @@ class ItemReader(Internal):
         with one_off(), Generators(gpus=False).preserved():  # an item may have turned random
             with self._allowance.spending():
                 probe = Probe(self.source)
-                fixed, packer = self.split_of(probe).fixed, Packer(probe.replica.to_originals)
+                fixed, packer = self.kept_by(probe), Packer(probe.replica.to_originals)
             for index in indices or (next(self._turns) % length for _ in turns):
                 # An item that cannot be read is no mismatch: its file may have been removed.
                 with self._allowance.spending(), suppress(NbgpuError):
@@ -183,12 +211,13 @@ class ItemReader(Internal):
     def _find_split(self, probe: Probe, saves_time: Callable[[Split], bool]) -> Split:
         """A split that gives the sample's items. The caller must see if other items draw."""
         with entropy_watch() as hidden:
+            probe.trim_sample()
             random = [index for index in probe.sample if probe.draws(index)]
         self.is_suspect = bool(hidden) or probe.fingerprint.may_hide_draws
         split = self._random_split(probe, random[0], saves_time) if random else Whole(probe.copy)
         if not (random and split):
             probe.generators.seed(len(probe.source))  # unlike any item's, for `initial_seed`
-            kept = {i: probe.read(i, lambda i: copied(probe.copy.read(i))) for i in probe.sample}
+            kept = probe.keep(lambda index: copied(decoded(probe.copy.read(index))))
             for index in probe.sample:
                 if not probe.agrees(index, None if random else kept.__getitem__):
                     raise self.refusal(probe, index, "differs between readings, under equal seeds")
@@ -225,7 +254,8 @@ def _holds(probe: Probe, split: Split) -> bool:
     packer = Packer(probe.replica.to_copies)
     probe.generators.seed(len(probe.source))
     before = probe.generators.mark()
-    kept = {index: packer.copy(decoded(split.fixed(index))) for index in probe.sample}
+    parts = probe.keep(lambda index: decoded(split.fixed(index)))
+    kept = {index: packer.copy(part) for index, part in parts.items()}
     return probe.generators.mark() == before and all(
         probe.agrees(index, lambda index: split.rest(kept[index])) for index in kept
     )

@@ -11,6 +11,7 @@ import abc
 import copy
 import dataclasses
 import functools
+import random
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -172,6 +173,8 @@ class Replica(Generic[Root]):
                 return _subclass(part)
             case torch.Tensor():
                 return part.clone()
+        if type(part) is random.Random:  # a deep copy would visit each number of its state
+            return copy.copy(part)
         if is_generator(part):
             return part.clone_state() if isinstance(part, torch.Generator) else copy.deepcopy(part)
         if isinstance(part, dict | list | set | np.ndarray | types.SimpleNamespace):

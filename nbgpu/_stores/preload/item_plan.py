@@ -12,9 +12,10 @@ import torch
 from nbgpu._augment.pipeline import NotBatched
 from nbgpu._batches import as_tensor, bytes_in, flatten, same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.packing import Packer, decoded
+from nbgpu._items.packing import Packer
 from nbgpu._items.probe import SAMPLE_SIZE, Probe
 from nbgpu._items.reader import ItemReader
+from nbgpu._items.shrink.shrinker import sizes_in
 from nbgpu._items.source import Array, Item, Read
 from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._machine.accelerator import is_cuda
@@ -34,6 +35,10 @@ _MAX_NUMBERS = 16
 # Roughly twice what it takes to fetch one kept item.
 _FETCH_SECONDS, _FETCH_SECONDS_PER_BYTE = 2e-4, 5e-10
 _UNSTACKABLE = Irregular, RuntimeError, TypeError, ValueError  # the last three are torch's
+_LARGE_SIDE = 256
+_SHRINK = (
+    f"Or pass shrink={_LARGE_SIDE} to scale the images down to that side, which changes pixels."
+)
 _WAYS_OUT = (
     "take the random step out of the dataset, and pass it as batch_transform=",
     "pass freeze=True to keep one draw of each item for every epoch",
@@ -87,15 +92,17 @@ class ItemPlan(Plan):
 
     def _decide(self) -> None:
         probe, length = self.probe, len(self.source)
-        self.reader = ItemReader(probe, _WAYS_OUT, freeze=self.options.freeze)
-        fixed, sample, seconds = self.reader.split_of(probe).fixed, [], []
+        freeze, shrink = self.options.freeze, self.options.shrink
+        self.reader = ItemReader(probe, _WAYS_OUT, freeze=freeze, shrink=shrink)
+        started = time.perf_counter()
+        sample = [self.reader.as_kept(part, index) for index, part in probe.kept.items()]
+        shrinking = (time.perf_counter() - started) / max(1, len(sample))
+        seconds = [each + shrinking for each in probe.kept_seconds]
         self._packer = Packer(probe.replica.to_originals if self.reader.is_random else None)
         with probe.quietly():
-            for index in probe.sample:
-                started = time.perf_counter()
-                sample.append(probe.read(index, lambda index: decoded(fixed(index))))
-                seconds.append(time.perf_counter() - started)
             table = self._table_writer(sample)
+        if (sizes := sample and sizes_in(sample[0])) and min(sizes[0]) > _LARGE_SIDE:
+            self.way_out = f"{ItemPlan.way_out} {_SHRINK}"
         self._writer = table or PackedWriter(sample, self._packer, length)
         self.item_seconds = statistics.fmean(seconds or [0.0])
         raw = bytes_in(sample) / max(1, len(sample))
@@ -149,7 +156,9 @@ class ItemPlan(Plan):
                 if not is_forced:
                     workers = usable_cores() - 1 if source.workers is None else source.workers
                     rest.ensure_quicker(self.device, workers)
-                arranged = layouts([*map(self.probe.read, self.probe.sample[:2])], source.stack)
+                arranged = layouts(
+                    [self.probe.first_reading(self.probe.sample[0])] * 2, source.stack
+                )
                 writer = AugmentedWriter(sample, rest, arranged, len(source), self.device)
                 if is_cuda(self.device) and writer.nbytes > budget_on(self.device).room:
                     raise NotBatched(f"the images do not fit in {self.device}")
@@ -157,9 +166,14 @@ class ItemPlan(Plan):
                 return writer
         raise NotBatched("the items differ in more than the size of their images")
 
+    def _arrays(self) -> Sequence[Array] | None:
+        """The source's own arrays, if their rows are what is kept."""
+        as_they_are = isinstance(self._writer, TableWriter) and not self.options.shrink
+        return self.source.arrays() if as_they_are else None
+
     def _shared(self) -> list[torch.Tensor] | None:
         """The source's own tensors, if they are where they should be."""
-        arrays = self.source.arrays() if isinstance(self._writer, TableWriter) else None
+        arrays = self._arrays()
         if arrays and all(getattr(array, "device", None) == self.device for array in arrays):
             return [as_tensor(array) for array in arrays]
         return None
@@ -185,13 +199,10 @@ class ItemPlan(Plan):
 
     def _write_all(self, probe: Probe) -> None:
         length, writer = len(self.source), self._writer
-        arrays = self.source.arrays() if isinstance(writer, TableWriter) else None
+        arrays = self._arrays()
         size = _RUN_BYTES / self._item_bytes
         size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self.item_seconds + 1e-9))
-        fixed, seconds = (
-            self.reader.split_of(probe).fixed,
-            0 if arrays else self.item_seconds * length,
-        )
+        fixed, seconds = self.reader.kept_by(probe), 0 if arrays else self.item_seconds * length
         started = time.perf_counter()
         read_all(
             partial(_rows_of, arrays) if arrays else partial(self._read_run, probe, fixed),

@@ -224,8 +224,8 @@ class Preloaded(ItemStore):
         return item if self.is_on_host else to_device(item, CPU)
 
     def _from_source(self, index: int) -> Item:
-        assert self.source is not None
-        return self.source.read(index if self.rows is None else int(self.rows[index]))
+        assert self.data.reader is not None
+        return self.data.reader.whole(index if self.rows is None else int(self.rows[index]))
 
     def row(self, index: int) -> int:
         """Where an item is stored."""

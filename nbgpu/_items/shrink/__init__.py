@@ -1,0 +1,1 @@
+"""`preload(shrink=n)`: scaling images down once, and their masks with them."""
