@@ -24,6 +24,7 @@ from nbgpu._items.source import Item, Read
 from nbgpu._items.split.base import Split, Whole
 from nbgpu._items.split.deferring import DeferringSplit, first_random_steps
 from nbgpu._items.split.pausing import PausingSplit
+from nbgpu._items.split.tracing import TracingSplit
 from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 
@@ -48,7 +49,8 @@ class ItemReader(Internal):
     """Reads `probe.source` in two parts, or raises `RandomItemsError`, which lists `ways_out`.
 
     With `freeze`, all of an item counts as fixed. `saves_time` may vouch for a split whose fixed
-    part seems only to look things up. With `shrink`, the fixed part's images are scaled down.
+    part seems only to look things up. With `shrink`, the fixed part's images are scaled down. With
+    `traces`, masks and the operations after a pipeline are deferred too, to be batched.
     """
 
     _shrinker: Shrinker | None = None
@@ -61,9 +63,10 @@ class ItemReader(Internal):
         *,
         freeze: bool = False,
         shrink: int | None = None,
+        traces: bool = False,
         saves_time: Callable[[Split], bool] = lambda _: False,
     ) -> None:
-        self.source, self.ways_out = probe.source, ways_out
+        self.source, self.ways_out, self._traces = probe.source, ways_out, traces
         self.cuts: dict[int, int] = {}  # the first random step of each pipeline, by its id
         self.can_be_checked = not freeze  # whether a new reading should equal what was kept
         self.is_suspect = False  # whether it may be random in a way that no generator shows
@@ -238,6 +241,7 @@ class ItemReader(Internal):
         self.cuts = {id(probe.replica.to_originals[key]): start for key, start in starts.items()}
         candidates: list[Callable[[], Split]] = [
             partial(DeferringSplit, probe.copy, starts, probe.replica.to_originals),
+            *([partial(TracingSplit.learnt, probe, starts)] if self._traces else []),
             partial(PausingSplit.learnt, probe, starts),
             partial(PausingSplit.learnt, probe, {}),
         ]
