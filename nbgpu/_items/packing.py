@@ -85,7 +85,7 @@ class _Pickler(pickle.Pickler):
         plain = plain.permute(order).contiguous()
         is_large = plain.dtype == torch.float32 and plain.numel() >= _IMAGE_VALUES
         codes = _IMAGE.encode(plain) if is_large and self.is_compact else None
-        raw = pickle.PickleBuffer(raw_bytes(plain if codes is None else codes))
+        raw = pickle.PickleBuffer(raw_bytes(plain if codes is None else codes).data)
         dtype = plain.dtype if codes is None else None
         recipe = raw, dtype, tuple(plain.shape), order, type(value), vars(value)
         # Under `torch.set_default_device`, the steps that follow make their own tensors there.

@@ -98,9 +98,8 @@ class Probe(Internal):
     def trim_sample(self) -> None:
         """Samples fewer of a few slow items, where the probe would cost as much as an epoch."""
         count = max(_LEAST_SAMPLE, len(self.source) // _ITEMS_PER_SAMPLED)
-        if count < len(self.sample) == SAMPLE_SIZE and all(
-            self._expected(index).seconds > _SLOW_SECONDS for index in self.sample[:count]
-        ):
+        are_slow = (self._expected(index).seconds > _SLOW_SECONDS for index in self.sample[:count])
+        if self.sample == self.spread(SAMPLE_SIZE) and all(are_slow):
             del self.sample[count:]
 
     @contextmanager

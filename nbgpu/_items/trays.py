@@ -43,9 +43,11 @@ class Tray:
 
         return Parcel(self._packer.dumps(result, stays_in_pickle), places)
 
-    def get(self, parcel: Parcel) -> Item:
-        """The result, whose arrays are only lent: the next `put` overwrites them."""
-        return self._packer.loads(parcel.pickled, [self._memory[each] for each in parcel.places])
+    def get(self, parcel: Parcel, lends: bool) -> Item:
+        """The result. If it `lends` the arrays, the next `put` overwrites them."""
+        arrays = (self._memory[place] for place in parcel.places)
+        copies = (memoryview(bytearray(array)) for array in arrays)
+        return self._packer.loads(parcel.pickled, arrays if lends else copies)
 
     def clear(self) -> None:
         """Gives the memory back, even if a traceback still refers to it."""

@@ -93,7 +93,7 @@ class Picture(NamedTuple):
         value = self.value
         if not isinstance(value, torch.Tensor):
             array = np.asarray(value)
-            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         value = as_tensor(value)
         return value[None] if value.ndim == 2 else value.movedim(0 if self.axis else 2, 0)
 

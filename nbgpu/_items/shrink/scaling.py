@@ -119,6 +119,5 @@ def _names(structure: Structure, name: str) -> Iterator[str]:
 def _numbers_in(value: object) -> list[float]:
     if isinstance(value, torch.Tensor) and is_dense(value) and not value.is_complex():
         value = as_tensor(value).cpu().double().numpy()
-    is_numeric = isinstance(value, int | float | np.ndarray | np.number)
-    array = np.ravel(value if is_numeric else [])  # type: ignore[arg-type]
+    array = np.ravel(value if isinstance(value, int | float | np.ndarray | np.number) else [])
     return array[np.isfinite(array)].tolist() if array.dtype.kind in "iuf" else []

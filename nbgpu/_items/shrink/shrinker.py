@@ -168,8 +168,8 @@ def _crops_ahead(kept: Item) -> Iterator[Size]:
             if _RESCALES.search(name := type(step).__name__):
                 break
             own = getattr(step, "__dict__", {})
-            size = own.get("size") or (own.get("height"), own.get("width"))
-            if "Crop" in name and np.asarray(size).dtype.kind == "i":
+            size = np.asarray(own.get("size") or (own.get("height"), own.get("width")))
+            if "Crop" in name and size.dtype.kind == "i":
                 height, width = np.broadcast_to(size, 2).tolist()
                 is_fastai = pipelines.type_name(step).startswith("fastai.")
                 yield (width, height) if is_fastai else (height, width)

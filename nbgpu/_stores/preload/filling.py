@@ -29,11 +29,12 @@ def read_all(
     step: int,
     seconds: float,
     unit: str,
+    lends: bool = False,
 ) -> None:
     """`write(run, read(run))` for each run of `step` numbers, in order.
 
-    `seconds` is about how long one process would read for. `write` must copy the arrays and
-    tensors that it keeps, whose memory is used again.
+    `seconds` is about how long one process would read for. With `lends`, `write` copies what it
+    keeps, so it may be given arrays whose memory is used again.
     """
     runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
     packer, workers = Packer(), workers_for(probe, seconds)
@@ -50,7 +51,7 @@ def read_all(
         progress = stack.enter_context(Progress(total=count, desc="Preloading", unit=f" {unit}"))
         for number, (run, parcel) in enumerate(zip(runs, results, strict=True)):
             # What fails in a worker is done again here, where it raises with its own traceback.
-            write(run, read(run) if parcel is None else jobs[number][1].get(parcel))
+            write(run, read(run) if parcel is None else jobs[number][1].get(parcel, lends))
             progress.update(len(run))
 
 

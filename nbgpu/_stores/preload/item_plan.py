@@ -26,6 +26,7 @@ from nbgpu._stores.preload.augmented import AugmentedWriter, rest_of
 from nbgpu._stores.preload.filling import read_all, workers_for
 from nbgpu._stores.preload.packed import PackedWriter
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, Storage, ensure_all_fit
+from nbgpu._stores.preload.sequences import SequenceWriter
 from nbgpu._stores.preload.table import Irregular
 from nbgpu._stores.preload.table_writer import TableWriter, layouts
 
@@ -63,7 +64,7 @@ class ItemPlan(Plan):
 
     def __init__(self, probe: Probe, device: torch.device, options: PreloadOptions) -> None:
         super().__init__(probe, device)
-        self.options, self._alike = options, True
+        self.options, self._alike, self._are_sequences = options, True, True
         self._decide()
         self.reader.check_workers()
 
@@ -87,6 +88,7 @@ class ItemPlan(Plan):
                         raise self.reader.refusal(self.probe, drew.index, "is random") from None
             except Irregular:
                 self._alike = False
+                self._are_sequences &= not isinstance(self._writer, SequenceWriter)
             self._decide()
             ensure_all_fit([self])
 
@@ -103,13 +105,22 @@ class ItemPlan(Plan):
             table = self._table_writer(sample)
         if (sizes := sample and sizes_in(sample[0])) and min(sizes[0]) > _LARGE_SIDE:
             self.way_out = f"{ItemPlan.way_out} {_SHRINK}"
-        self._writer = table or PackedWriter(sample, self._packer, length)
+        self._writer = table or self._host_writer(sample)
         self.item_seconds = statistics.fmean(seconds or [0.0])
         raw = bytes_in(sample) / max(1, len(sample))
         self._item_bytes = max(1, raw, self._writer.nbytes / max(1, length))
         self.cached_bytes, self.by_item = round(self._item_bytes * length), table is None
         fetching = _FETCH_SECONDS + self._item_bytes * _FETCH_SECONDS_PER_BYTE
         self.spares_work = statistics.median(seconds or [0.0]) > fetching
+
+    def _host_writer(self, sample: list[Item]) -> PackedWriter | SequenceWriter:
+        packed = PackedWriter(sample, self._packer, len(self.source))
+        if sample and self._are_sequences and not self.reader.is_random:
+            with suppress(Irregular):
+                writer = SequenceWriter(sample, self._packer, len(self.source))
+                if writer.nbytes <= 2 * packed.nbytes:  # which keeps a flat image as bytes
+                    return writer
+        return packed
 
     def _table_writer(self, sample: list[Item]) -> TableWriter | None:
         """A writer for a table, if a table of the sample gives the sample's items back."""
@@ -212,12 +223,15 @@ class ItemPlan(Plan):
             step=max(1, int(size)),
             seconds=seconds,
             unit="items",
+            lends=isinstance(writer, TableWriter | PackedWriter),
         )
         spent = (time.perf_counter() - started) * max(1, workers_for(probe, seconds))
         self.item_seconds = min(self.item_seconds, spent / max(1, length))
 
     def _read_run(self, probe: Probe, fixed: Read, run: range) -> Any:
         before, prepare = probe.generators.mark(), self._writer.prepare
+        if not self.reader.is_random and (together := probe.copy.read_together(run)):
+            fixed = dict(zip(run, map(self.reader.as_kept, together, run), strict=True)).__getitem__
         items = [probe.read(index, lambda index: prepare(fixed(index))) for index in run]
         if not self.options.freeze and probe.generators.mark() != before:
             raise _Drew(next((index for index in run if probe.draws(index, fixed)), run[0]))
