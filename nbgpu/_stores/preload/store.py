@@ -67,7 +67,10 @@ class PreloadedData(Internal):
     @property
     def is_shared(self) -> bool:
         """Whether the storage is the source's own memory, or has no source to differ from."""
-        return self.reader is None or self.reader.source.shares(self.storage.tensors)
+        if self.reader is None:
+            return True
+        source = self.reader.source
+        return bool(source.arrays()) and source.shares(self.storage.tensors)
 
     def serves(self, device: torch.device, options: PreloadOptions) -> bool:
         """Whether preloading again, with these options, would only make a copy of this."""
