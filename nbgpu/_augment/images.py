@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Windows, beside
+from nbgpu._augment.geometry.windows import Size, Windows, beside, largest, suits_numpy
 
 Layer = torch.Tensor | Windows
 
@@ -44,7 +44,7 @@ class Images:
     @property
     def windows(self) -> list[Windows]:
         """On the pixels, and then on each mask."""
-        return [_windows(layer) for layer in self.layers]
+        return [windows_on(layer) for layer in self.layers]
 
     @property
     def device(self) -> torch.device:
@@ -53,24 +53,19 @@ class Images:
     @property
     def sizes(self) -> Array:
         """Each image's height and width."""
-        return _windows(self.layers[0]).sizes
+        return windows_on(self.layers[0]).sizes
 
     def with_pixels(self, pixels: torch.Tensor) -> "Images":
         return Images(pixels, self.layers[1:])
 
     def select(self, rows: Array) -> "Images":
-        is_read = any(isinstance(layer, torch.Tensor) for layer in self.layers)
-        index = self.beside(rows) if is_read else None
-        pixels, *masks = (
-            layer[rows] if isinstance(layer, Windows) else layer[index] for layer in self.layers
-        )
+        pixels, *masks = (_selected(layer, rows) for layer in self.layers)
         return Images(pixels, masks)
 
     def replaced(self, rows: Array, others: "Images") -> "Images":
         """These images, with `others` in these rows. It may write in place."""
-        index = self.beside(rows)
         pairs = zip(self.layers, others.layers, strict=True)
-        pixels, *masks = (_replaced(own, rows, index, other) for own, other in pairs)
+        pixels, *masks = (_replaced(own, rows, other) for own, other in pairs)
         return Images(pixels, masks)
 
     def beside(self, values: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -86,7 +81,12 @@ class Images:
         return layer
 
 
-def _windows(layer: Layer) -> Windows:
+def layer_of(batch: torch.Tensor, sizes: Array) -> Layer:
+    """Images of these sizes, which lie in the top left corners of a batch."""
+    return batch if (sizes == batch.shape[2:]).all() else Windows.of(batch, sizes)
+
+
+def windows_on(layer: Layer) -> Windows:
     return layer if isinstance(layer, Windows) else Windows.of(layer)
 
 
@@ -94,11 +94,23 @@ def _tensor(layer: Layer) -> torch.Tensor:
     return layer.memory if isinstance(layer, Windows) else layer
 
 
-def _replaced(own: Layer, rows: Array, index: torch.Tensor, other: Layer) -> Layer:
-    if isinstance(own, torch.Tensor) and isinstance(other, torch.Tensor):
-        if own.shape[1:] == other.shape[1:]:
-            return own.index_copy_(0, index, other)
-    old, new = _windows(own), _windows(other)
+def _selected(layer: Layer, rows: Array) -> Layer:
+    if isinstance(layer, Windows):
+        return layer[rows]
+    if suits_numpy(layer):
+        return torch.from_numpy(layer.numpy()[rows])
+    return layer[beside(layer, rows)]
+
+
+def _written(batch: torch.Tensor, rows: Array, others: torch.Tensor) -> torch.Tensor:
+    if not suits_numpy(batch):
+        return batch.index_copy_(0, beside(batch, rows), others)
+    batch.numpy()[rows] = others.numpy()
+    return batch
+
+
+def _replaced(own: Layer, rows: Array, other: Layer) -> Layer:
+    old, new = windows_on(own), windows_on(other)
 
     def merged(ours: Array, theirs: Array) -> Array:
         ours = ours.copy()
@@ -109,7 +121,11 @@ def _replaced(own: Layer, rows: Array, index: torch.Tensor, other: Layer) -> Lay
     if old.memory is new.memory:
         starts, strides = merged(old.starts, new.starts), merged(old.strides, new.strides)
         return replace(old, starts=starts, sizes=sizes, strides=strides)
-    size = replace(old, sizes=sizes).largest
-    kept = replace(old, sizes=np.minimum(old.sizes, size))
-    batch = kept.read(size).index_copy_(0, index, new.read(size))
-    return batch if (sizes == size).all() else Windows.of(batch, sizes)
+    size = largest(sizes)
+    kept = own if old.largest == size else replace(old, sizes=np.minimum(old.sizes, size))
+    return layer_of(_written(_at_size(kept, size), rows, _at_size(other, size)), sizes)
+
+
+def _at_size(layer: Layer, size: Size) -> torch.Tensor:
+    is_ready = isinstance(layer, torch.Tensor) and layer.shape[2:] == size
+    return _tensor(layer) if is_ready else windows_on(layer).read(size)

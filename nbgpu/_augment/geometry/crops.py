@@ -9,9 +9,11 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Border, Size, Windows, beside, fold
+from nbgpu._augment.geometry.windows import Border, Size, Windows, beside, fold, largest
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+
+Placing = tuple[Array, Array | Size]  # the top left corners of windows, and their sizes
 
 
 class Borders(NamedTuple):
@@ -23,8 +25,8 @@ class Borders(NamedTuple):
 class Crop(Step):
     """A window on each image. Where it reaches beyond the image, it shows the border."""
 
-    place: Callable[[Array], tuple[Array, Array]]  # from the images' sizes to corners and sizes
-    borders: Borders = Borders()
+    place: Callable[[Array], Placing]  # from the images' sizes
+    borders: Borders
     is_random: bool = True
     evens_sizes: bool = True
     is_cheap = takes_any_sizes = True
@@ -42,28 +44,73 @@ class Flip(Step):
     is_cheap = takes_any_sizes = has_own_chance = True
 
     def __call__(self, images: Images) -> Images:
-        is_chosen, options = draws.chance(self.p, len(images)), np.array(self.symmetries, bool)
-        if len(options) > 1:
-            options = options[draws.integers(0, len(options), len(images))]
-        chosen = options & is_chosen[:, None]
+        chosen = self.draw(len(images))
         pixels, *masks = (w.flipped(chosen[:, :2]).transposed(chosen[:, 2]) for w in images.windows)
         return Images(pixels, masks)
 
+    def draw(self, count: int) -> Array:
+        is_chosen, options = draws.chance(self.p, count), np.array(self.symmetries, bool)
+        if len(options) > 1:
+            options = options[draws.integers(0, len(options), count)]
+        return np.asarray(options & is_chosen[:, None])
 
-def anywhere(size: Size, before: Array, after: Array, sizes: Array) -> Array:
-    """Random corners for windows on images that are padded by so much."""
-    lows, highs = np.broadcast_arrays(-before, sizes + after - size + 1)
-    if (is_small := (highs <= lows).any(1)).any():
-        height, width = sizes[is_small][0]
+
+def anywhere(size: Size, padding: Array, pads_to_fit: bool, sizes: Array) -> Placing:
+    """torchvision's RandomCrop. `padding` is ((top, left), (bottom, right))."""
+    spare = sizes + padding.sum(0) - size
+    if not pads_to_fit:
+        _check_fit(size, sizes + padding.sum(0))
+    lows = np.minimum(spare, 0) - padding[0]
+    return _between(lows, lows + abs(spare)), size
+
+
+def middle(size: Size, sizes: Array) -> Placing:
+    """torchvision's CenterCrop."""
+    halves = (sizes - size) / 2
+    return np.where(halves < 0, np.ceil(halves), halves.round()).astype(np.int64), size
+
+
+def around(padding: Array, sizes: Array) -> Placing:
+    return np.broadcast_to(-padding[0], sizes.shape), sizes + padding.sum(0)
+
+
+def at_least(size: Size, divisors: Size, position: str, sizes: Array) -> Placing:
+    """Albumentations' PadIfNeeded."""
+    wanted = np.maximum(-(-sizes // divisors) * divisors, size)
+    return -_at(position, wanted - sizes), wanted
+
+
+def within(size: Size, position: str, pad_position: str | None, sizes: Array) -> Placing:
+    """Albumentations' RandomCrop and CenterCrop."""
+    corners = _at(position, np.maximum(sizes - size, 0))
+    if pad_position:
+        return corners - _at(pad_position, np.maximum(size - sizes, 0)), size
+    _check_fit(size, sizes)
+    return corners, size
+
+
+def _at(position: str, spare: Array) -> Array:
+    if position == "random":
+        return _between(0 * spare, spare)
+    if position == "center":
+        return spare // 2
+    return spare * ("bottom" in position, "right" in position)
+
+
+def _between(lows: Array, highs: Array) -> Array:
+    return np.stack([draws.integers(lows[:, n], highs[:, n] + 1, len(lows)) for n in (0, 1)], 1)
+
+
+def _check_fit(size: Size, sizes: Array) -> None:
+    for height, width in sizes[(sizes < size).any(1)]:
         raise ValueError(
-            f"A crop of {size[0]}×{size[1]} does not fit in an image of {height}×{width}. "
+            f"A crop of {size[0]} x {size[1]} does not fit in an image of {height} x {width}. "
             "Resize the images first, or give the crop pad_if_needed=True."
         )
-    return np.stack([draws.integers(lows[:, n], highs[:, n], len(sizes)) for n in (0, 1)], 1)
 
 
-def crop(images: Images, corners: Array, sizes: Array, borders: Borders = Borders()) -> Images:
-    sizes = np.broadcast_to(sizes, corners.shape)
+def crop(images: Images, corners: Array, sizes: Array | Size, borders: Borders) -> Images:
+    sizes = np.full(corners.shape, sizes)
     pixels, *masks = (
         _crop(windows, corners, sizes, borders.masks if n else borders.pixels)
         for n, windows in enumerate(images.windows)
@@ -75,10 +122,10 @@ def _crop(windows: Windows, corners: Array, sizes: Array, border: Border) -> Win
     margin = max(-corners.min(), (corners + sizes - windows.sizes).max())
     if margin <= 0:
         return windows.cropped(corners, sizes)
-    if windows.is_even:
+    if windows.is_even:  # padding them all takes less work than testing each pixel
         padded = _padded(windows.read(), int(margin), border)
         return Windows.of(padded).cropped(corners + margin, sizes)
-    height, width = sizes.max(0).tolist()
+    height, width = largest(sizes)
     places = torch.arange(max(height, width), device=windows.memory.device)
     ys, xs = beside(places, corners.T[..., None]) + places
     return Windows.of(windows.pick(ys[:, :height, None], xs[:, None, :width], border), sizes)
@@ -88,8 +135,7 @@ def _padded(batch: torch.Tensor, margin: int, border: Border) -> torch.Tensor:
     count, channels, height, width = batch.shape
     if border.mode == "constant":
         padded = batch.new_empty(count, channels, height + 2 * margin, width + 2 * margin)
-        colour = border.colour(batch)
-        padded = padded.copy_(colour) if colour.ndim else padded.fill_(colour)
+        padded.copy_(border.colour(batch))
         padded[..., margin:-margin, margin:-margin] = batch
         return padded
     places = torch.arange(-margin, max(height, width) + margin, device=batch.device)

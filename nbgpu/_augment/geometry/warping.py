@@ -6,13 +6,29 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, pad
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Border, Size, Windows, beside
-from nbgpu._augment.images import Images
+from nbgpu._augment.geometry.windows import (
+    Border,
+    Interpolation,
+    Mode,
+    Size,
+    Windows,
+    beside,
+    in_chunks,
+    rounded,
+)
+from nbgpu._augment.images import Images, Layer, layer_of, windows_on
+from nbgpu._compact import OnDevice
 
-Interpolation = Literal["nearest", "bilinear", "bicubic"]
+_PADDING = {
+    "constant": "zeros",
+    "edge": "border",
+    "reflect": "reflection",
+    "symmetric": "reflection",
+}
+_STEPS = 1024  # entries for each pixel's width, in the table of Pillow's cubic
 
 
 class Sampling(NamedTuple):
@@ -22,23 +38,18 @@ class Sampling(NamedTuple):
     interpolation: Interpolation
     fill: tuple[float, ...] | None = None  # one value, or one for each channel
     mask_fill: tuple[float, ...] = (0,)
+    mode: Mode = "constant"  # the others are OpenCV's, and need images of one size
 
 
 def warp(images: Images, matrices: Array, sampling: Sampling) -> Images:
-    """Each (2, 3) matrix maps a point (x, y, 1) of the result to a point of the image.
+    """Each matrix maps a point (x, y, 1) of the result to a point of the image.
 
-    The origin is the top left corner, so that the first pixel's centre is (0.5, 0.5).
+    They are (2, 3), or (3, 3) for a perspective. The first pixel's centre is (0.5, 0.5).
     """
-    pixels, *masks = images.windows
-    size = pixels.largest
-    border = Border("constant", sampling.fill or (0,))
-    if sampling.interpolation == "nearest":
-        warped = _nearest(pixels, matrices, size, border)
-    else:
-        warped = _smooth(pixels.read(), matrices, size, sampling)
-    return Images(
-        warped, [_nearest(m, matrices, size, Border("constant", sampling.mask_fill)) for m in masks]
-    )
+    pixels, *masks = images.layers
+    of_masks = Sampling("tensor", "nearest", sampling.mask_fill, mode=sampling.mode)
+    own = _as_pillow(matrices, sampling.interpolation) if sampling.kind == "pil" else matrices
+    return Images(_warp(pixels, own, sampling), [_warp(m, matrices, of_masks) for m in masks])
 
 
 def inverse_affine(
@@ -48,32 +59,142 @@ def inverse_affine(
     scales: ArrayLike = 1,
     shears: ArrayLike = (0, 0),
 ) -> Array:
-    """The matrices of torchvision's `affine`. Pairs are (x, y), and angles are clockwise degrees."""
-    centres, turn, shear = np.asarray(centres), np.radians(angles), np.radians(shears)
+    """The matrices of torchvision's `affine`. Pairs are (x, y), and angles clockwise degrees."""
+    turn, shear = np.radians(angles), np.radians(shears)
     a, c = (f(turn - shear[..., 1]) / np.cos(shear[..., 1]) for f in (np.cos, np.sin))
     b, d = -a * np.tan(shear[..., 0]) - np.sin(turn), np.cos(turn) - c * np.tan(shear[..., 0])
     linear = np.stack([d, -b, -c, a], -1).reshape(-1, 2, 2) / np.reshape(scales, (-1, 1, 1))
-    offsets = centres[..., None] - linear @ (centres + shifts)[..., None]
+    return about(np.asarray(centres), linear, shifts)
+
+
+def about(centres: Array, linear: Array, shifts: ArrayLike) -> Array:
+    """The matrices that undo a shift, and then apply `linear` about these centres."""
+    offsets = centres[..., None] - linear @ np.add(centres, shifts)[..., None]
     return np.concatenate([np.broadcast_to(linear, (len(offsets), 2, 2)), offsets], 2)
+
+
+def _as_pillow(matrices: Array, interpolation: Interpolation) -> Array:
+    """Pillow rounds ties up, and finds an affine's nearest pixel with 16 binary places."""
+    if interpolation == "nearest" and matrices.shape[1] == 2:
+        from_centre = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
+        matrices = (
+            np.floor(matrices @ from_centre * 2**16 + 0.5) / 2**16 @ np.linalg.inv(from_centre)
+        )
+    return _then(matrices, np.ones(2), np.full(2, 2**-15))
+
+
+def _then(matrices: Array, scales: Array, shifts: Array) -> Array:
+    """The matrices, with x and y scaled and shifted afterwards."""
+    divisors = matrices[:, 2:] if matrices.shape[1] == 3 else np.array([0, 0, 1])
+    moved = matrices[:, :2] * scales[:, None] + shifts[:, None] * divisors
+    return np.concatenate([moved, matrices[:, 2:]], 1)
+
+
+def _warp(layer: Layer, matrices: Array, sampling: Sampling) -> Layer:
+    windows = windows_on(layer)
+    if windows.memory.is_cpu and not windows.is_even:  # so that no time goes on what lies between
+        batch = windows.memory.new_empty(len(windows), windows.channels, *windows.largest)
+        for row, (height, width) in enumerate(windows.sizes.tolist()):
+            one = slice(row, row + 1)
+            batch[one, :, :height, :width] = _sample(
+                layer[one], matrices[one], (height, width), sampling
+            )
+        return layer_of(batch, windows.sizes)
+    size, lookups = windows.largest, 4 if sampling[:2] == ("pil", "bicubic") else 1
+
+    def some(rows: slice) -> Tensor:
+        return _sample(layer[rows], matrices[rows], size, sampling)
+
+    return layer_of(in_chunks(windows, lookups * size[0] * size[1], some), windows.sizes)
 
 
 def _places(like: Tensor, matrices: Array, size: Size) -> Tensor:
     """Where each pixel of the result lies in its image: x and y, as (B, 2, H, W)."""
-    terms = matrices.transpose(2, 0, 1)[..., None, None]
-    across, down, offset = beside(like, terms, torch.float32)
+    across, down, offset = beside(like, matrices.transpose(2, 0, 1)[..., None, None], torch.float32)
     centres = torch.arange(0.5, max(size), dtype=torch.float32, device=like.device)
-    return offset.addcmul(centres[: size[0], None], down) + centres[: size[1]] * across
+    lefts, xs = offset.addcmul(centres[: size[0], None], down), centres[: size[1]]
+    places = lefts + xs * across if like.is_cpu else lefts.addcmul(xs, across)
+    return places if places.shape[1] == 2 else places[:, :2] / places[:, 2:]
 
 
-def _nearest(windows: Windows, matrices: Array, size: Size, border: Border) -> Tensor:
-    xs, ys = _places(windows.memory, matrices, size).floor_().long().unbind(1)
-    return windows.pick(ys, xs, border)
+def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Tensor:
+    kind, interpolation, fill, _, mode = sampling
+    windows, border = windows_on(layer), Border(mode, fill or (0,))
+    if interpolation == "nearest" and windows.memory.dtype != torch.uint8:
+        # Only bytes are sure to come back exactly from the floats below.
+        xs, ys = _places(windows.memory, matrices, size).floor_().long().unbind(1)
+        return windows.pick(ys, xs, border)
+    # Pillow repeats the edge, and torchvision fades to black, before they mix in the fill.
+    fills_after = kind != "array" and interpolation != "nearest"
+    beyond = Border("edge" if kind == "pil" else "constant") if fills_after else border
+    batch = layer if isinstance(layer, Tensor) else layer.read(size, beyond)
+    grid = _places(batch, _to_grid(matrices, size, mode), size).permute(0, 2, 3, 1)
+    colour, is_shifted = border.colour(grid), beyond.mode == "constant" and any(beyond.fill)
+    values = batch - colour if is_shifted else batch.float()  # `grid_sample` only pads with zeros
+    if (kind, interpolation) == ("pil", "bicubic"):
+        values = _pillow_cubic(values, grid.permute(0, 3, 1, 2))
+    else:
+        values = grid_sample(values, grid, interpolation, _PADDING[beyond.mode], mode == "reflect")
+    if is_shifted:
+        values += colour
+    elif fills_after and (fill or kind == "pil"):
+        how = "nearest" if kind == "pil" else interpolation
+        covered = grid_sample(_ones(windows, size), grid, how, align_corners=False)
+        values = torch.lerp(colour, values, covered) if any(border.fill) else values.mul_(covered)
+    up_from = 1 if interpolation == "nearest" else 0.99 if kind == "pil" else 0.5
+    return rounded(values, batch.dtype, interpolation == "bicubic", up_from)
 
 
-def _smooth(batch: Tensor, matrices: Array, size: Size, sampling: Sampling) -> Tensor:
-    matrices = matrices * (2 / np.array(batch.shape[:1:-1]))[:, None] - (0, 0, 1)
-    grid = _places(batch, matrices, size).permute(0, 2, 3, 1)
-    colour = Border("constant", sampling.fill or (0,)).colour(grid)
-    out = grid_sample(batch.float(), grid, sampling.interpolation, "border", False)
-    out = out.where((grid.abs() < 1).all(3).unsqueeze(1), colour)
-    return out.clamp_(0, 255).round_().to(batch.dtype) if batch.dtype == torch.uint8 else out
+def _to_grid(matrices: Array, size: Size, mode: Mode) -> Array:
+    """`grid_sample` goes from -1 to 1, between the edges or else the centres of the end pixels."""
+    inset = (mode == "reflect") / 2
+    scales = 2 / np.maximum(np.flip(size) - 2 * inset, 1)
+    return _then(matrices, scales, -1 - inset * scales)
+
+
+def _ones(windows: Windows, size: Size) -> Tensor:
+    """One on each image, and zero beyond it."""
+    one = windows.memory.new_ones(1, 1, 1, 1, dtype=torch.float32).expand(len(windows), 1, *size)
+    return (
+        one
+        if (windows.sizes == size).all()
+        else Windows.of(one, windows.sizes).read(size, Border())
+    )
+
+
+def _pillow_cubic(batch: Tensor, grid: Tensor) -> Tensor:
+    """Pillow's cubic is sharper than `grid_sample`'s, so it is made of four bilinear lookups.
+
+    A bilinear lookup can weigh two neighbours only if their weights have one sign. The cubic's
+    differ, unless every other pixel is negated.
+    """
+    batch = pad(batch, (2, 2, 2, 2), "replicate")
+    count, _, height, width = batch.shape
+    batch[..., 1::2].neg_()
+    batch[..., 1::2, :].neg_()
+    extents = np.array([width, height])
+    terms = np.stack([(extents - 1) / 2, extents / 2 - 2, 2 / extents, 1 / extents - 1])
+    middle, half, unit, origin = beside(grid, terms[..., None, None], torch.float32)
+    places = middle.addcmul(grid, half)
+    entries = (places * _STEPS).long().bitwise_and_(2 * _STEPS - 1).flatten()
+    moves, weights = _CUBIC(grid.device).gather(1, entries.expand(4, -1)).view(2, 2, *grid.shape)
+    xs, ys = origin.addcmul(moves.add_(places), unit).permute(2, 1, 0, 3, 4)
+    grids = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), 1)
+    values = grid_sample(batch, grids.flatten(2, 4).permute(0, 2, 3, 1), align_corners=False)
+    across, down = weights.permute(2, 1, 0, 3, 4)
+    products = (across[:, None] * down[:, :, None]).view(count, 1, 4, *grid.shape[2:])
+    return values.unflatten(2, (4, -1)).mul_(products).sum(2)
+
+
+def _cubic() -> Tensor:
+    """For places across two pixels: how far to move each of two lookups, and their weights."""
+    whole, part = np.divmod((np.arange(2 * _STEPS) + 0.5) / _STEPS, 1)
+    lobe, sign = part * (1 - part), 1 - 2 * whole
+    total = 1 + 2 * lobe
+    moves = -lobe / total - part, 1 + lobe / total - part
+    return torch.from_numpy(
+        np.stack([*moves, sign * (1 - part) * total, -sign * part * total])
+    ).float()
+
+
+_CUBIC = OnDevice(_cubic())

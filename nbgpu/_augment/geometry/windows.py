@@ -1,10 +1,12 @@
-"""Images as windows on flat memory. Cropping or flipping them moves no pixel until they are read."""
+"""Images as windows on flat memory, which are cropped and flipped without moving a pixel."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from nbgpu._augment.draws import Array
@@ -12,6 +14,9 @@ from nbgpu._machine.uploads import upload
 
 Size = tuple[int, int]
 Mode = Literal["constant", "edge", "reflect", "symmetric"]  # as in `numpy.pad`
+Interpolation = Literal["nearest", "bilinear", "bicubic"]
+_SMALL = 64 * 64  # pixels: up to here, a Python loop over the images costs more than copying them
+_CHUNK = {"cpu": 1 << 18, "gpu": 1 << 24}  # pixels: to fit the cache, or about 600 MB
 
 
 class Border(NamedTuple):
@@ -21,9 +26,9 @@ class Border(NamedTuple):
     fill: tuple[float, ...] = (0,)  # one value, or one for each channel
 
     def colour(self, like: Tensor) -> Tensor:
-        """The fill as (C, 1, 1), or as a scalar, which needs no upload."""
-        values = torch.tensor(self.fill, dtype=torch.float64, device="cpu").to(like.dtype)
-        return values[0] if len(set(self.fill)) == 1 else upload(values.view(-1, 1, 1), like.device)
+        """The fill as (C, 1, 1), with the dtype and on the device of `like`."""
+        fill = np.clip(self.fill, 0, 255) if like.dtype == torch.uint8 else np.array(self.fill)
+        return beside(like, fill.reshape(-1, 1, 1), like.dtype)
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,7 @@ class Windows:
 
     @property
     def largest(self) -> Size:
-        height, width = self.sizes.max(0).tolist()
-        return height, width
+        return largest(self.sizes)
 
     @property
     def is_even(self) -> bool:
@@ -88,42 +92,88 @@ class Windows:
         )
         return replace(self, sizes=sizes, strides=strides)
 
-    def read(self, size: Size | None = None) -> Tensor:
-        """A new (B, C, H, W) tensor. Beyond a smaller image's own size, its values mean nothing."""
-        height, width = size or self.largest
-        if self.memory.is_cpu and self.memory.dtype != torch.bfloat16:
-            batch = self.memory.new_empty(len(self), self.channels, height, width)
-            for row, (target, (h, w)) in enumerate(
-                zip(batch.numpy(), self.sizes.tolist(), strict=True)
-            ):
-                target[:, :h, :w] = self.view(row)
-            return batch
-        places = torch.arange(max(height, width), device=self.memory.device)
-        is_inside = (self.sizes == (height, width)).all()
-        return self.pick(
-            places[:height, None], places[:width], None if is_inside else Border("edge")
-        )
+    def unflipped(self) -> "Windows":
+        return self.flipped(self.strides < 0)
 
-    def view(self, row: int) -> Array:
-        """One image in the host's memory, as (C, H, W). NumPy allows negative strides."""
-        memory = self.memory.numpy()
-        strides = [n * memory.itemsize for n in (self.channel_stride, *self.strides[row].tolist())]
-        shape = self.channels, *self.sizes[row].tolist()
-        return np.ndarray(shape, memory.dtype, memory, self.starts[row] * memory.itemsize, strides)
+    def read(self, size: Size | None = None, border: Border | None = None) -> Tensor:
+        """A new (B, C, H, W) tensor. Beyond a smaller image lies the border, or else anything."""
+        height, width = size = size or self.largest
+        is_full = (self.sizes == size).all()
+        if (is_full or not border) and suits_numpy(self.memory):
+            batch = self.memory.new_empty(len(self), self.channels, height, width)
+            self._copy_to(batch.numpy())
+            return batch
+        places = torch.arange(max(size), device=self.memory.device)
+        border = None if is_full else border or Border("edge")
+        return self.pick(places[:height, None], places[:width], border)
 
     def pick(self, ys: Tensor, xs: Tensor, border: Border | None = None) -> Tensor:
-        """The pixels at whole coordinates, which broadcast to (B, H, W). With no border, all are inside."""
+        """The pixels at whole coordinates, which broadcast to (B, H, W)."""
         layout = np.vstack([self.starts, self.strides.T, self.sizes.T - 1, 0 * self.starts])
         starts, down, across, bottom, right, zero = beside(self.memory, layout[..., None, None])
         y, x = ys, xs
         if border:
             y, x = fold(ys, zero, bottom, border.mode), fold(xs, zero, right, border.mode)
+        places = starts.addcmul(y, down).addcmul(x, across)
         span = len(self.memory) - (self.channels - 1) * self.channel_stride
-        pixels = self.memory.as_strided((span, self.channels), (1, self.channel_stride))
-        batch = pixels[starts.addcmul(y, down).addcmul(x, across)].permute(0, 3, 1, 2)
+        planes = self.memory.as_strided(
+            (len(self), self.channels, span), (0, self.channel_stride, 1)
+        )
+        batch = planes.gather(2, places.flatten(1).unsqueeze(1).expand(-1, self.channels, -1))
+        batch = batch.unflatten(2, places.shape[1:])
         if border and border.mode == "constant":
             return batch.where(((y == ys) & (x == xs)).unsqueeze(1), border.colour(batch))
         return batch
+
+    def arrays(self) -> Iterator[Array]:
+        """Views of the host's memory, as (C, H, W). Unlike torch, NumPy has negative strides."""
+        memory = self.memory.numpy()
+        places = np.column_stack([self.starts, self.strides]) * memory.itemsize
+        for (start, *strides), size in zip(places.tolist(), self.sizes.tolist(), strict=True):
+            strides = [self.channel_stride * memory.itemsize, *strides]
+            yield np.ndarray((self.channels, *size), memory.dtype, memory, start, strides)
+
+    def _copy_to(self, batch: Array) -> None:
+        if batch[0, 0].size > _SMALL or not self.is_even:
+            for target, image in zip(batch, self.arrays(), strict=True):
+                target[:, : image.shape[1], : image.shape[2]] = image
+            return
+        memory, (height, width) = self.memory.numpy(), self.largest
+        layouts = self.strides @ (1 << 32, 1)
+        for layout in np.unique(layouts):
+            rows = np.flatnonzero(layouts == layout)
+            strides = np.array([1, self.channel_stride, *self.strides[rows[0]]]) * memory.itemsize
+            from_anywhere = as_strided(memory, (len(memory), self.channels, height, width), strides)
+            batch[rows, :, :height, :width] = from_anywhere[self.starts[rows]]
+
+
+def suits_numpy(tensor: Tensor) -> bool:
+    """NumPy copies whole rows of bytes where torch copies them one by one."""
+    return tensor.is_cpu and tensor.dtype != torch.bfloat16
+
+
+def largest(sizes: Array) -> Size:
+    height, width = sizes.max(0).tolist()
+    return height, width
+
+
+def in_chunks(windows: Windows, pixels_each: int, work: Callable[[slice], Tensor]) -> Tensor:
+    """The results of `work` on a few images at a time, which bounds its scratch memory."""
+    count = max(1, _CHUNK["cpu" if windows.memory.is_cpu else "gpu"] // pixels_each)
+    parts = [work(slice(first, first + count)) for first in range(0, len(windows), count)]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def rounded(
+    values: Tensor, dtype: torch.dtype, may_overshoot: bool, up_from: float = 0.5
+) -> Tensor:
+    """Floats, which it writes over, as pixels of this dtype."""
+    if dtype != torch.uint8:
+        return values.to(dtype)
+    values = values.clamp_(0, 255) if may_overshoot else values
+    values = values.add_(1 - up_from) if up_from < 1 else values
+    # NumPy's cast is seven times as quick.
+    return torch.from_numpy(values.numpy().astype(np.uint8)) if values.is_cpu else values.to(dtype)
 
 
 def fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
