@@ -5,49 +5,87 @@ the rounding is reproduced. `pixels` are (B, 1 or 3, H, W), as bytes or as float
 may be written over. `factors` are float32, (B, 1, 1, 1), on the same device.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 
-Arithmetic = Literal["pil", "v1", "v2"]  # the last two are torchvision's, for tensors
+from nbgpu._augment.colour.planes import WeightedSum, as_operand, as_pixels
+
+Arithmetic = Literal["pil", "v1", "v2", "opencv"]  # torchvision's two are for tensors
+Factors = torch.Tensor | float
+
+_TORCHVISION_GREY = WeightedSum([0.2989, 0.587, 0.114])
+_GREYS: dict[Arithmetic, Callable[[torch.Tensor], torch.Tensor]] = {
+    "pil": WeightedSum([19595 / 65536, 38470 / 65536, 7471 / 65536], offset=0.5),
+    "opencv": WeightedSum([9798 / 32768, 19235 / 32768, 3735 / 32768], offset=0.5),
+    "v1": _TORCHVISION_GREY.summed,
+    "v2": _TORCHVISION_GREY.chained,
+}
+
+
+class Blender:
+    """One library's blends, in place, on float32 `values` that stand for pixels of this dtype."""
+
+    def __init__(self, arithmetic: Arithmetic, dtype: torch.dtype) -> None:
+        self.arithmetic, self.is_bytes = arithmetic, dtype == torch.uint8
+
+    def brightness(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
+        return self.settle(values.mul_(factors))
+
+    def contrast(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
+        mean = self.grey(values).mean((1, 2, 3), keepdim=True)
+        base = mean.add_(0.5).floor_() if self.arithmetic == "pil" else mean
+        return self.settle(self.mix(values, base, factors))
+
+    def saturation(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
+        self.mix(values, self.grey(values), factors)
+        return (
+            values.clamp_(0, 255).round_() if self.arithmetic == "opencv" else self.settle(values)
+        )
+
+    def grey(self, values: torch.Tensor) -> torch.Tensor:
+        if values.shape[1] == 1:
+            return values
+        luma = _GREYS[self.arithmetic](values)
+        return luma.floor_() if self.is_bytes else luma
+
+    def mix(self, values: torch.Tensor, base: torch.Tensor, factors: Factors) -> torch.Tensor:
+        """`base` where a factor is 0, and `values`, which may still be bytes, where it is 1."""
+        out = values if values.is_floating_point() else None
+        if self.arithmetic == "pil":
+            return torch.sub(values, base, out=out).mul_(factors).add_(base)
+        if self.arithmetic == "opencv":
+            return _add_product(base * (1 - factors), values, factors, out)
+        values = torch.mul(values, factors, out=out)
+        if self.arithmetic == "v1":
+            return values.add_(base * (1 - factors))
+        return _add_product(values, base, 1 - factors, values)
+
+    def settle(self, values: torch.Tensor) -> torch.Tensor:
+        return values.clamp_(0, 255).floor_() if self.is_bytes else values.clamp_(0, 1)
 
 
 def grey(pixels: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
     """(B, 1, H, W), in the same dtype."""
     if pixels.shape[1] == 1:
         return pixels
-    red, green, blue = pixels.float().split(1, dim=1)
-    if arithmetic == "pil":
-        luma = (red * 19595 + green * 38470 + blue * 7471 + 32768) / 65536
-    elif arithmetic == "v1":
-        luma = 0.2989 * red + 0.587 * green + 0.114 * blue
-    else:
-        luma = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-    return luma.to(pixels.dtype)
+    return as_pixels(_GREYS[arithmetic](as_operand(pixels)), pixels.dtype)
 
 
 def blend(
     pixels: torch.Tensor, base: torch.Tensor, factors: torch.Tensor, arithmetic: Arithmetic
 ) -> torch.Tensor:
     """`base` where a factor is 0, and `pixels` where it is 1."""
-    base = base.float()
-    if arithmetic == "pil":
-        mixed = (pixels - base).mul_(factors).add_(base)
-    else:
-        mixed = (pixels * factors).add_(base * (1 - factors))
-    return mixed.clamp_(0, 1 if pixels.is_floating_point() else 255).to(pixels.dtype)
+    blender = Blender(arithmetic, pixels.dtype)
+    mixed = blender.mix(as_operand(pixels), base.float(), factors)
+    return as_pixels(mixed.clamp_(0, 255 if blender.is_bytes else 1), pixels.dtype)
 
 
-def brightness(pixels: torch.Tensor, factors: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
-    return blend(pixels, torch.zeros_like(factors), factors, arithmetic)
-
-
-def contrast(pixels: torch.Tensor, factors: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
-    mean = grey(pixels, arithmetic).float().mean((1, 2, 3), keepdim=True)
-    return blend(pixels, (mean + 0.5).floor() if arithmetic == "pil" else mean, factors, arithmetic)
-
-
-def saturation(pixels: torch.Tensor, factors: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
-    if pixels.shape[1] == 1:
-        return pixels
-    return blend(pixels, grey(pixels, arithmetic), factors, arithmetic)
+def _add_product(
+    a: torch.Tensor, b: torch.Tensor, c: Factors, out: torch.Tensor | None
+) -> torch.Tensor:
+    """a + b * c, rounded once."""
+    if isinstance(c, torch.Tensor):
+        return torch.addcmul(a, b, c, out=out)
+    return torch.add(a, b, alpha=c, out=out)

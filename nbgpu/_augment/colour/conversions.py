@@ -10,6 +10,8 @@ from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 from nbgpu._compact import OnDevice
 
+_CACHED_VALUES = 1_000_000  # on a CPU, later passes over so many find them in the cache
+
 
 class Unchanged(Step):
     """Stands for a step that only puts the pixels in another kind of object."""
@@ -18,6 +20,9 @@ class Unchanged(Step):
 
     def __call__(self, images: Images) -> Images:
         return images
+
+    def fused(self, later: Step) -> Step:
+        return later
 
 
 class Convert(Step):
@@ -39,6 +44,8 @@ class Convert(Step):
         return images.with_pixels(self.convert(images.pixels))
 
     def fused(self, later: Step) -> Step | None:
+        if isinstance(later, Unchanged):
+            return self
         if not (self.divisor and isinstance(later, Normalize)):
             return None
         both = Normalize(later.mean * self.divisor, later.std * self.divisor, torch.float32)
@@ -52,14 +59,20 @@ class Normalize(Step):
 
     def __init__(self, mean: ArrayLike, std: ArrayLike, dtype: torch.dtype) -> None:
         self.mean, self.std, self.dtype = np.asarray(mean, float), np.asarray(std, float), dtype
-        self._mean, self._std = (
-            OnDevice(torch.from_numpy(values).to(dtype).view(-1, 1, 1))
-            for values in (self.mean.copy(), self.std.copy())
+        self._mean, self._scale = (
+            OnDevice(torch.tensor(values, dtype=dtype, device="cpu").view(-1, 1, 1))
+            for values in (self.mean, 1 / self.std)
         )
 
     def __call__(self, images: Images) -> Images:
         return images.with_pixels(self.normalize(images.pixels))
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        values = pixels.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
-        return values.sub_(self._mean(pixels.device)).div_(self._std(pixels.device))
+        mean, scale = self._mean(pixels.device), self._scale(pixels.device)
+        result = pixels.new_empty(pixels.shape, dtype=self.dtype)
+        if not pixels.is_cpu:
+            return torch.sub(pixels, mean, out=result).mul_(scale)
+        rows = max(1, _CACHED_VALUES // pixels.shape[1:].numel())
+        for some, values in zip(pixels.split(rows), result.split(rows), strict=True):
+            values.copy_(some).sub_(mean).mul_(scale)
+        return result

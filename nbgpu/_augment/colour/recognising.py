@@ -6,22 +6,93 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._augment.colour import tones
+from nbgpu._augment.colour.blends import Arithmetic, Blender
+from nbgpu._augment.colour.channels import Grey, ShuffleChannels
 from nbgpu._augment.colour.conversions import Convert, Normalize, Unchanged
+from nbgpu._augment.colour.jitter import Jitter, Photometric, Range
+from nbgpu._augment.policies.choices import Chain, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
 from nbgpu._compact import Scaled
+
+_DTYPES = (torch.uint8, torch.float32)
 
 
 def recognise(step: Any, form: Form) -> Step | None:
     """The batched equal of one of a library's steps, if it has one with these settings."""
     match library_of(step):
         case "albumentations":
-            return _albumentations(step, form)
+            return _albumentations_conversion(step, form) or _albumentations_colour(step, form)
         case None:
             return None
-    return _torchvision(step, form)
+    return _torchvision_conversion(step, form) or _torchvision_colour(step, form)
 
 
-def _torchvision(step: Any, form: Form) -> Step | None:
+def _torchvision_colour(step: Any, form: Form) -> Step | None:
+    if form.kind == "array" or form.dtype not in _DTYPES or form.channels not in (1, 3):
+        return None
+    arithmetic: Arithmetic = "pil"
+    if form.kind == "tensor":
+        arithmetic = "v1" if library_of(step) == "v1" else "v2"
+    elif form.dtype != torch.uint8:
+        return None
+    blender = Blender(arithmetic, form.dtype)
+    match type(step).__name__:
+        case "ColorJitter":
+            return Jitter(_ranges(step, form), blender)
+        case "RandomPhotometricDistort":
+            jitter = Photometric(_ranges(step, form), blender, step.p)
+            return Chain([jitter, Sometimes(ShuffleChannels(), step.p)])
+        case "RandomChannelPermutation":
+            return ShuffleChannels()
+        case "Grayscale":
+            return Grey(step.num_output_channels, arithmetic)
+        case "RandomGrayscale":
+            return Sometimes(Grey(form.channels, arithmetic), step.p)
+    return None
+
+
+def _albumentations_colour(step: Any, form: Form) -> Step | None:
+    if form.dtype not in _DTYPES:
+        return None
+    is_bytes, is_rgb = form.dtype == torch.uint8, form.channels == 3
+    match type(step).__name__:
+        case "ColorJitter" if is_bytes and form.channels in (1, 3):
+            # It skips a part that would change nothing. Going to HSV and back does change pixels.
+            pairs = zip(_ranges(step, form), (1, 1, 1, 0), strict=True)
+            ranges = [each if each and set(each) != {idle} else None for each, idle in pairs]
+            return Jitter(ranges, Blender("opencv", form.dtype))
+        case "ToGray" if form.channels == 1:
+            return Unchanged()
+        case "ToGray" if is_bytes and is_rgb and step.method == "weighted_average":
+            return Grey(step.num_output_channels, "opencv")
+        case "RandomBrightnessContrast" if (
+            not step.ensure_safe_range or min(step.contrast_limit) > -1
+        ):
+            return tones.BrightnessContrast(
+                step.contrast_limit,
+                step.brightness_limit,
+                by_max=step.brightness_by_max,
+                is_safe=step.ensure_safe_range,
+            )
+        case "HueSaturationValue" if is_bytes and is_rgb:
+            shifts = [step.hue_shift_limit, step.sat_shift_limit, step.val_shift_limit]
+            return tones.HsvShift(*shifts) if np.any(shifts) else Unchanged()
+        case "RandomGamma":
+            return tones.Gamma(step.gamma_limit)
+        case "RGBShift" if is_rgb:
+            return tones.ChannelShift(*step.noise_params["ranges"])
+        case "ChannelShuffle":
+            return ShuffleChannels()
+    return None
+
+
+def _ranges(step: Any, form: Form) -> list[Range | None]:
+    of_colour = [step.saturation, step.hue] if form.channels == 3 else [None, None]
+    return [step.brightness, step.contrast, *of_colour]
+
+
+def _torchvision_conversion(step: Any, form: Form) -> Step | None:
     """timm's few steps are among these."""
     is_bytes, is_tensor = form.dtype == torch.uint8, form.kind == "tensor"
     match type(step).__name__:
@@ -46,7 +117,7 @@ def _torchvision(step: Any, form: Form) -> Step | None:
     return None
 
 
-def _albumentations(step: Any, form: Form) -> Step | None:
+def _albumentations_conversion(step: Any, form: Form) -> Step | None:
     is_bytes = form.dtype == torch.uint8
     match type(step).__name__:
         case "ToTensorV2" | "NoOp":

@@ -1,0 +1,68 @@
+"""Kernels on float32 images, (B, C, H, W), whose quickest form differs between a CPU and a GPU.
+
+A GPU is quickest with the fewest launches. On a CPU, some of torch's kernels are not vectorized.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from nbgpu._compact import OnDevice
+
+
+def as_floats(pixels: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Contiguous, and copied only if they must be."""
+    return pixels.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def as_operand(pixels: torch.Tensor) -> torch.Tensor:
+    """Ready for arithmetic with floats. A GPU's kernels convert bytes as they read them."""
+    return as_floats(pixels) if pixels.is_cpu else pixels
+
+
+def as_pixels(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Bytes are rounded down."""
+    if dtype == torch.uint8 and values.is_cpu:
+        return torch.from_numpy(values.numpy().astype("uint8"))
+    return values.to(dtype)
+
+
+def extremes(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each pixel's lowest and highest channel."""
+    if values.is_cpu:
+        return values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    return torch.aminmax(values, dim=1, keepdim=True)
+
+
+def look_up(table: OnDevice, places: torch.Tensor) -> torch.Tensor:
+    """(B, C, H, W), from a table of C rows and one plane of places in each row."""
+    rows, flat = table(places.device), places.int().view(-1)
+    if places.is_cpu:
+        found = rows.new_empty(len(rows), len(flat))
+        for row, plane in zip(rows, found, strict=True):
+            torch.index_select(row, 0, flat, out=plane)
+    else:
+        found = rows.index_select(1, flat)
+    return found.view(len(rows), len(places), *places.shape[2:]).transpose(0, 1)
+
+
+class WeightedSum:
+    """Of each pixel's three channels. Not a matrix product, which autocast and TF32 would blur."""
+
+    def __init__(self, weights: Sequence[float], offset: float = 0) -> None:
+        self._weights, self._offset = weights, offset
+        terms = torch.tensor([weights, [offset, 0, 0]], dtype=torch.float32, device="cpu")
+        self._terms = OnDevice(terms.view(2, 3, 1, 1))
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return self.chained(values) if values.is_cpu else self.summed(values)
+
+    def chained(self, values: torch.Tensor) -> torch.Tensor:
+        red, green, blue = values.split_with_sizes((1, 1, 1), dim=1)
+        total = torch.rsub(red, float(self._offset), alpha=-self._weights[0])
+        return total.add_(green, alpha=self._weights[1]).add_(blue, alpha=self._weights[2])
+
+    def summed(self, values: torch.Tensor) -> torch.Tensor:
+        weights, offset = self._terms(values.device)
+        terms = torch.addcmul(offset, values, weights) if self._offset else values * weights
+        return terms.sum(1, keepdim=True)

@@ -1,0 +1,98 @@
+"""Albumentations' steps that shift and scale values, by each image's own amounts."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from nbgpu._augment import draws
+from nbgpu._augment.colour import hues
+from nbgpu._augment.colour.planes import as_floats, as_pixels
+from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.windows import beside
+from nbgpu._augment.images import Images
+from nbgpu._augment.step import Step
+
+
+class Tone(Step):
+    """Draws an amount for each image from each of its ranges, evenly."""
+
+    def __init__(self, *ranges: Sequence[float]) -> None:
+        self._low, self._high = np.array(ranges, float).T
+
+    def __call__(self, images: Images) -> Images:
+        return images.with_pixels(self.apply(images.pixels, self.draw(len(images))))
+
+    def draw(self, count: int) -> Array:
+        return draws.uniform(self._low, self._high, (count, len(self._low)))
+
+    @abstractmethod
+    def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor: ...
+
+
+class BrightnessContrast(Tone):
+    """A gain, and an offset as a share of white or of the image's mean."""
+
+    def __init__(
+        self, contrast: Sequence[float], brightness: Sequence[float], *, by_max: bool, is_safe: bool
+    ) -> None:
+        super().__init__(contrast, brightness)
+        self._by_max, self._is_safe = by_max, is_safe
+
+    def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+        values, white = as_floats(pixels), _white(pixels)
+        terms = amounts * [1, white if self._by_max else 1] + [1, 0]
+        gain, offset = _sent(pixels, terms).split(1, dim=1)
+        if not self._by_max:
+            offset = offset * values.mean((1, 2, 3), keepdim=True)
+        if self._is_safe:
+            offset = offset.clamp(0, white)
+            gain = gain.minimum(1 - offset / white)
+        return as_pixels(values.mul_(gain).add_(offset).clamp_(0, white), pixels.dtype)
+
+
+class ChannelShift(Tone):
+    """An offset for each channel, as a share of white."""
+
+    def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+        white = _white(pixels)
+        offsets = _sent(pixels, amounts if white == 1 else np.trunc(amounts * white))
+        return as_pixels(as_floats(pixels).add_(offsets).clamp_(0, white), pixels.dtype)
+
+
+class Gamma(Tone):
+    """The exponent is in percent."""
+
+    def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+        if pixels.is_floating_point():
+            return pixels.pow_(_sent(pixels, amounts / 100))
+        curves = ((np.arange(256) * (1 / 255)) ** (amounts / 100) * 255).astype(np.uint8)
+        levels = pixels.to(torch.int32, memory_format=torch.contiguous_format)
+        places = levels.add_(
+            beside(pixels, np.arange(len(pixels)) * 256, torch.int32).view(-1, 1, 1, 1)
+        )
+        return beside(pixels, curves).view(-1).index_select(0, places.view(-1)).view(pixels.shape)
+
+
+class HsvShift(Tone):
+    """Offsets to OpenCV's hue, saturation and value, for bytes. Grey stays grey."""
+
+    def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+        steps = np.column_stack([np.floor(amounts[:, 0]) % 180, np.trunc(amounts[:, 1:])])
+        turn, saturate, lighten = _sent(pixels, steps).split(1, dim=1)
+        values = as_floats(pixels)
+        hue, saturation, value = hues.to_hsv(values, "opencv")
+        saturation.add_(saturation.clamp_max(1).mul_(saturate)).clamp_(0, 255)
+        hues.to_rgb(
+            hue.add_(turn), saturation, value.add_(lighten).clamp_(0, 255), "opencv", values
+        )
+        return as_pixels(values, pixels.dtype)
+
+
+def _white(pixels: torch.Tensor) -> int:
+    return 1 if pixels.is_floating_point() else 255
+
+
+def _sent(pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+    return beside(pixels, amounts, torch.float32)[..., None, None]
