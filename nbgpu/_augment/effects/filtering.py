@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from nbgpu._augment.colour.planes import as_floats, as_pixels
 from nbgpu._augment.draws import Array
 from nbgpu._augment.images import Images
 
 Kernels = list[Array]  # (B, height, width), with odd sides: one, or one across and one down
-_CACHED_VALUES = 200_000  # as many floats as stay in a core's own cache
 
 
 def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
     # One contiguous float32 image, with a group for each plane, goes to torch's own depthwise
     # kernel. cuDNN's would round to TF32, and might search again for each count of images.
-    planes = pixels.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)[None]
+    planes = as_floats(pixels).flatten(0, 1)[None]
     images, down, across = Images(pixels), kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
     if down < planes.shape[2] and across < planes.shape[3]:
         planes = functional.pad(planes, (across, across, down, down), "reflect")
@@ -28,41 +28,33 @@ def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
             weights = images.beside(kernel.repeat(pixels.shape[1], 0)[:, None], torch.float32)
             planes = functional.conv2d(planes, weights, groups=len(weights))
     planes = planes if pixels.is_floating_point() else planes.round_()
-    return planes.view(pixels.shape).to(pixels.dtype)
+    return as_pixels(planes.view(pixels.shape), pixels.dtype)
 
 
 def sum_lines(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
     """`convolve` for two passes on a CPU, where weighted sums of whole lines are much quicker."""
-    count, channels = pixels.shape[:2]
+    across, down = (kernel.reshape(len(pixels), -1).astype(np.float32) for kernel in kernels)
     source = pixels.movedim(1, 3).contiguous()
-    across, down = (kernel.reshape(count, -1).astype(np.float32) for kernel in kernels)
-    step = max(1, _CACHED_VALUES // source[0].numel())
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
-        lines = _summed(source[rows].float().flatten(2), down[rows], spacing=1)
-        lines = _transposed(_summed(_transposed(lines), across[rows], spacing=channels))
-        lines = lines if pixels.is_floating_point() else lines.round_()
-        source[rows].numpy()[:] = lines.view_as(source[rows]).numpy()  # NumPy casts quicker
-    return source.movedim(3, 1)
+    lines = _transposed(_summed(source.float().flatten(2), down, spacing=1))
+    lines = _transposed(_summed(lines, across, spacing=pixels.shape[1]))
+    lines = lines if pixels.is_floating_point() else lines.round_()
+    return as_pixels(lines, pixels.dtype).view(source.shape).movedim(3, 1)
 
 
 def _summed(lines: torch.Tensor, weights: Array, spacing: int) -> torch.Tensor:
     """Each of the (B, lines, length) becomes a weighted sum of its neighbours, `spacing` apart."""
-    weights = weights[:, weights.any(0)]
-    count, extent, length = lines.shape
-    neighbours = _neighbours(count, extent, weights.shape[1], spacing)
+    (count, extent, _), taps = lines.shape, weights.shape[1]
+    firsts = extent * np.arange(count, dtype=np.int32)[:, None]
+    bags = torch.from_numpy(firsts + _neighbours(extent, taps, spacing)).view(-1, taps)
     each = torch.from_numpy(weights.repeat(extent, 0))
-    table = lines.view(-1, length)
-    return functional.embedding_bag(neighbours, table, mode="sum", per_sample_weights=each).view(
-        lines.shape
-    )
+    sums = functional.embedding_bag(bags, lines.flatten(0, 1), mode="sum", per_sample_weights=each)
+    return sums.view(lines.shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _neighbours(count: int, extent: int, taps: int, spacing: int) -> torch.Tensor:
+@functools.lru_cache
+def _neighbours(extent: int, taps: int, spacing: int) -> Array:
     near = np.lib.stride_tricks.sliding_window_view(_mirrored(extent // spacing, taps // 2), taps)
-    near = (near[:, None] * spacing + np.arange(spacing)[:, None]).reshape(extent, taps)
-    return torch.from_numpy((near + extent * np.arange(count)[:, None, None]).reshape(-1, taps))
+    return np.asarray(near[:, None] * spacing + np.arange(spacing)[:, None], np.int32).ravel()
 
 
 def _transposed(lines: torch.Tensor) -> torch.Tensor:

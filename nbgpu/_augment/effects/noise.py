@@ -1,7 +1,9 @@
 """Gaussian noise, drawn on the device."""
 
+import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from nbgpu._augment import draws
@@ -23,11 +25,29 @@ class AddNoise(Step):
         low, high = zip(self.means, self.deviations, strict=True)
         drawn = images.beside(white * draws.uniform(low, high, (len(images), 2)), torch.float32)
         mean, deviation = drawn.T[..., None, None, None]
-        like = pixels if self.is_per_channel else pixels[:, :1]
-        noise = torch.randn(like.numel(), dtype=torch.float32, device=images.device)
-        # Laid out as the pixels are. torch draws several times faster into contiguous memory.
-        noise = noise.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
+        noise = _standard_normal(pixels if self.is_per_channel else pixels[:, :1])
         noise = noise.mul_(deviation).add_(mean)
-        noisy = pixels.float().add_(noise if pixels.is_floating_point() else noise.trunc_())
+        noisy = pixels.add_(noise) if white == 1 else pixels.int().add_(noise.int())
         noisy = noisy.clamp_(0, white) if self.is_clipped else noisy
         return images.with_pixels(noisy.to(pixels.dtype))
+
+
+def _standard_normal(like: torch.Tensor) -> torch.Tensor:
+    """Laid out as `like` is, which keeps the arithmetic with it vectorized."""
+    count = like.numel()
+    if like.is_cpu and like.dtype == torch.uint8:
+        # Bytes cannot tell a normal from its 65,536 quantiles, which are three times as quick.
+        generator = np.random.SFC64(draws.integers(0, 2**62, 1))
+        bits = generator.random_raw(count // 4 + 1).view(np.uint16)[:count]
+        noise = _quantiles().index_select(0, torch.from_numpy(bits.astype(np.int32)))
+    else:
+        noise = torch.randn(count, dtype=torch.float32, device=like.device)
+    if like.is_contiguous():
+        return noise.view(like.shape)
+    return noise.view(like.movedim(1, 3).shape).movedim(3, 1)
+
+
+@functools.cache
+def _quantiles() -> torch.Tensor:
+    evenly = torch.from_numpy(np.arange(0.5, 2**16) / 2**15 - 1)
+    return (evenly.erfinv() * 2**0.5).float()
