@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -10,14 +11,15 @@ from fastai.data.load import DataLoader, SkipItemException, fa_collate
 from fasttransform import Pipeline, retain_types
 from PIL.Image import Image
 
-from nbgpu._batches import flatten
+from nbgpu._batches import flatten, same
 from nbgpu._errors import NbgpuError
 from nbgpu._fastai.copying import ordinary_class, ordinary_copy
+from nbgpu._fastai.tiny_images import read_tiny_images
 from nbgpu._items.pipelines import type_name
 from nbgpu._items.probe import Probe
 from nbgpu._items.source import Collate, Item, Source, file_in
 
-_RESIZE = "fastai.vision.augment.Resize"
+_RESIZE, _TO_TENSOR = "fastai.vision.augment.Resize", "fastai.data.transforms.ToTensor"
 
 
 def is_tabular(dl: object) -> bool:
@@ -55,6 +57,15 @@ class ItemSource(Source):
             return self.after_item(self.dataset[index])
         except SkipItemException:
             return None
+
+    def read_together(self, indices: range) -> list[Item] | None:
+        if [*map(type_name, self._steps)] == [_TO_TENSOR]:
+            with suppress(Exception):  # `read` then names the item at fault
+                first = self.read(indices[0])
+                items = read_tiny_images(self.dataset, indices, first)
+                # The user may have given fastai's own transforms other methods.
+                return items if items and same(items[0], first) else None
+        return None
 
     def examine(self) -> None:
         """Keeps `Resize` from drawing a place for its crop, if nothing then draws at all."""

@@ -1,9 +1,10 @@
 """Reading a whole source once, in forked workers where that pays."""
 
+import ctypes
 import itertools
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -17,6 +18,8 @@ from nbgpu._one_off import Progress
 
 _MAX_WORKERS = 16
 _AHEAD = 2  # runs that each worker has been given
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES, _OLD_GLIBCS_MOST = 2**28, 2**25
 _PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
 
 
@@ -66,7 +69,15 @@ def _started(read: Callable[[int], Parcel | None], count: int, workers: int) -> 
     with warnings.catch_warnings(action="ignore"):  # torch's count of the cores ignores containers
         options: Any = {"num_workers": workers, "multiprocessing_context": "fork"}
         options |= {"sampler": range(count), "prefetch_factor": _AHEAD, "collate_fn": as_it_is}
-        return iter(DataLoader(Indexed(read), None, **options))
+        return iter(DataLoader(Indexed(read), None, worker_init_fn=_keep_freed_memory, **options))
+
+
+def _keep_freed_memory(worker: int) -> None:
+    """Or glibc hands each photo's pages back, and getting new ones takes as long as decoding."""
+    with suppress(AttributeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        if any(set_option(_M_MMAP_THRESHOLD, most) for most in (_KEPT_BYTES, _OLD_GLIBCS_MOST)):
+            set_option(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _in_worker(read: Callable[[range], Any], probe: Probe, run: range, tray: Tray) -> Parcel | None:

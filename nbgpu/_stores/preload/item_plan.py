@@ -95,7 +95,8 @@ class ItemPlan(Plan):
     def _decide(self) -> None:
         probe, length = self.probe, len(self.source)
         freeze, shrink = self.options.freeze, self.options.shrink
-        self.reader = ItemReader(probe, _WAYS_OUT, freeze=freeze, shrink=shrink)
+        traces = bool(self._alike and self.source.stack) and self.options.batch_augment is not False
+        self.reader = ItemReader(probe, _WAYS_OUT, freeze=freeze, shrink=shrink, traces=traces)
         started = time.perf_counter()
         sample = [self.reader.as_kept(part, index) for index, part in probe.kept.items()]
         shrinking = (time.perf_counter() - started) / max(1, len(sample))
@@ -157,10 +158,10 @@ class ItemPlan(Plan):
 
     def _batching_writer(self, sample: list[Item]) -> TableWriter:
         source, is_forced = self.source, self.options.batch_augment
-        if isinstance(self.reader.split, PausingSplit):
-            raise NotBatched("only a Compose whose result goes into the item can run on batches")
         if not source.stack:
             raise NotBatched("the loader has a collate_fn of its own")
+        if self._alike and isinstance(self.reader.split, PausingSplit):
+            raise NotBatched("more is done than a Compose, then casts, transposes and arithmetic")
         with suppress(*_UNSTACKABLE):
             if self._alike:
                 rest = rest_of(sample)
