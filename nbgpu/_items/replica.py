@@ -61,6 +61,8 @@ class Replica(Generic[Root]):
         own = [parts.by_id[key] for key in self._copies if key in parts.by_id]
         self._copied = _leading_to([*own, *(self._stateful() if private else ())], parts)
         self.root: Root = self._copy(original)
+        for _, made, before in self._states:  # a module's functions have each added to its globals
+            before.update(made if isinstance(made, _Globals) else ())
 
     @functools.cached_property
     def to_copies(self) -> dict[int, object]:
