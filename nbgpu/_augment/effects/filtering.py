@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from nbgpu._augment.colour.planes import as_floats, as_pixels
 from nbgpu._augment.draws import Array
-from nbgpu._augment.images import Images
+from nbgpu._augment.geometry.windows import beside
 
 Kernels = list[Array]  # (B, height, width), with odd sides: one, or one across and one down
 
@@ -17,15 +17,15 @@ def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
     # One contiguous float32 image, with a group for each plane, goes to torch's own depthwise
     # kernel. cuDNN's would round to TF32, and might search again for each count of images.
     planes = as_floats(pixels).flatten(0, 1)[None]
-    images, down, across = Images(pixels), kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
+    down, across = kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
     if down < planes.shape[2] and across < planes.shape[3]:
         planes = functional.pad(planes, (across, across, down, down), "reflect")
     else:  # OpenCV mirrors a small image again and again
         for dim, reach in ((2, down), (3, across)):
-            planes = planes.index_select(dim, images.beside(_mirrored(planes.shape[dim], reach)))
+            planes = planes.index_select(dim, beside(pixels, _mirrored(planes.shape[dim], reach)))
     with torch.autocast(pixels.device.type, enabled=False):
         for kernel in kernels:
-            weights = images.beside(kernel.repeat(pixels.shape[1], 0)[:, None], torch.float32)
+            weights = beside(pixels, kernel.repeat(pixels.shape[1], 0)[:, None], torch.float32)
             planes = functional.conv2d(planes, weights, groups=len(weights))
     planes = planes if pixels.is_floating_point() else planes.round_()
     return as_pixels(planes.view(pixels.shape), pixels.dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.images import Images
+from nbgpu._augment.geometry.windows import beside
 from nbgpu._compact import OnDevice
 
 LEVELS = np.arange(256, dtype=np.uint8)
@@ -38,30 +38,17 @@ def brightened(levels: Array, factor: Array) -> Array:
 
 
 def keys_of(pixels: Tensor) -> Tensor:
-    """Each value's place among the entries of all the tables, a row for each image."""
-    count, channels, _, width = pixels.shape
-    starts = 256 * np.arange(count * channels, dtype=np.int32).reshape(count, 1, 1, channels)
-    if not pixels.is_cpu:
-        return _rows(pixels + Images(pixels).beside(starts).movedim(3, 1))
-    # A CPU vectorizes only equal dtypes, in long runs.
-    return _rows(pixels.int().add_(torch.from_numpy(starts.repeat(width, 2)).movedim(3, 1)))
-
-
-def look_up(tables: Tensor, keys: Tensor, pixels: Tensor) -> None:
-    torch.index_select(tables.view(-1), 0, keys.view(-1), out=_rows(pixels).view(-1))
-
-
-def _rows(images: Tensor) -> Tensor:
-    """A view in the order of the memory, whatever its format."""
-    return (images if images.is_contiguous() else images.movedim(1, 3)).view(len(images), -1)
+    """Each value's place among the entries of all the tables, as int32."""
+    count, channels = pixels.shape[:2]
+    starts = 256 * np.arange(count * channels, dtype=np.int32).reshape(count, channels, 1, 1)
+    add = pixels.int().add_ if pixels.is_cpu else pixels.add  # a CPU vectorizes only equal dtypes
+    return add(beside(pixels, starts))
 
 
 def extremes(pixels: Tensor) -> Tensor:
     """The darkest level of each channel, and the lightest: (2, B, C)."""
-    if pixels.is_cpu:  # whole lines are compared much more quickly
-        lines = pixels.movedim(1, 3).flatten(2)
-        both = torch.stack([lines.amin(1), lines.amax(1)], dim=1)
-        pixels = both.unflatten(2, (-1, pixels.shape[1])).movedim(3, 1).contiguous()
+    if pixels.is_cpu:  # where `aminmax` is not vectorized
+        return torch.stack([pixels.amin((2, 3)), pixels.amax((2, 3))]).long()
     ends = pixels.new_empty((2, *pixels.shape[:2]))
     torch.aminmax(pixels.flatten(2), dim=2, out=(ends[0], ends[1]))
     return ends.long()

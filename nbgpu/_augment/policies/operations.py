@@ -16,6 +16,7 @@ from nbgpu._augment.draws import Array
 from nbgpu._augment.effects import tones
 from nbgpu._augment.effects.filtering import smooth
 from nbgpu._augment.geometry.warping import Sampling, inverse_affine, warp
+from nbgpu._augment.geometry.windows import beside
 from nbgpu._augment.images import Images
 
 
@@ -71,7 +72,9 @@ def run_layers(
         keys = np.where(layer < Op.SHEAR_X, layer, warps)
         order = np.argsort(keys, kind="stable")
         images, places = images.select(places[order]), np.argsort(order)
-        pixels, keys, layer, amount = images.pixels, keys[order], layer[order], amount[order]
+        pixels = images.pixels.contiguous()
+        images = images.with_pixels(pixels)
+        keys, layer, amount = keys[order], layer[order], amount[order]
         if rows := _rows(keys, Op.EQUALIZE, Op.BRIGHTNESS):
             _curve(pixels[rows], layer[rows], amount[rows])
         if rows := _rows(keys, Op.COLOUR, Op.SHARPNESS):
@@ -109,8 +112,8 @@ def _curve(pixels: torch.Tensor, ops: Array, amounts: Array) -> None:
         tables[adaptive] = floats.clamp_(0, 255)
     if fixed:
         curves = np.concatenate([curve(tones.LEVELS, amounts[each, None]) for curve, each in fixed])
-        tables[-len(curves) :] = Images(pixels).beside(curves[:, None])
-    tones.look_up(tables, keys, pixels)
+        tables[-len(curves) :] = beside(pixels, curves[:, None])
+    torch.index_select(tables.view(-1), 0, keys.view(-1), out=pixels.view(-1))
 
 
 def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithmetic) -> None:
@@ -125,7 +128,7 @@ def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithme
             base[rows] = mean
     if rows := _rows(ops, Op.SHARPNESS):
         smooth(pixels[rows], base[rows])
-    weights = Images(pixels).beside(factors.reshape(-1, 1, 1, 1), torch.float32)
+    weights = beside(pixels, factors.reshape(-1, 1, 1, 1), torch.float32)
     pixels.copy_(blend(pixels, base, weights, arithmetic))
 
 
