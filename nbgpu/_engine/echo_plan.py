@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from nbgpu._batches import is_on_host
-from nbgpu._engine.view import LoaderView, Loading
+from nbgpu._engine.augment_plan import AugmentPlan
+from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
@@ -22,6 +23,10 @@ from nbgpu._items.workers import can_fork, why_no_workers
 from nbgpu._stores.cache.store import Cached
 
 _NOTICEABLE = 1e-3  # seconds per item
+_PARTLY_FRESH = (
+    "Under batch_augment, some of its random steps run as it loads, so a sample's repeats share "
+    "their draws."
+)
 
 
 class EchoPlan(Internal):
@@ -39,7 +44,11 @@ class EchoPlan(Internal):
         store = view.feed.store
         self._cached = store if isinstance(store, Cached) else None
         self._settings = self._settings_of(view)
-        if view.feed.passes != 1 and view.batches_items:
+        augment = view.state.augment
+        if cut := augment and augment.cut:  # batches are echoed unfinished
+            if view.feed.passes != 1 and cut.draws_before:
+                _warn(_PARTLY_FRESH)
+        elif view.feed.passes != 1 and view.batches_items:
             with suppress(NbgpuError):  # a stream, say, whose batches are echoed as they are
                 self._source = view.source() if self._cached is None else self._cached.source
             if hasattr(self, "_source") and len(self._source):
@@ -49,7 +58,7 @@ class EchoPlan(Internal):
     def of(cls, view: LoaderView) -> "EchoPlan":
         """The loader's plan, which is made again if the loader or its items have changed."""
         plan = view.state.echo
-        is_same = plan and all(map(_is_same, plan._settings, plan._settings_of(view)))
+        is_same = plan and all(map(is_same_setting, plan._settings, plan._settings_of(view)))
         if not (plan and is_same) or (plan._changes and plan._changes.quick()):
             plan = view.state.echo = cls(view)
         return plan
@@ -81,7 +90,8 @@ class EchoPlan(Internal):
         if cached is not None:
             cached.refresh()
         reader = None if cached is None else cached.reader
-        return [view.feed.store, reader, view.workers, view.stack is None, *view.recipe()]
+        settings = [reader, AugmentPlan.of(view), view.workers, view.stack is None]
+        return [view.feed.store, *settings, *view.recipe()]
 
     def _examine(self, view: LoaderView, source: Source) -> None:
         reader, is_itemwise, probe = self._probed(source)
@@ -134,10 +144,6 @@ class EchoPlan(Internal):
         except Exception:
             return False
         return is_on_host(item)  # packing would take it off its device
-
-
-def _is_same(old: object, new: object) -> bool:
-    return old is new or (isinstance(old, int) and old == new)
 
 
 def _saves_time(probe: Probe, split: Split) -> bool:

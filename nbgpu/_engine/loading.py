@@ -7,9 +7,10 @@ import torch
 from nbgpu._engine.order import Order, in_batches
 from nbgpu._engine.padded import padded
 from nbgpu._engine.view import LoaderView, Loading
-from nbgpu._items.workers import can_fork
+from nbgpu._items.workers import can_fork, draw_order
 from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch, BatchReader
+from nbgpu._stores.cache.gpu_tier import RowReader
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
@@ -33,10 +34,30 @@ def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
         return padded(store, view.padding, view.order(), follows=not view.workers)
     if isinstance(store, Preloaded) and view.gathers:
         return gather(view, store, view.order())
-    tier = store.gpu if isinstance(store, Cached) else None
-    if isinstance(store, Cached) and tier and (rows := tier.start_epoch(store, view.stack)):
-        return map(tier.join, view.open(Loading(rows.read, rows.collate, workers, rows)))
-    return view.open(loading_for(view, workers))
+    plan, rows = view.state.augment, rows_on_gpu(view)
+    if plan and plan.cut:
+        loading = plan.loading(workers, rows)
+    elif rows:
+        loading = Loading(rows.read, rows.collate, workers, rows)
+    else:
+        loading = loading_for(view, workers)
+    batches = view.open(loading)
+    if not (rows and (tier := rows.store.gpu)):
+        return batches
+    if plan:  # now, or `ahead` would take the shuffle for a draw that the batched steps share
+        draw_order(batches)
+    return map(tier.join, batches)
+
+
+def rows_on_gpu(view: LoaderView) -> RowReader | None:
+    """Readies a cache's GPU tier, if it has one that can hold the items."""
+    store, plan = view.feed.store, view.state.augment
+    if not (isinstance(store, Cached) and store.gpu):
+        return None
+    if plan and plan.cut and not plan.cut.step:
+        return store.gpu.start_epoch(store, view.stack, plan.cut.handover)
+    why = plan and (plan.why or "only their last steps can be batched")
+    return store.gpu.start_epoch(store, view.stack, why=why or "batch_augment=False")
 
 
 def gather(view: LoaderView, store: Preloaded, order: Order) -> Iterator[Batch]:

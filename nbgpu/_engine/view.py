@@ -21,6 +21,7 @@ from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
 
 if TYPE_CHECKING:
+    from nbgpu._engine.augment_plan import AugmentPlan
     from nbgpu._engine.echo_plan import EchoPlan
 
 
@@ -35,6 +36,7 @@ class Feed:
     prefetch: bool = False
     device: torch.device | None = None  # where batches are served
     batch_transform: BatchTransform | None = None  # `prefetch`'s; `preload`'s is on its store
+    batch_augment: bool | None = False  # likewise
 
 
 class Loading(NamedTuple):
@@ -51,6 +53,7 @@ class LoaderState(Internal):
     """What the engine remembers of one fixed loader between epochs."""
 
     echo: "EchoPlan | None" = None
+    augment: "AugmentPlan | None" = None
     version: object = None  # that its persistent workers were started with
     changes: Changes | None = None  # since they were started
     has_started: bool = False
@@ -193,6 +196,10 @@ class LoaderView(ABC):
     def serve_table(self) -> Iterator[Batch] | None:
         """A whole epoch of gathered and transformed batches, if it has a quicker way."""
         return None
+
+
+def is_same_setting(old: object, new: object) -> bool:
+    return old is new or (isinstance(old, int | torch.device) and old == new)
 
 
 def fixes_on(dataset: object) -> list[str]:

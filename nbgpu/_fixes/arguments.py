@@ -24,3 +24,11 @@ def check_batch_transform(transform: object) -> None:
             f"batch_transform is a {type(transform).__name__}. Pass one function from a batch to "
             "a batch; Compose or Sequential joins several."
         )
+
+
+def check_batch_augment(choice: object) -> None:
+    if not isinstance(choice, bool | None):
+        raise NbgpuError(
+            f"batch_augment={choice!r} is not a choice. Pass True, False, or None to leave it to "
+            "nbgpu. For a function of your own, use batch_transform=."
+        )

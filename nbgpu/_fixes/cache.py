@@ -13,12 +13,14 @@ from typing import Any, overload
 from torch.utils.data import Subset
 
 from nbgpu._adapters.datasets import CachedDataset, PreloadedDataset
-from nbgpu._adapters.registry import Loaders, is_loader
+from nbgpu._adapters.registry import Loaders, is_loader, view_of
 from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._engine.loading import rows_on_gpu
 from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuError, NbgpuWarning
-from nbgpu._fixes.arguments import AnyLoader
+from nbgpu._fixes.arguments import AnyLoader, check_batch_augment
 from nbgpu._fixes.cached_function import CachedFunction
+from nbgpu._fixes.prefetch import plan_augmentation
 from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Source, unwrap
 from nbgpu._machine.devices import resolve_device
@@ -42,6 +44,7 @@ def cache(  # type: ignore[misc] # the overloads leave the options to this signa
     folder: str | os.PathLike[str] | None = None,
     disk: Size = "auto",
     key: object = None,
+    batch_augment: bool | None = None,
 ) -> Any:
     """Computes each item once, and keeps as many as fit while training goes. Also a decorator.
 
@@ -55,6 +58,8 @@ def cache(  # type: ignore[misc] # the overloads leave the options to this signa
         disk: The budget for that folder.
         key: A name that sets these items apart; for a method it also stands for `self`. Or, for
             a function, a function of the same arguments whose result stands for them.
+        batch_augment: With `gpu`, whether a pipeline's random steps run on whole batches, with
+            other draws. By default they do if they can, and on a CPU if that measures faster.
 
     Returns:
         The same kind of thing as `source`, with a `release()` that frees its memory.
@@ -63,21 +68,38 @@ def cache(  # type: ignore[misc] # the overloads leave the options to this signa
         NbgpuError: The randomness of `source` cannot be parted from its fixed work.
     """
     options = Options.checked(ram, gpu, folder, disk, key)
+    check_batch_augment(batch_augment)
+    if batch_augment and options.gpu == 0:
+        raise NbgpuError(
+            "batch_augment=True needs a cache on the GPU. Pass a loader and gpu='auto', or add "
+            "nbgpu.prefetch(loader, batch_augment=True)."
+        )
     if source is None:
-        return partial(cache, ram=ram, gpu=gpu, folder=folder, disk=disk, key=key)
+        sizes = {"ram": ram, "gpu": gpu, "disk": disk}
+        return partial(cache, **sizes, folder=folder, key=key, batch_augment=batch_augment)
     if not SUPPORTED:
         message = "nbgpu.cache needs Linux or macOS, so nothing is kept. On Windows, use WSL."
         warnings.warn(message, NbgpuWarning, stacklevel=2)
         return source
-    return cached(Loaders(source), options) if is_loader(source) else _cached(source, options)
+    if is_loader(source):
+        return cached(Loaders(source), options, batch_augment=batch_augment)
+    return _cached(source, options)
 
 
-def cached(loaders: Loaders, options: Options, readers: Sequence[ItemReader] = ()) -> Any:
+def cached(
+    loaders: Loaders,
+    options: Options,
+    readers: Sequence[ItemReader] = (),
+    *,
+    batch_augment: bool | None = None,
+) -> Any:
     """The loaders with one cache, whose budgets they share. `readers` have probed them already."""
     tiers, gpu, fixed = Tiers(None, options), options.gpu, []
     for view, reader in zip_longest(loaders.views, readers):
         earlier = view.feed.store
         is_same = isinstance(earlier, Cached) and earlier.tiers.options == options
+        if isinstance(earlier, Cached) and earlier.gpu:
+            is_same &= earlier.gpu.batch_augment == batch_augment
         if is_same or view.is_in_memory or "preload" in view.fixes:
             fixed.append(view.loader)
             continue
@@ -88,12 +110,13 @@ def cached(loaders: Loaders, options: Options, readers: Sequence[ItemReader] = (
             continue
         feed = replace(view.feed, store=(store := _store(source, tiers, reader)))
         if options.gpu != 0:
-            store.gpu = GpuTier(resolve_device(view.device), gpu)
-            store.gpu.start_epoch(
-                store, source.stack if view.batches_items or source.reads_batches else None
-            )
-            feed, gpu = replace(feed, device=store.gpu.device), gpu and gpu - store.gpu.nbytes
+            store.gpu = GpuTier(resolve_device(view.device), gpu, batch_augment)
+            feed = replace(feed, device=store.gpu.device)
         fixed.append(view.rebuild(feed))
+        if store.gpu:
+            plan_augmentation(made := view_of(fixed[-1]), is_forced=bool(batch_augment))
+            rows_on_gpu(made)
+            gpu = gpu and gpu - store.gpu.nbytes
     return loaders.rebuild(fixed)
 
 

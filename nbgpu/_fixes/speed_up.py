@@ -4,6 +4,7 @@ import os
 import sys
 import textwrap
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -66,7 +67,7 @@ def speed_up(source: Batches) -> Batches:
             situation = replace(situation, ruled_out=situation.ruled_out | {fix})
         else:
             situation = replace(situation, applied=situation.applied | {fix})
-            code.append(f"    {name} = nbgpu.{fix}({name})")
+            code.append(f"    {name} = nbgpu.{fix}({name}{survey.options.get(fix, '')})")
         result = fixed
     added = situation.applied - survey.situation.applied
     if added & {"preload", "prefetch"} and is_cuda(survey.device) and not survey.loaders.device:
@@ -83,6 +84,7 @@ class _Survey:
         self.loaders, self._is_loader = Loaders(source), is_loader(source)
         self.device, views = resolve_device(self.loaders.device), self.loaders.views
         self.notes: list[str] = []
+        self.options: dict[Fix, str] = {}  # the code for any arguments that a fix was given
         self._probes: list[Probe] = []
         applied = frozenset(fix for view in views for fix in view.own_fixes)
         self._plans = self._planned()
@@ -133,7 +135,7 @@ class _Survey:
             draws = "" if result is source else " Augmentation may get other draws."
             return result, f"Tried worker settings.{draws}\n{tables}"
         if fix == "prefetch":
-            return prefetch(source), "Prefetching: each batch is copied to the GPU during a step."
+            return self._prefetched(source)
         facts, readers = self.situation, [p.reader for p in self._plans if isinstance(p, Plan)]
         fresh = " Augmentation stays fresh." if any(each.is_random for each in readers) else ""
         if fix == "cache":
@@ -151,6 +153,15 @@ class _Survey:
         if not facts.preloaded_bytes:
             why = f"it is in {self._place} already, and is now served a batch at a time"
         return preloaded(self.loaders, self._plans), f"Preloaded the data: {why}.{fresh}"
+
+    def _prefetched(self, source: Any) -> tuple[Any, str]:
+        note = "Prefetching: each batch is copied to the GPU during a step."
+        if not self._plans or any(isinstance(p, Plan) and p.reader.is_random for p in self._plans):
+            with suppress(NbgpuError):
+                result = prefetch(source, batch_augment=True)
+                self.options["prefetch"] = ", batch_augment=True"
+                return result, f"{note} Augmentation runs there too, with other draws."
+        return prefetch(source), note
 
     def _planned(self) -> list[Plan | Preloaded]:
         views, plans = self.loaders.views, list[Plan | Preloaded]()

@@ -1,7 +1,8 @@
 """The GPU tier: rows of batches that have passed by, kept where the model is.
 
 Workers cannot reach the device. So they leave out the items that have a row there, and the
-training process joins what they send to those rows.
+training process joins what they send to those rows. Of an item with random steps, a row has the
+fixed part.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from nbgpu._batches import as_tensor, flatten
 from nbgpu._items.parts import Internal
@@ -21,6 +23,7 @@ from nbgpu._stores.base import Batch
 from nbgpu._stores.budget import budget_on
 from nbgpu._stores.cache.options import Limit
 from nbgpu._stores.cache.tiers import TierReport
+from nbgpu._stores.handover import Handover, Mixed, Unfinished
 from nbgpu._stores.preload.table import Column, Layout, Table, Texts
 from nbgpu._units import format_bytes
 
@@ -30,8 +33,13 @@ if TYPE_CHECKING:
 _NOWHERE, _UNFIT = -1, -2  # in place of a row
 
 
-# An item on its way from a worker: its index, its row, whether that is filled, and else the item.
-_Entry = tuple[int, int, bool, Item]
+class Entry(NamedTuple):
+    """An item's fixed part on its way from a worker, unless its row holds it."""
+
+    number: int
+    row: int
+    is_held: bool
+    item: Item = None
 
 
 class Delivery(NamedTuple):
@@ -48,11 +56,12 @@ class RowReader(Internal):
 
     def __init__(self, store: "Cached", stack: Collate, capacity: int) -> None:
         self.store, self._stack, self.version = store, stack, store.version
+        self._is_unfinished = store.is_random
         # The last entry counts the rows that are taken.
         self.row_of = torch.full((len(store) + 1,), _NOWHERE, device="cpu").share_memory_()
         self.is_filled = torch.zeros(capacity, dtype=torch.bool, device="cpu").share_memory_()
 
-    def read(self, index: int) -> _Entry:
+    def read(self, index: int) -> Entry:
         if not self._views:  # a batch starts
             self.store.start_batch()
             self._views = self.row_of.numpy().data, self.is_filled.numpy().data
@@ -63,17 +72,25 @@ class RowReader(Internal):
             index = range(len(row_of) - 1)[index]
             row = row_of[index]
         if row >= 0 and is_filled[row]:
-            return index, row, True, None
+            return Entry(index, row, True)
         if self.version is not None and row == _NOWHERE and row_of[-1] + 1 < len(is_filled):
             with self.store.tiers.locked():
                 if row_of[-1] + 1 < len(is_filled):
                     row = row_of[index] = row_of[-1] = row_of[-1] + 1
         kept, is_fixed = self.store.fixed_part(index, wants_ram=row < 0)
-        return index, row if is_fixed else _NOWHERE, False, self.store.reader.finish(kept, index)
+        item = kept if self._is_unfinished else self.store.reader.finish(kept, index)
+        return Entry(index, row if is_fixed else _NOWHERE, False, item)
 
-    def collate(self, entries: list[_Entry]) -> Delivery:
+    def reject(self, index: int) -> None:
+        """Leaves an item to the other tiers."""
+        self.row_of[index] = _UNFIT
+
+    def end_batch(self) -> None:
         self._views = None
         self.store.end_batch()
+
+    def collate(self, entries: list[Entry]) -> Delivery:
+        self.end_batch()
         items = [item for _, _, is_held, item in entries if not is_held]
         return Delivery([entry[:3] for entry in entries], self._stack(items) if items else None)
 
@@ -81,8 +98,11 @@ class RowReader(Internal):
 class GpuTier:
     """The training process's half. `budget` is in bytes, or None for what there is room for."""
 
-    def __init__(self, device: torch.device, budget: Limit) -> None:
-        self.device, self.budget = device, budget
+    def __init__(
+        self, device: torch.device, budget: Limit, batch_augment: bool | None = False
+    ) -> None:
+        self.device, self.budget, self.batch_augment = device, budget, batch_augment
+        self._handover: Handover | None = None
         self.reader: RowReader | None = None
         self._table: Table | None = None
         self._width = self._allowed = 0
@@ -91,24 +111,41 @@ class GpuTier:
     def nbytes(self) -> int:
         return self._width * len(self.reader.is_filled) if self.reader else 0
 
-    def start_epoch(self, store: "Cached", stack: Collate | None) -> RowReader | None:
-        """Drops the rows of a dataset that has changed. None if these items can have no rows."""
+    def start_epoch(
+        self,
+        store: "Cached",
+        stack: Collate | None,
+        handover: Handover | None = None,
+        why: str = "",
+    ) -> RowReader | None:
+        """Drops the rows of a dataset that has changed. None if these items can have no rows.
+
+        Items with random steps need a `handover`. `why` is the reason that they have none.
+        """
+        self._handover = handover
+        if store.is_random:
+            stack = default_collate if handover else None
         if self.reader and stack and self.reader.version == store.version:
             return self.reader
         self.reader = self._table = None  # first, so that their memory counts as free
-        if stack and len(store) and not store.is_random:
+        if stack and len(store):
             self._allocate(store, stack)
         if not self.reader:
-            why = "have random steps" if store.is_random else "are not stacked as they are"
+            cause = "these items are not stacked as they are"
+            if store.is_random:
+                cause = f"the random steps run for each item: {why}"
             store.tiers.warn(
                 "no GPU",
-                f"nbgpu.cache keeps nothing on the GPU, since these items {why}. They are kept in "
-                "RAM instead. nbgpu.preload can hold data that is augmented.",
+                f"nbgpu.cache keeps nothing on the GPU, since {cause}. Items go to RAM instead.",
             )
         return self.reader
 
-    def join(self, delivery: Delivery) -> Batch:
+    def join(self, delivery: Batch) -> Batch:
         """The whole batch. The items that were sent fill the rows that were reserved for them."""
+        if isinstance(delivery, Unfinished | Mixed):
+            return delivery._replace(fields=self.join(delivery.fields))
+        if not isinstance(delivery, Delivery):  # each item was finished by itself
+            return delivery
         assert self._table is not None
         assert self.reader
         numbers, rows, is_held = map(np.array, zip(*delivery.entries, strict=True))
@@ -134,6 +171,8 @@ class GpuTier:
         """False if the item has a row, and is not what the row has."""
         row = int(self.reader.row_of[index]) if self.reader else _NOWHERE
         is_held = self.reader and row >= 0 and self.reader.is_filled[row]
+        if self._handover and (item := self._handover.fields(item)) is None:
+            return True  # it has another pipeline now, which the change detector judges
         return not is_held or self._table is None or self._table.holds(row, item)
 
     def release(self) -> None:
@@ -149,7 +188,7 @@ class GpuTier:
     def _allocate(self, store: "Cached", stack: Collate) -> None:
         probe = Probe(store.source)
         with probe.quietly():
-            item = probe.read(0)
+            item = self._handover.example if self._handover else probe.read(0)
             batch = stack([item])
         self._structure = flatten(item)[1] or False
         leaves = self._leaves(batch)

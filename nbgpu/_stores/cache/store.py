@@ -77,7 +77,7 @@ class Cached(ItemStore):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickled, it goes without its items. A spawned worker finds them by the name."""
-        gpu = self.gpu and (self.gpu.device, self.gpu.budget)
+        gpu = self.gpu and (self.gpu.device, self.gpu.budget, self.gpu.batch_augment)
         return _restored, (self._source, self.tiers.options, self.tiers.name, gpu)
 
     def check(self) -> None:
