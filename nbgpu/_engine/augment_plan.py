@@ -6,6 +6,7 @@ import warnings
 from torch.utils.data import default_collate, get_worker_info
 
 from nbgpu._augment.pipeline import NotBatched
+from nbgpu._batches import copied
 from nbgpu._engine.cuts import Cut, earliest_cut, postponing
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
@@ -107,7 +108,8 @@ class AugmentPlan(Internal):
                 return self._source.read(index)
         fixed = advanced(fixed, self.cut.step) if self.cut.step else fixed
         if (fields := self.cut.handover.fields(fixed)) is not None:
-            return Unfinished(entry._replace(item=fields) if entry else fields)
+            # A dataset may read each image into the same array.
+            return Unfinished(entry._replace(item=fields) if entry else copied(fields))
         if self._rows and entry:
             self._rows.reject(entry.number)
         return split.rest(fixed)

@@ -274,6 +274,33 @@ def test_albumentations_in_a_dict(fix, monkeypatch):
     torch.testing.assert_close(list(loader), expected)
 
 
+@takes_turns
+def test_masks_follow_their_images_past_a_crop_in_the_workers(monkeypatch):
+    import albumentations
+
+    steps = [albumentations.RandomCrop(SIDE, SIDE), albumentations.HorizontalFlip()]
+    transform = albumentations.Compose([*steps, albumentations.ToTensorV2()])
+
+    def make(index):
+        image = np.array(picture(index, UNEVEN[index]))
+        both = transform(image=image, mask=image[..., 1].copy())
+        return both["image"].float(), both["mask"].long()
+
+    loader = prefetch(DataLoader(Items(make, COUNT), COUNT))
+    list(loader)
+    monkeypatch.delattr(albumentations.HorizontalFlip, "apply")
+    ((images, masks),) = loader
+    assert_same(masks, images[:, 1].long())
+    assert 0 < (masks[:, 0, 0] > masks[:, 0, -1]).sum() < COUNT
+
+
+def test_a_dataset_may_read_each_image_into_one_array():
+    transform, buffer = Pictures(p=0).transform, torch.empty(3, SIDE, SIDE, dtype=torch.uint8)
+    transform.transforms[-1] = transforms.ConvertImageDtype(torch.float32)
+    plain = loader_of(Items(lambda index: transform(buffer.fill_(index))))
+    assert_same(list(prefetch(plain)), list(plain))
+
+
 @both_fixes
 def test_fastai_over_a_torch_dataset(fix, own_flips):
     from fastai.data.core import DataLoaders

@@ -4,7 +4,7 @@ from nbgpu._batches import flatten, unflatten
 from nbgpu._items import pipelines
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
-from nbgpu._items.split.stages import Stage, Steps, Traced, replay
+from nbgpu._items.split.stages import Steps, Traced, replay, stages_of
 
 
 def advanced(fixed: Item, cut: int) -> Item:
@@ -14,18 +14,14 @@ def advanced(fixed: Item, cut: int) -> Item:
     for place, leaf in enumerate(leaves):
         if not (isinstance(leaf, Deferred) and pipelines.is_pipeline(pipeline := leaf.pipeline)):
             continue
-        steps = pipelines.steps(pipeline)
+        steps, (first, *later) = pipelines.steps(pipeline), stages_of(leaf, place)
         if (stop := min(cut, len(steps) - 1)) > leaf.start:
-            key = "image" if pipelines.takes_keywords(pipeline) else 0
-            first = Steps(pipelines.with_steps(pipeline, steps[:stop]), leaf.start)
-            number, key = leaf.stages[0][:2] if isinstance(leaf, Traced) else (place, key)
-            before[place], after[place] = [Stage(number, key, first)], (leaf, stop)
+            shortened = pipelines.with_steps(pipeline, steps[:stop])
+            before[place] = [first._replace(action=Steps(shortened, leaf.start))]
+            after[place] = leaf, (first._replace(action=Steps(pipeline, stop)), *later), stop
             leaves[place] = leaf.value
     replay(before, leaves)
-    for place, (leaf, stop) in after.items():
-        if isinstance(leaf, Traced):
-            rest = leaf.stages[0]._replace(action=Steps(leaf.pipeline, stop))
-            leaves[place] = Traced(leaves[place], (rest, *leaf.stages[1:]))
-        else:
-            leaves[place] = Deferred(leaf.pipeline, stop, leaves[place])
+    for place, (leaf, stages, stop) in after.items():
+        value, is_traced = leaves[place], isinstance(leaf, Traced)
+        leaves[place] = Traced(value, stages) if is_traced else Deferred(leaf.pipeline, stop, value)
     return unflatten(structure, iter(leaves))
