@@ -24,7 +24,7 @@ from nbgpu._items.split.stages import (
     is_array,
 )
 
-_LARGEST_CONSTANT = 64  # values; enough for a mean of each channel
+_MOST_VALUES = 64  # in a constant; enough for a mean of each channel
 
 
 class Untraceable(TypeError):
@@ -115,11 +115,9 @@ class Proxy:
         raise Untraceable(name)
 
     def _apply(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        for constant in flatten((args, kwargs))[0]:
-            is_large = is_array(constant) and np.prod(constant.shape) > _LARGEST_CONSTANT
-            if is_large or type(constant) in (Proxy, _Size):
-                raise Untraceable
-        return self._tape.record(Operation(name, *copied((args, kwargs))), {0: self})[0]
+        named = {key: _constant(value) for key, value in kwargs.items()}
+        operation = Operation(name, tuple(map(_constant, args)), named)
+        return self._tape.record(operation, {0: self})[0]
 
 
 for _name in OPERATIONS:
@@ -158,6 +156,15 @@ def is_instance(value: object, kinds: Any) -> bool:
     if type(value) is Proxy:
         return issubclass(value._tape.facts(value).kind, kinds)
     return isinstance(value, kinds)
+
+
+def _constant(value: Any) -> Any:
+    """An operation's argument, as it is now."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_constant, value))
+    if type(value) in (Proxy, _Size) or (is_array(value) and np.prod(value.shape) > _MOST_VALUES):
+        raise Untraceable
+    return copied(value) if is_array(value) else value
 
 
 def _is_tensor(value: object) -> bool:

@@ -67,8 +67,9 @@ class Operation(NamedTuple):
         return {0: function(values[0], *self.args, **self.kwargs)}
 
     def identity(self) -> object:
-        leaves, structure = flatten(self)
-        return structure, repr([(a.dtype, a.tolist()) if is_array(a) else a for a in leaves])
+        constants = (*self.args, *self.kwargs.values())
+        exact = [(each.dtype, each.tolist()) if is_array(each) else each for each in constants]
+        return self.name, *self.kwargs, repr(exact)
 
 
 class Stage(NamedTuple):

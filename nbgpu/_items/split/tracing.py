@@ -95,6 +95,12 @@ class TracingSplit:
                 made.__globals__["isinstance"] = is_instance
         return replica
 
+    @cached_property
+    def _leave_labels(self) -> set[int]:
+        """The ids of the transforms that are made of v2's own steps, which pass labels through."""
+        transforms = filter(_is_transform, self._replica.parts)
+        return {id(each) for each in transforms if all(map(_leaves_labels, Parts(each)))}
+
     def _call(self, transform: Any, /, *args: Any, **kwargs: Any) -> Any:
         call, start = Call(args, kwargs), 0
         if not any(type(leaf) is Proxy for leaf in flatten(call)[0]):
@@ -114,7 +120,9 @@ class TracingSplit:
         leaves, structure = flatten(call.args if len(call.args) > 1 else call.args[0])
         if structure is None:
             return record({0: leaves[0]})[0]
-        places = _places_of_images(transform, leaves)
+        if id(transform) not in self._leave_labels:
+            raise Untraceable
+        places = [place for place, leaf in enumerate(leaves) if not (place and _is_label(leaf))]
         results: Values = record({key: leaves[place] for key, place in enumerate(places)})
         for key, place in enumerate(places):
             leaves[place] = results[key]
@@ -141,12 +149,9 @@ def _is_transform(part: object) -> bool:
     return type_name(part).startswith(_LIBRARIES) and _is_step(part)
 
 
-def _places_of_images(transform: object, leaves: list[Any]) -> list[int]:
-    """Of the image and its masks among a v2 transform's arguments. Labels pass through it."""
-    steps = [type_name(part) for part in Parts(transform) if _is_step(part)]
-    if not all(step.startswith(_V2) and not step.endswith(".Lambda") for step in steps):
-        raise Untraceable  # such a step may change a label
-    return [place for place, leaf in enumerate(leaves) if not (place and _is_label(leaf))]
+def _leaves_labels(part: object) -> bool:
+    name = type_name(part)
+    return not _is_step(part) or (name.startswith(_V2) and not name.endswith(".Lambda"))
 
 
 def _is_step(part: object) -> bool:
