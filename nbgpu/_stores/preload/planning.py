@@ -6,6 +6,7 @@ from nbgpu._items.probe import Probe
 from nbgpu._items.source import Source, unwrap
 from nbgpu._stores.preload.item_plan import ItemPlan
 from nbgpu._stores.preload.plan import DEFAULTS, KeepsRecordings, Plan, PreloadOptions
+from nbgpu._stores.preload.windows.plan import WindowPlan
 
 
 def probed(source: Source, options: PreloadOptions = DEFAULTS) -> Probe:
@@ -18,7 +19,10 @@ def plan_from(probe: Probe, device: torch.device, options: PreloadOptions = DEFA
     plan = None
     if isinstance(dataset, KeepsRecordings) and probe.source.is_plain and not options.freeze:
         plan = dataset._preload_plan(probe, device, rows)
-    return plan or ItemPlan(probe, device, options)
+    if plan:
+        return plan
+    items = ItemPlan(probe, device, options)
+    return WindowPlan.in_place_of(items) or items
 
 
 def plan_for(source: Source, device: torch.device, options: PreloadOptions) -> Plan:
