@@ -133,6 +133,10 @@ def same(a: Any, b: Any, *, tolerance: float = 0) -> bool:
 
     Arrays of floats may differ by `tolerance` times their largest value.
     """
+    if type(a) is dict is type(b) and list(a) == list(b):
+        return all(same(a[key], b[key], tolerance=tolerance) for key in a)
+    if type(a) is list is type(b) and {*map(type, a), *map(type, b)} == {int}:  # token ids
+        return bool(a == b)
     (ours, structure), (theirs, other) = flatten(a), flatten(b)
     return structure == other and all(map(partial(_same_leaf, tolerance), ours, theirs))
 

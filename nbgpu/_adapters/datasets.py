@@ -9,13 +9,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from nbgpu._adapters.streams import StreamData
 from nbgpu._adapters.torch_source import restack
 from nbgpu._batches import is_on_host
 from nbgpu._compact import Scaled
 from nbgpu._engine.order import as_indices
 from nbgpu._engine.view import Feed
 from nbgpu._errors import NbgpuError
-from nbgpu._items.parts import Parts, StandIn, shallow_copy
+from nbgpu._items.parts import Parts, StandIn, package, shallow_copy
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Collate, Item
 from nbgpu._items.workers import can_fork, why_no_workers
@@ -104,7 +105,8 @@ class PreloadedDataset(FixedDataset[Preloaded]):
     """A dataset in memory."""
 
     def __init__(self, store: Preloaded) -> None:
-        super().__init__(store, store.subset)
+        stream = store.data.original if isinstance(store.data, StreamData) else None
+        super().__init__(store, stream if store.subset is None else store.subset)
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:
@@ -140,6 +142,9 @@ class PreloadedDataset(FixedDataset[Preloaded]):
                 f"This dataset lives on {data.device}, which a DataLoader's workers cannot use. "
                 "Use dataset.loader(batch_size, ...) instead: it needs no workers, and is faster."
             )
+        original: Any = vars(self).get("__wrapped__")
+        if isinstance(index, str | slice | list | range) and _is_hugging_faces(original):
+            return original[index]  # a column or a batch, which Hugging Face has its own forms for
         if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
             data.refresh(index := operator.index(index))
             item = store.read(index) if get_worker_info() else data.item(store.row(index))
@@ -179,6 +184,10 @@ class PreloadedDataset(FixedDataset[Preloaded]):
         else:
             store.data = shallow_copy(store.data)
         return PreloadedDataset(store)
+
+
+def _is_hugging_faces(dataset: object) -> bool:
+    return package(dataset) == "datasets" and hasattr(dataset, "__len__")
 
 
 def dataset_over(store: ItemStore) -> FixedDataset[Any]:

@@ -8,10 +8,13 @@ import torch
 
 from nbgpu._adapters.datasets import PreloadedDataset
 from nbgpu._adapters.registry import Loaders, is_loader, view_of
+from nbgpu._adapters.streams import StreamData
+from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
-from nbgpu._engine.view import LoaderView
+from nbgpu._engine.view import Feed, LoaderView, Loading
 from nbgpu._fixes.arguments import AnyLoader, check_batch_transform
 from nbgpu._items.source import unwrap
+from nbgpu._items.streams import Stream, is_stream
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._stores.base import BatchTransform, ItemStore
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, ensure_all_fit
@@ -51,10 +54,12 @@ def preload(
     """Reads data once and keeps it on the device, until `release()` or until it is deleted.
 
     Args:
-        source: A `Dataset`, a loader or a group of loaders, or tensors or arrays.
+        source: A `Dataset`, a stream that ends, a loader or a group of loaders, or tensors or
+            arrays.
         device: Where batches are served. By default a usable CUDA device, else the CPU.
         batch_transform: Called with each batch on the device; what it returns is served.
-        freeze: Keep one draw of each item, where random steps would otherwise stay fresh.
+        freeze: Keep one draw of each item, where random steps would otherwise stay fresh, or
+            one pass of a stream.
 
     Returns:
         The same kind of thing for a loader or a group of them, and else a dataset that has
@@ -69,6 +74,9 @@ def preload(
     if is_loader(source):
         loaders = Loaders(source)
         place = resolve_device(loaders.device if device is None else device)
+        first = next(iter(loaders.views), None)
+        if isinstance(first, TorchView) and is_stream(first.dataset) and not first.has_own_iter:
+            return _recorded(first, place, options, batch_transform)
         wanted = None if device is None and loaders.device is None else place
         plans = [
             plan_for(view.source(), place, options) if kept is None else kept
@@ -77,7 +85,9 @@ def preload(
         ]
         return preloaded(loaders, plans, batch_transform)
     store = kept_already(None, source, None if device is None else resolve_device(device), options)
-    if store is None:
+    if is_stream(source):
+        store = Preloaded(StreamData(Stream(source), resolve_device(device), options))
+    elif store is None:
         store = Preloaded(PreloadedData.of(TorchSource(source), resolve_device(device), options))
     store = _with_transform(store, batch_transform)
     is_same = isinstance(source, PreloadedDataset) and store is source._store
@@ -121,6 +131,25 @@ def preloaded(
     )
 
 
+def _recorded(
+    view: TorchView, device: torch.device, options: PreloadOptions, transform: BatchTransform | None
+) -> Any:
+    plain = view.as_torch(Loading())
+    store = Preloaded(data := StreamData(Stream(view.dataset, plain), device, options), transform)
+    indexed = TorchView(data.as_indexed(plain, PreloadedDataset(store)))
+    loader = indexed.rebuild(
+        replace(view.feed, store=store, device=device), dataset=indexed.dataset
+    )
+    # Assignments to the user's own loader are followed, as for any other.
+    view_of(loader).state.original = view_of(view.rebuild(Feed(device=device))).state.original
+    return _ready(loader)
+
+
+def _ready(loader: Any) -> Any:
+    _ = view_of(loader).gathers  # which learns a padding now, and takes its memory
+    return loader
+
+
 def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None) -> Any:
     earlier = view.feed.store
     if transform is None and store.batch_transform is None and earlier is not None:
@@ -128,9 +157,7 @@ def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None
     store = _with_transform(store, transform)
     if store is earlier:
         return view.loader
-    loader = view.rebuild(replace(view.feed, store=store, device=store.data.device))
-    _ = view_of(loader).gathers  # which learns a padding now, and takes its memory
-    return loader
+    return _ready(view.rebuild(replace(view.feed, store=store, device=store.data.device)))
 
 
 def _with_transform(store: Preloaded, transform: BatchTransform | None) -> Preloaded:

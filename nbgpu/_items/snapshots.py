@@ -16,6 +16,7 @@ from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.file_tracking import looks_like_path, stamp
 from nbgpu._items.parts import has_attributes, slots_of
 
+_NUMBERS = {int, float}
 _LARGE_TENSOR = 8_000_000  # bytes
 _MAX_ENTRIES = 4_000_000  # copied from one container and those inside it, at 8 bytes each
 _LISTING_SECONDS = 0.2  # for a first look at files, which on a network may take minutes
@@ -68,7 +69,8 @@ def _mutable_parts(data: object, paths: list[str | PurePath]) -> tuple[list[Any]
                 seen.add(id(part))
                 containers.append(part)
             entries = part.values() if isinstance(part, dict) else part
-            found += [entry for entry in entries if type(entry) not in (int, float)]
+            if not {*map(type, entries)} <= _NUMBERS:  # which is far quicker, for token ids
+                found += [entry for entry in entries if type(entry) not in _NUMBERS]
         elif isinstance(part, str | PurePath):
             paths.append(part)
         elif isinstance(part, SimpleNamespace) or is_users_class(type(part)):

@@ -211,11 +211,6 @@ def test_lightning_trains_to_the_same_weights():
     assert_same(train(*(nbgpu.preload(dl, device="cpu") for dl in loaders)), train(*loaders))
 
 
-class Stream(data.IterableDataset):
-    def __iter__(self):
-        return iter(range(3))
-
-
 class Doubling(data.DataLoader):
     def __iter__(self):
         return (batch * 2 for batch in super().__iter__())
@@ -229,7 +224,7 @@ class PadsItself(Items):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (data.DataLoader(Stream()), r"stream.*list\(dataset\)"),
+        ({1, 2}, r"stream.*list\(dataset\)"),
         (Doubling(X), "__iter__ of its own"),
         (shuffled(PadsItself(lambda i: torch.ones(i + 1)), collate_fn=list), "whole batches"),
         ((X, Y[:3]), r"different lengths \(20, 3\)"),

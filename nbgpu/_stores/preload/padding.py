@@ -56,13 +56,13 @@ class Padding(Internal):
         self._checked_sizes, self._allowance = set[int](), Allowance(_CHECK_SECONDS)
         fingerprint = Fingerprint(hashing=False)
         fingerprint.add(collate)
-        self.changes = fingerprint.watched()
         if not (fingerprint.may_hide_draws or fingerprint.names & (CLOCK | WORKER | _EFFECTS)):
             # Whatever is wrong with it, the loader will meet when it calls it.
             with suppress(Exception), one_off(), warnings.catch_warnings(action="ignore"):
                 self._learn(storage)
                 self._settle(storage)
                 self.is_known = True
+        self.changes = fingerprint.watched()  # only now, as a tokenizer notes that it has warned
 
     @classmethod
     def of(

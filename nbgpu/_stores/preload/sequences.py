@@ -1,14 +1,14 @@
 """Items that hold sequences of any length, as one flat array of a narrow dtype per field."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from nbgpu._batches import Node, Structure, flatten, same, unflatten
+from nbgpu._batches import Node, Structure, same, unflatten
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.source import Item
 from nbgpu._stores.budget import CPU, ensure_fits
@@ -16,9 +16,9 @@ from nbgpu._stores.preload.table import Irregular, Numbers
 
 Values = np.ndarray[Any, Any]
 _PYTHON = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
-_TORCH = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_TORCH += (torch.float16, torch.float32, torch.float64)  # type: ignore[assignment]
-_NARROW = tuple(map(np.iinfo, (np.uint8, np.int8, np.int16, np.uint16, np.int32)))
+_TORCH = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_TORCH |= {torch.float16, torch.float32, torch.float64}
+_NARROW = [np.iinfo(name) for name in ("uint8", "int8", "int16", "uint16", "int32")]
 
 
 class Form(NamedTuple):
@@ -108,7 +108,7 @@ class Sequences:
         self.strands, self._structure, self._packer = strands, structure, packer
         # These go when the data is released, and are not pickled.
         self.paddings: list[Any] = []
-        self.uploads: dict[object, torch.Tensor] = {}
+        self.uploads: dict[tuple[int, torch.device], torch.Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.strands[0].offsets) - 1
@@ -122,11 +122,7 @@ class Sequences:
         return strand.form.restore(strand.cut(row))
 
     def holds(self, row: int, fixed: Item) -> bool:
-        ours, (theirs, structure) = self.item(row), _opened(fixed)
-        return structure == self._structure and all(
-            (type(a) is list and a == b) or same(a, b)  # the first is far quicker
-            for a, b in zip(_opened(ours)[0], theirs, strict=True)
-        )
+        return same(self.item(row), fixed)
 
     def like(self, strands: list[Strand]) -> "Sequences":
         return Sequences(strands, self._structure, self._packer)
@@ -145,6 +141,8 @@ class SequenceWriter:
         self._forms, self._packer = [*map(Form.of, leaves)], packer
         self._packs: list[list[tuple[Values, Numbers]]] = []
         if not any(form.ndim and form.dtype is not None for form in self._forms):
+            raise Irregular
+        if not same(unflatten(self._structure, iter(leaves)), sample[0]):  # a defaultdict, say
             raise Irregular
         self._allowed = self.nbytes = _bytes_in(self.pack(sample)) * length // len(sample)
         self.written = 0
@@ -204,10 +202,11 @@ _PICKLED = Form(np.ndarray, np.dtype(np.uint8))
 
 def _opened(item: Item) -> tuple[list[Any], Structure]:
     """Its fields. Only the outer container is opened, and not even that if it lists numbers."""
-    if type(item) is list and all(type(entry) in _PYTHON for entry in item):
-        return [item], None
-    if isinstance(item, dict | tuple | list) or hasattr(item, "keys"):
-        return flatten(item, Node(type(item), None, (None,) * len(item)))
+    is_numbers = type(item) is list and {*map(type, item)} <= _PYTHON.keys()
+    if isinstance(item, tuple | list) and not is_numbers:
+        return list(item), Node(type(item), None, (None,) * len(item))
+    if isinstance(item, Mapping):
+        return list(item.values()), Node(type(item), tuple(item), (None,) * len(item))
     return [item], None
 
 

@@ -1,0 +1,97 @@
+"""A preloaded stream: a dataset of its items, and a loader that makes the batches that it made."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, SequentialSampler, get_worker_info
+from torch.utils.data.dataloader import _DatasetKind
+
+from nbgpu._adapters.torch_source import TorchSource
+from nbgpu._errors import NbgpuWarning
+from nbgpu._items.changes import Allowance, Change
+from nbgpu._items.streams import Recording, Stream
+from nbgpu._items.workers import with_settings
+from nbgpu._stores.budget import CPU, budget_on
+from nbgpu._stores.preload.plan import PreloadOptions
+from nbgpu._stores.preload.store import PreloadedData
+
+
+class RecordedBatches:
+    """The batch sampler of a recorded pass, in which each worker may have had a short batch."""
+
+    sizes: list[int]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        return ([*range(start, end)] for start, end in bounds)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+class StreamData(PreloadedData):
+    """One pass of a stream. Unless it is frozen, a change to the stream has it recorded again."""
+
+    _recording: Recording | None = None
+
+    def __init__(self, stream: Stream, device: torch.device, options: PreloadOptions) -> None:
+        self.device, self.options, self.version = device, options, 0
+        self.batches = RecordedBatches()
+        self._record(stream)
+
+    @property
+    def original(self) -> object:
+        return None if self._recording is None else self._recording.stream.dataset
+
+    def as_indexed(self, loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
+        """The stream's loader, reading these items by their numbers."""
+        return with_settings(
+            loader,
+            dataset=dataset,
+            sampler=SequentialSampler(dataset),
+            batch_sampler=None if loader.batch_sampler is None else self.batches,
+            _dataset_kind=_DatasetKind.Map,
+        )
+
+    def refresh(self, row: int | None = None, *, thorough: bool = False) -> None:
+        recording = self._recording
+        if recording is None or not recording.changes or get_worker_info():
+            return
+        if not (thorough or row == 0):  # a pass over a bare dataset may show in no other way
+            return
+        change = recording.changes.thorough()
+        if not change and self._allowance.is_left():
+            with self._allowance.spending():
+                change = None if recording.starts_alike() else Change("The first batch")
+        if change and change.is_removal:  # the user has freed what it was read from
+            recording.changes = None
+        elif change or self._storage is None:
+            name = change.name if change else "The stream"
+            message = (
+                f"{name} has changed since preloading, so the stream is read again. If it changes "
+                "every epoch, preloading only slows it: pass freeze=True, and shuffle the result."
+            )
+            warnings.warn(message, NbgpuWarning, stacklevel=2)
+            self._drop()
+            self._record(recording.stream)
+
+    def release(self) -> None:
+        self._recording = None
+        super().release()
+
+    def _record(self, stream: Stream) -> None:
+        started = time.perf_counter()
+        # Half of the room, since the items are held twice while they are stored.
+        recording = Recording(stream, budget_on(CPU).room // 2, freeze=self.options.freeze)
+        batch_seconds = (time.perf_counter() - started) / max(1, len(recording.sizes))
+        try:
+            source = TorchSource(recording, stream.loader)
+            data = PreloadedData.of(source, self.device, self.options._replace(freeze=True))
+        finally:
+            recording.forget()
+        self._storage, self.length, self.batches.sizes = data.storage, data.length, recording.sizes
+        self._recording, self._allowance = recording, Allowance.for_items(batch_seconds)
