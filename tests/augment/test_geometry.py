@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from nbgpu._augment.geometry import resampling, warping, warps, windows
+from nbgpu._augment.geometry import warping, warps, windows
 from nbgpu._augment.geometry.recognising import recognise
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain, Sometimes
@@ -110,7 +110,7 @@ def photos(real_data):
 def kernels(request, monkeypatch):
     if "GPU" in request.param:
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-        monkeypatch.setitem(windows._CHUNK, "gpu", 25_000)
+        monkeypatch.setitem(windows._SCRATCH, "gpu", 200_000)
 
 
 def given(kind, photo):
@@ -294,14 +294,12 @@ def test_a_step_on_some_photos_leaves_the_others_and_the_store_alone(step, photo
     assert torch.equal(store, before)
 
 
-def test_the_quick_and_the_general_resize_agree_on_small_images(photos, monkeypatch):
-    step, values = (
-        batched(v1.Resize((20, 50), BICUBIC), "pil"),
-        [photo[:32, :30] for photo in photos],
-    )
-    together = step(packed(values)).pixels
-    monkeypatch.setattr(resampling, "_LOOP_FROM", 0)
-    assert_close(step(packed(values)), [[image] for image in together])
+@pytest.mark.parametrize("kind", ["pil", "bytes", "floats"])
+@pytest.mark.parametrize("mode", [BILINEAR, BICUBIC])
+def test_small_images_are_resized_as_large_ones_are(kind, mode, photos):
+    step = v1.Resize((20, 44), mode)
+    values = [given(kind, photo[n : 40 - n, 9:39]) for n, photo in enumerate(photos)]
+    assert_close(batched(step, kind)(packed(values)), [theirs(step, value) for value in values])
 
 
 def test_a_crop_that_does_not_fit_says_so(photos):
@@ -328,3 +326,34 @@ def test_a_crop_that_does_not_fit_says_so(photos):
 )
 def test_other_settings_are_declined(kind, step):
     assert batched(step, kind, (20, 30), has_masks=True) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+def test_masks_of_any_dtype_stay_on_their_grey_images(dtype, photos, kernels):
+    steps = [
+        v2.RandomRotation(30),
+        v2.RandomCrop(100, pad_if_needed=True),
+        v2.RandomHorizontalFlip(),
+        v2.RandomResizedCrop(40, interpolation=NEAREST),
+    ]
+    label = {torch.int64: 2**40 + 1, torch.float32: 0.1}.get(dtype, 1)
+    greys = [(as_planes(photo)[:1] > 99).to(torch.uint8) for photo in photos]
+    masks = [(grey.to(dtype) * label).to(dtype) for grey in greys]
+    form = Form("tensor", torch.uint8, 1, None, has_masks=True)
+    after = Chain([recognise(step, form) for step in steps])(packed(greys, masks))
+    assert after.masks[0].dtype == dtype
+    assert after.pixels.any()
+    assert (after.masks[0] != after.pixels.to(dtype) * label).float().mean() <= TIES
+
+
+def test_many_small_windows_of_differing_sizes_are_read_within_their_memory():
+    stored = torch.arange(40 * 48).view(40, 3, 4, 4)
+    sizes, corners = np.full((40, 2), 4), np.zeros((40, 2), np.int64)
+    sizes[[0, 7, 39]], corners[39] = 2, 2
+    upside_down = (
+        windows.Windows.of(stored).cropped(corners, sizes).flipped(np.array([True, False]))
+    )
+    for got, image, (top, left), (h, w) in zip(
+        upside_down.read(), stored, corners, sizes, strict=True
+    ):
+        assert torch.equal(got[:, :h, :w], image[:, top : top + h, left : left + w].flip(1))

@@ -9,7 +9,7 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Border, Size, Windows, beside, fold, largest
+from nbgpu._augment.geometry.windows import Border, Size, Windows, beside, largest, suits_numpy
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 
@@ -138,7 +138,8 @@ def _padded(batch: torch.Tensor, margin: int, border: Border) -> torch.Tensor:
         padded.copy_(border.colour(batch))
         padded[..., margin:-margin, margin:-margin] = batch
         return padded
-    places = torch.arange(-margin, max(height, width) + margin, device=batch.device)
-    last = beside(batch, np.array([[height - 1], [width - 1]]))
-    ys, xs = fold(places, 0 * last, last, border.mode)
-    return batch[..., ys[: height + 2 * margin, None], xs[: width + 2 * margin]]
+    if suits_numpy(batch):
+        widths = (0, 0), (0, 0), (margin, margin), (margin, margin)
+        return torch.from_numpy(np.pad(batch.numpy(), widths, border.mode))
+    ys, xs = (beside(batch, np.pad(np.arange(n), margin, border.mode)) for n in (height, width))
+    return batch[..., ys[:, None], xs]

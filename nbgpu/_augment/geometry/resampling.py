@@ -82,7 +82,7 @@ def _smoothly(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -
     def some(rows: slice) -> Tensor:
         return _all_at_once(windows[rows], sizes[rows], size, is_cubic[rows], filter)
 
-    return layer_of(in_chunks(windows, area, some), sizes)
+    return layer_of(in_chunks(windows, area * (windows.channels + 2), some), sizes)
 
 
 def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Windows:
@@ -90,9 +90,9 @@ def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter)
     batch = windows.memory.new_empty(len(windows), *largest(sizes), windows.channels)
     each = zip(windows.unflipped().arrays(), sizes.tolist(), is_cubic, batch.numpy(), strict=True)
     for array, (height, width), cubic, target in each:
-        if array.strides[2] != windows.channels * array.itemsize:
-            array = np.stack(list(array), 2).transpose(2, 0, 1)
-        image = torch.from_numpy(array[None])
+        is_interleaved = array.strides[2] == windows.channels * array.itemsize
+        pixels = array.transpose(1, 2, 0) if is_interleaved else np.stack(list(array), 2)
+        image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         if cubic and not filter.clips_between:
             image = image.float()
         mode = "bicubic" if cubic else "bilinear"
@@ -109,6 +109,8 @@ def _all_at_once(
     """Two passes, across and then down, in which each new line is a weighted sum of a few lines."""
     lines, weights = _taps(windows, sizes, max(size), is_cubic, filter)
     dtype, overshoots = windows.memory.dtype, bool(is_cubic.any())
+    if windows.memory.is_cpu and dtype == torch.uint8:
+        return rounded(_by_matrices(windows, size, lines, weights, filter), dtype, overshoots)
     batch = windows.transposed(np.ones(len(windows), bool)).read().permute(0, 2, 3, 1)
     batch = batch.to(torch.float32, memory_format=torch.contiguous_format)
     for axis in (1, 0):
@@ -120,6 +122,20 @@ def _all_at_once(
         if axis and overshoots and filter.clips_between:
             batch.clamp_(0, 255)
     return rounded(batch, dtype, overshoots).permute(0, 3, 2, 1)
+
+
+def _by_matrices(
+    windows: Windows, size: Size, lines: Tensor, weights: Tensor, filter: Filter
+) -> Tensor:
+    """The same sums with all the zeros written out, which for small images is quicker on a CPU."""
+    down, across = (
+        weights.new_zeros(len(windows), size[axis], extent)
+        .scatter_add_(2, lines[axis, :, : size[axis]] % extent, weights[axis, :, : size[axis]])
+        .numpy()[:, None]
+        for axis, extent in enumerate(windows.largest)
+    )
+    batch = windows.read().float().numpy() @ np.ascontiguousarray(across.swapaxes(2, 3))
+    return torch.from_numpy(down @ (batch.clip(0, 255, batch) if filter.clips_between else batch))
 
 
 def _taps(

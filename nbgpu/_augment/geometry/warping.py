@@ -100,12 +100,13 @@ def _warp(layer: Layer, matrices: Array, sampling: Sampling) -> Layer:
                 layer[one], matrices[one], (height, width), sampling
             )
         return layer_of(batch, windows.sizes)
-    size, lookups = windows.largest, 4 if sampling[:2] == ("pil", "bicubic") else 1
+    size, lookups = windows.largest, 5 if sampling[:2] == ("pil", "bicubic") else 1
+    scratch = lookups * size[0] * size[1] * (2 * windows.channels + 4)
 
     def some(rows: slice) -> Tensor:
         return _sample(layer[rows], matrices[rows], size, sampling)
 
-    return layer_of(in_chunks(windows, lookups * size[0] * size[1], some), windows.sizes)
+    return layer_of(in_chunks(windows, scratch, some), windows.sizes)
 
 
 def _places(like: Tensor, matrices: Array, size: Size) -> Tensor:
@@ -130,7 +131,9 @@ def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Te
     batch = layer if isinstance(layer, Tensor) else layer.read(size, beyond)
     grid = _places(batch, _to_grid(matrices, size, mode), size).permute(0, 2, 3, 1)
     colour, is_shifted = border.colour(grid), beyond.mode == "constant" and any(beyond.fill)
-    values = batch - colour if is_shifted else batch.float()  # `grid_sample` only pads with zeros
+    values = batch.to(torch.float32, copy=is_shifted)
+    if is_shifted:  # `grid_sample` pads only with zeros
+        values -= colour
     if (kind, interpolation) == ("pil", "bicubic"):
         values = _pillow_cubic(values, grid.permute(0, 3, 1, 2))
     else:
@@ -140,9 +143,17 @@ def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Te
     elif fills_after and (fill or kind == "pil"):
         how = "nearest" if kind == "pil" else interpolation
         covered = grid_sample(_ones(windows, size), grid, how, align_corners=False)
-        values = torch.lerp(colour, values, covered) if any(border.fill) else values.mul_(covered)
+        values = _over(colour if any(border.fill) else None, values, covered)
     up_from = 1 if interpolation == "nearest" else 0.99 if kind == "pil" else 0.5
     return rounded(values, batch.dtype, interpolation == "bicubic", up_from)
+
+
+def _over(colour: Tensor | None, values: Tensor, opacity: Tensor) -> Tensor:
+    if colour is None:
+        return values.mul_(opacity)
+    if values.is_cpu:  # there `lerp` is slow to broadcast
+        return values.sub_(colour).mul_(opacity).add_(colour)
+    return torch.lerp(colour, values, opacity)
 
 
 def _to_grid(matrices: Array, size: Size, mode: Mode) -> Array:

@@ -16,7 +16,8 @@ Size = tuple[int, int]
 Mode = Literal["constant", "edge", "reflect", "symmetric"]  # as in `numpy.pad`
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
 _SMALL = 64 * 64  # pixels: up to here, a Python loop over the images costs more than copying them
-_CHUNK = {"cpu": 1 << 18, "gpu": 1 << 24}  # pixels: to fit the cache, or about 600 MB
+_MANY = 8  # images
+_SCRATCH = {"cpu": 3_500_000, "gpu": 135_000_000}  # floats: to stay in the cache, and 540 MB
 
 
 class Border(NamedTuple):
@@ -113,7 +114,7 @@ class Windows:
         starts, down, across, bottom, right, zero = beside(self.memory, layout[..., None, None])
         y, x = ys, xs
         if border:
-            y, x = fold(ys, zero, bottom, border.mode), fold(xs, zero, right, border.mode)
+            y, x = _fold(ys, zero, bottom, border.mode), _fold(xs, zero, right, border.mode)
         places = starts.addcmul(y, down).addcmul(x, across)
         span = len(self.memory) - (self.channels - 1) * self.channel_stride
         planes = self.memory.as_strided(
@@ -134,17 +135,23 @@ class Windows:
             yield np.ndarray((self.channels, *size), memory.dtype, memory, start, strides)
 
     def _copy_to(self, batch: Array) -> None:
-        if batch[0, 0].size > _SMALL or not self.is_even:
-            for target, image in zip(batch, self.arrays(), strict=True):
-                target[:, : image.shape[1], : image.shape[2]] = image
-            return
-        memory, (height, width) = self.memory.numpy(), self.largest
-        layouts = self.strides @ (1 << 32, 1)
-        for layout in np.unique(layouts):
-            rows = np.flatnonzero(layouts == layout)
-            strides = np.array([1, self.channel_stride, *self.strides[rows[0]]]) * memory.itemsize
-            from_anywhere = as_strided(memory, (len(memory), self.channels, height, width), strides)
-            batch[rows, :, :height, :width] = from_anywhere[self.starts[rows]]
+        memory, count = self.memory.numpy(), len(self)
+        is_left = np.ones(count, bool)
+        if batch[0, 0].size <= _SMALL:  # those with equal strides go together, at the batch's size
+            reach = self.strides * np.subtract(batch.shape[2:], 1)
+            ends = self.starts + reach.clip(0).sum(1) + (self.channels - 1) * self.channel_stride
+            is_safe = (self.starts + reach.clip(max=0).sum(1) >= 0) & (ends < len(memory))
+            layouts = self.strides @ (1 << 32, 1)
+            kinds, counts = np.unique(layouts[is_safe], return_counts=True)
+            for layout in kinds[counts >= _MANY]:
+                rows = np.flatnonzero(is_safe & (layouts == layout))
+                strides = (
+                    np.array([1, self.channel_stride, *self.strides[rows[0]]]) * memory.itemsize
+                )
+                from_anywhere = as_strided(memory, (len(memory), *batch.shape[1:]), strides)
+                batch[rows], is_left[rows] = from_anywhere[self.starts[rows]], False
+        for row, image in zip(np.flatnonzero(is_left), self[is_left].arrays(), strict=True):
+            batch[row, :, : image.shape[1], : image.shape[2]] = image
 
 
 def suits_numpy(tensor: Tensor) -> bool:
@@ -157,11 +164,16 @@ def largest(sizes: Array) -> Size:
     return height, width
 
 
-def in_chunks(windows: Windows, pixels_each: int, work: Callable[[slice], Tensor]) -> Tensor:
-    """The results of `work` on a few images at a time, which bounds its scratch memory."""
-    count = max(1, _CHUNK["cpu" if windows.memory.is_cpu else "gpu"] // pixels_each)
-    parts = [work(slice(first, first + count)) for first in range(0, len(windows), count)]
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+def in_chunks(windows: Windows, floats_each: int, work: Callable[[slice], Tensor]) -> Tensor:
+    """The results of `work` on a few images at a time, given the scratch that it needs for each."""
+    count = max(1, _SCRATCH["cpu" if windows.memory.is_cpu else "gpu"] // floats_each)
+    part = work(slice(count))
+    if count >= len(windows):
+        return part
+    batch = part.new_empty(len(windows), *part.shape[1:])
+    for first in range(0, len(windows), count):
+        batch[first : first + count] = work(slice(first, first + count)) if first else part
+    return batch
 
 
 def rounded(
@@ -176,7 +188,7 @@ def rounded(
     return torch.from_numpy(values.numpy().astype(np.uint8)) if values.is_cpu else values.to(dtype)
 
 
-def fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
+def _fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
     """The pixel that each place shows, in an image that is padded in this way."""
     if mode in ("constant", "edge"):
         return places.clamp(zero, last)
