@@ -98,6 +98,15 @@ def without_a_fix(feed: FeedCosts, least_gain: float | None) -> str:
     return _why_not_kept(feed) + (left or f"No safe fix applies. {_CHEAPER}")
 
 
+def with_shrinking(choice: Choice, gain: float) -> str:
+    call = _call(choice, choice.binding.name if choice.binding else "loader")
+    return (
+        f"If smaller photos will do, {call} makes the run about {gain:.1f}× as fast, in "
+        f"{_amount(choice, size_of(choice) or 0)}. It scales them down once, to {choice.shrink} "
+        "pixels on the shorter side. That changes pixels, so check your accuracy."
+    )
+
+
 def _call(choice: Choice, argument: str) -> str:
     recording, arguments = choice.feed.recording, [argument] if argument else []
     # Neither another's loader, with its workers, nor a model on the CPU takes a GPU's tensors.
@@ -105,6 +114,8 @@ def _call(choice: Choice, argument: str) -> str:
     stays_on_host = choice.on_dataset or (has_idle_gpu and choice.feed.main.kind != "fastai")
     if choice.fix == "preload" and stays_on_host:
         arguments.append('device="cpu"')
+    if choice.shrink:
+        arguments.append(f"shrink={choice.shrink}")
     if choice.fix == "tune" and (seconds := _tuning_seconds(choice)):
         arguments.append(f"seconds={seconds}")
     return f"nbgpu.{choice.fix}({', '.join(arguments)})"

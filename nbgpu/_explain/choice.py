@@ -21,6 +21,7 @@ class Choice:
     feed: FeedCosts
     fix: Fix
     on_dataset: bool = False
+    shrink: int | None = None  # which changes pixels, so it is offered and never prescribed
 
     @property
     def binding(self) -> Binding | None:
@@ -44,7 +45,7 @@ class Choice:
             tried
             for tried in self.feed.recording.tried
             if tried.loader in self.feed.indexes
-            and (tried.fix, tried.on_dataset) == (self.fix, self.on_dataset)
+            and (tried.fix, tried.on_dataset, tried.shrink) == (self.fix, self.on_dataset, self.shrink)
         ]
 
     @property
@@ -59,6 +60,13 @@ class Choice:
     def tried_on(self, index: int) -> Tried | None:
         """The trial on this loader, or else the one that stands for it."""
         return next((tried for tried in self.trials if tried.loader == index), self.tried)
+
+
+def shrinking(feed: FeedCosts) -> Choice | None:
+    """`preload` with `shrink=`, if a trial without it has kept needlessly large images."""
+    tried = (each for each in feed.recording.tried if each.loader in feed.indexes)
+    choices = (Choice(feed, "preload", each.on_dataset, each.useful_shrink) for each in tried)
+    return next((choice for choice in choices if choice.shrink), None)
 
 
 def is_random(feed: FeedCosts) -> bool:

@@ -11,6 +11,7 @@ from nbgpu._explain.choice import (
     is_read_once,
     is_single_use,
     items_matter,
+    shrinking,
     workers_wrong,
 )
 from nbgpu._explain.costs import Costs, FeedCosts
@@ -31,9 +32,11 @@ def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float) -> Finding:
     chooser = _Chooser(costs, feeds, copies, is_hopeful=False)
     if not (chosen := chooser.choose()):
         least_gain = thresholds.WORTHWHILE_GAIN if chooser.found_too_weak else None
-        return Finding("", 0, advice=advice.without_a_fix(chooser.feeds[0], least_gain))
+        words = advice.without_a_fix(chooser.feeds[0], least_gain)
+        return Finding("", 0, advice=words + chooser.offer_to_shrink([]))
     chosen = [choice for choice in chosen if choice.has_place] or chosen
     cure = advice.written_out(chosen)
+    cure = replace(cure, advice=f"{cure.advice}{chooser.offer_to_shrink(chosen)}")
     if saving(chosen[0]) is None:
         return cure
     saved = chooser.saved([choice for choice in chosen if saving(choice) is not None])
@@ -81,6 +84,19 @@ class _Chooser:
         )
         saved = sum(map(self._saving, chosen)) + (self._copies if moves_batches else 0.0)
         return min(saved, self._costs.gpu_idle)
+
+    def offer_to_shrink(self, chosen: list[Choice]) -> str:
+        """Words to add where `shrink=` fits, and gains clearly more than what was `chosen`."""
+        choice = shrinking(self.feeds[0])
+        if not (choice and choice.tried) or choice.refusal:
+            return ""
+        room = min(pool.room for pool in Pools(self._costs.recording).of(choice))
+        known = [each for each in chosen if saving(each) is not None]
+        others = [each for each in known if each.feed is not choice.feed]
+        gain = _gain(self.saved([choice, *others]) / self._costs.seconds)
+        without = _gain(self.saved(known) / self._costs.seconds) if known else 1.0
+        is_better = gain >= thresholds.SHRINKING_GAIN * without and (size_of(choice) or 0) <= room
+        return f" {advice.with_shrinking(choice, gain)}" if is_better else ""
 
     def _doubt(self, choice: Choice) -> float:
         """By how much a trial may err in the loader's time that is left."""

@@ -85,6 +85,7 @@ MOST_CROWDING = 2.0
 FILLING = 1.5  # untried, over the time in reading the items on all cores
 
 WORTHWHILE_GAIN = 1.1
+SHRINKING_GAIN = 1.3  # over the best fix that keeps the pixels
 TRIAL_ERROR = 0.2  # of a fixed loader's time: a gain must be worthwhile in spite of it
 LATEST_PAYBACK = 30  # epochs, or ten times those of the run
 READ_ONCE = 1.05  # readings of each item

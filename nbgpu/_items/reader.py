@@ -175,6 +175,11 @@ class ItemReader(Internal):
                 if not is_same:
                     raise self.refusal(probe, index, "differs between readings")
 
+    def rereading_seconds(self, length: int, item_seconds: float) -> float:
+        """About what `check_by_rereading` takes for stored data of this length."""
+        count = REREADS if self.is_suspect else min(REREADS, length * _BRIEF_SHARE)
+        return min(REREAD_SECONDS, count * item_seconds)
+
     @marked(IGNORED)
     def stale_item(self, holds: Holds, indices: Sequence[int] = ()) -> int | None:
         """An item that the source no longer gives as it was kept, among the next few in turn.

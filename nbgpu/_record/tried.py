@@ -18,6 +18,8 @@ class Tried:
     nbytes: float = 0.0  # that it keeps
     on_gpu: bool = False
     is_random: bool = False  # random steps are left, which stay fresh
+    shrink: int | None = None  # that `preload` was given
+    useful_shrink: int | None = None  # if it kept far larger images than the batches need
     one_off_seconds: float = 0.0  # in applying it
     # The fixed loader's own time, with no step beside it.
     start_seconds: float = 0.0  # for each pass

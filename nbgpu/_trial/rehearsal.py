@@ -20,9 +20,9 @@ from nbgpu._fixes.preload import preloaded
 from nbgpu._fixes.tune import SECONDS as TUNING_SECONDS
 from nbgpu._fixes.tuning.search import search
 from nbgpu._items.parts import Parts
-from nbgpu._items.reader import REREAD_SECONDS, REREADS
 from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
+from nbgpu._items.shrink.shrinker import useful_side
 from nbgpu._items.workers import stop, with_settings
 from nbgpu._machine.accelerator import is_cuda, synchronize
 from nbgpu._record.lines import stages
@@ -30,6 +30,7 @@ from nbgpu._record.recording import seconds_in, total_seconds
 from nbgpu._record.tried import Tried
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.filling import workers_for
+from nbgpu._stores.preload.plan import PreloadOptions
 from nbgpu._stores.preload.planning import plan_from, probed
 from nbgpu._trial.readers import readers_in
 
@@ -98,19 +99,20 @@ class Rehearsal:
         device = torch.device("cpu") if on_dataset else self._device
         probe = probed(view_of(sample).source())
         probe.sample = probe.spread(_PROBED_ITEMS)
-        plan = plan_from(probe, device)
+        plan = plan_from(probe, device, PreloadOptions(shrink=self._tried.shrink))
         fixed = preloaded(Loaders(sample), [plan])
         plan.reader.can_be_checked = False  # a run counts the net's readings as loading
         applying, store = time.perf_counter() - began, view_of(fixed).feed.store
         try:
             reading = plan.item_seconds * self._length
             reading /= max(1, workers_for(plan.probe, reading))
-            checking = min(REREAD_SECONDS, REREADS * plan.item_seconds) / 2  # that was left out
+            checking = plan.reader.rereading_seconds(self._length, plan.item_seconds)
             tried = replace(
                 self._tried,
                 nbytes=self._scaled(plan.stored_bytes),
                 on_gpu=is_cuda(plan.needs[0]),
                 is_random=plan.reader.is_random,
+                useful_shrink=useful_side(probe) if plan.reader.is_random else None,
                 one_off_seconds=applying + reading + checking,
             )
             fixed = with_settings(sample, dataset=fixed.dataset) if on_dataset else fixed

@@ -10,7 +10,7 @@ import torch
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import explain
-from nbgpu._explain.choice import Choice
+from nbgpu._explain.choice import Choice, shrinking
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.data_rules import slow_feeds
 from nbgpu._explain.prescription import worth_trying
@@ -51,7 +51,17 @@ def with_trials(recording: Recording, loaders: WatchedLoaders) -> Recording:
         tried = _undone_by_the_loop(choice, index, loaders.replaced_in(index))
         if tried := tried or _try(choice, index, loader):
             recording = replace(recording, tried=[*recording.tried, tried])
-    return recording
+    return _with_shrinking(recording, loaders)
+
+
+def _with_shrinking(recording: Recording, loaders: WatchedLoaders) -> Recording:
+    """Tries `shrink=` on the slowest loader, if that has large photos."""
+    if not any(tried.useful_shrink for tried in recording.tried):
+        return recording
+    feeds = slow_feeds(Costs(OneOff(recording).loop_alone()))
+    choice = shrinking(max(feeds, key=lambda feed: feed.seconds)) if feeds else None
+    found = [_try(choice, i, loaders.get(i)) for i in choice.loaders] if choice else []
+    return replace(recording, tried=[*recording.tried, *filter(None, found)])
 
 
 def _undone_by_the_loop(choice: Choice, index: int, replaced: dict[str, object]) -> Tried | None:
@@ -73,8 +83,8 @@ def _undone_by_the_loop(choice: Choice, index: int, replaced: dict[str, object])
 
 def _try(choice: Choice, index: int, loader: object) -> Tried | None:
     """None if the trial could tell nothing, and the verdict has to estimate."""
-    tried, recording = Tried(index, choice.fix, choice.on_dataset), choice.feed.recording
-    device = torch.device("cpu")
+    tried = Tried(index, choice.fix, choice.on_dataset, shrink=choice.shrink)
+    recording, device = choice.feed.recording, torch.device("cpu")
     try:
         if recording.on_cuda:  # Lightning has emptied the card by now
             device = card_in_use() or resolve_device(None)

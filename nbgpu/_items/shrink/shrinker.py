@@ -28,6 +28,8 @@ from nbgpu._items.split.deferring import Deferred
 from nbgpu._items.split.pausing import InFunction, InTransform
 
 _TRIED_ITEMS = 3
+_CROP_SHARE = 224 / 256  # as is usual with ImageNet
+_FAR_LARGER = 1.5
 _ROUNDING = 0.05  # by which a size or a coordinate from 0 to 1 may be off
 _LEAST_LENGTH = 8  # smaller numbers are no lengths worth scaling
 _RESCALES = re.compile("Resize|Size|Scale|^Pad")  # after such a step, a crop fits as it did
@@ -137,6 +139,16 @@ class _Trial:
     def _finished(self, kept: Item) -> Item:
         self._probe.generators.seed(self._index)
         return self._split.rest(self._packer.copy(kept))
+
+
+def useful_side(probe: Probe) -> int | None:
+    """A `shrink=` that leaves enough pixels, if random steps scale far larger images down."""
+    kept = [sizes_in(part) for part in probe.kept.values()]
+    if not (kept and all(kept)) or any(_crops_ahead(probe.kept[probe.sample[0]])):
+        return None
+    served = sizes_in(probe.first_reading(probe.sample[0]))
+    side = round(max(map(max, served), default=0) / _CROP_SHARE)
+    return side if 0 < _FAR_LARGER * side <= max(min(sizes[0]) for sizes in kept) else None
 
 
 def sizes_in(item: Item) -> list[Size]:
