@@ -23,6 +23,7 @@ from nbgpu._items.parts import Parts
 from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._items.shrink.shrinker import useful_side
+from nbgpu._items.source import Source
 from nbgpu._items.workers import stop, with_settings
 from nbgpu._machine.accelerator import is_cuda, synchronize
 from nbgpu._record.lines import stages
@@ -30,8 +31,9 @@ from nbgpu._record.recording import seconds_in, total_seconds
 from nbgpu._record.tried import Tried
 from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.filling import workers_for
-from nbgpu._stores.preload.plan import PreloadOptions
+from nbgpu._stores.preload.plan import Plan, PreloadOptions
 from nbgpu._stores.preload.planning import plan_from, probed
+from nbgpu._stores.preload.windows.plan import WindowPlan
 from nbgpu._trial.readers import readers_in
 
 _FILL_SECONDS, _FILL_BYTES, _FILL_ITEMS = 0.4, 32e6, 2048  # what the sample may take
@@ -97,22 +99,23 @@ class Rehearsal:
         sample, began = self._sample(), time.perf_counter()
         on_dataset = self._tried.on_dataset
         device = torch.device("cpu") if on_dataset else self._device
-        probe = probed(view_of(sample).source())
-        probe.sample = probe.spread(_PROBED_ITEMS)
-        plan = plan_from(probe, device, PreloadOptions(shrink=self._tried.shrink))
+        plan = _plan(view_of(sample).source(), device, self._tried.shrink)
+        # Scattered rows do not show that windows overlap, nor would their size scale.
+        whole = _plan(self._view.source(), device) if WindowPlan.may_replace(plan) else plan
+        windows = whole if isinstance(whole, WindowPlan) else None
         fixed = preloaded(Loaders(sample), [plan])
         plan.reader.can_be_checked = False  # a run counts the net's readings as loading
         applying, store = time.perf_counter() - began, view_of(fixed).feed.store
         try:
-            reading = plan.item_seconds * self._length
+            reading = (windows or plan).item_seconds * self._length
             reading /= max(1, workers_for(plan.probe, reading))
             checking = plan.reader.rereading_seconds(self._length, plan.item_seconds)
             tried = replace(
                 self._tried,
-                nbytes=self._scaled(plan.stored_bytes),
+                nbytes=windows.stored_bytes if windows else self._scaled(plan.stored_bytes),
                 on_gpu=is_cuda(plan.needs[0]),
                 is_random=plan.reader.is_random,
-                useful_shrink=useful_side(probe) if plan.reader.is_random else None,
+                useful_shrink=useful_side(plan.probe) if plan.reader.is_random else None,
                 one_off_seconds=applying + reading + checking,
             )
             fixed = with_settings(sample, dataset=fixed.dataset) if on_dataset else fixed
@@ -215,6 +218,12 @@ class Rehearsal:
             batch_seconds=statistics.median(paces) * self._scale,
             workers=workers,
         )
+
+
+def _plan(source: Source, device: torch.device, shrink: int | None = None) -> Plan:
+    probe = probed(source)
+    probe.sample = probe.spread(_PROBED_ITEMS)
+    return plan_from(probe, device, PreloadOptions(shrink=shrink))
 
 
 def _pass(loader: Any, workers: int) -> tuple[float, float]:
