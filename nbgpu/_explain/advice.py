@@ -31,11 +31,13 @@ from nbgpu._user_code.edits import (
 )
 
 _CHEAPER = "Make the work itself cheaper, or do it offline."
+_BATCHED = {"albumentations", "timm", "torchvision.transforms"}  # what `batch_augment` knows
 
 
 def written_out(chosen: list[Choice]) -> Finding:
     """The choices in words, and as code if the first, which matters most, has a place."""
     first, words = chosen[0], _words(chosen)
+    words += _on_batches(first.feed) if first.fix != "preload" and not first.on_dataset else ""
     if not first.has_place:
         wrap = f"Wrap the loader in {_call(first, '')} where it is built."
         return Finding("", 0, advice=f"{wrap} {words}")
@@ -107,6 +109,21 @@ def with_shrinking(choice: Choice, gain: float) -> str:
     )
 
 
+def for_a_stream(feed: FeedCosts) -> str:
+    """A sentence to end with, for a stream that is read again and may fit. No sample can tell."""
+    note, tally = feed.main, feed.main.training + feed.main.validation
+    is_plain = note.streamed and note.kind == "torch" and not (note.own_iter or note.fixes)
+    size = (note.sample_bytes or 0) * tally.samples / max(1, tally.passes)
+    fits = 0 < 2 * size <= Pools(feed.recording).ram.room  # it is held twice while it is stored
+    if not (is_plain and tally.passes > 1 and fits) or is_random(feed):
+        return ""
+    call = _call(Choice(feed, "preload"), note.binding.name if note.binding else "loader")
+    return (
+        f" If the stream ends, and each pass is the same, try {call}: it keeps one pass, an "
+        f"estimated {format_bytes(size)}."
+    )
+
+
 def _call(choice: Choice, argument: str) -> str:
     recording, arguments = choice.feed.recording, [argument] if argument else []
     # Neither another's loader, with its workers, nor a model on the CPU takes a GPU's tensors.
@@ -149,6 +166,8 @@ def _words(chosen: list[Choice]) -> str:
             f"memory for a few batches. Training stays the same.{moved}"
         )
     fresh = ", and augmentation stays fresh" if is_random(feed) else ""
+    if first.tried and first.tried.is_batched:
+        fresh += ": it runs on whole batches, with other draws"
     payback = _payback([each for each in chosen if each.fix == first.fix])
     return f"{_keeping(chosen)}. {payback}. Training stays the same{fresh}.{moved}"
 
@@ -246,8 +265,8 @@ def _what_is_left(feed: FeedCosts) -> str | None:
     if {"preload", "cache"}.intersection(note.fixes) and is_random(feed):
         return (
             "The fixed work is kept already, and what is left is random. Use fewer or cheaper "
-            "augmentations, or apply them to whole batches on the GPU."
-        )
+            "augmentations."
+        ) + _on_batches(feed)
     if "preload" in note.fixes:
         left = "unpacking and collating its items" if note.by_item else "a gather for each batch"
         return f"The data is preloaded already. What is left is {left}."
@@ -262,5 +281,25 @@ def _what_is_left(feed: FeedCosts) -> str | None:
         return (
             f"The workers cannot make items any faster. Make the items cheaper, {on_disk}or serve "
             "each several times with nbgpu.echo, which changes training."
-        )
+        ) + _on_batches(feed)
     return None
+
+
+def _on_batches(feed: FeedCosts) -> str:
+    """A sentence to end with, where a GPU waits for augmentation that it could do itself."""
+    note, sites = feed.main, feed.fetch_sites
+    if "preload" in note.fixes:
+        hint = (
+            " preload(..., batch_augment=True) runs them on whole batches, or says why it cannot."
+        )
+        return hint if note.by_item else ""
+    is_plain = note.kind == "torch" and not (note.own_iter or note.own_collate or note.streamed)
+    in_steps = sum(site.seconds for site in sites if _BATCHED.intersection(site.libraries))
+    may_help = is_random(feed) and in_steps > seconds_in(sites, stages.ITEM) / 3
+    if not (feed.recording.on_cuda and is_plain and may_help):
+        return ""
+    name = note.binding.name if note.binding else "loader"
+    return (
+        f" Also try nbgpu.prefetch({name}, batch_augment=True), if you have not: it runs the end "
+        "of a Compose on the GPU, with other draws."
+    )

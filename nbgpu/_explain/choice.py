@@ -45,7 +45,8 @@ class Choice:
             tried
             for tried in self.feed.recording.tried
             if tried.loader in self.feed.indexes
-            and (tried.fix, tried.on_dataset, tried.shrink) == (self.fix, self.on_dataset, self.shrink)
+            and (tried.fix, tried.on_dataset, tried.shrink)
+            == (self.fix, self.on_dataset, self.shrink)
         ]
 
     @property

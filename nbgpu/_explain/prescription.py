@@ -33,10 +33,10 @@ def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float) -> Finding:
     if not (chosen := chooser.choose()):
         least_gain = thresholds.WORTHWHILE_GAIN if chooser.found_too_weak else None
         words = advice.without_a_fix(chooser.feeds[0], least_gain)
-        return Finding("", 0, advice=words + chooser.offer_to_shrink([]))
+        return Finding("", 0, advice=words + chooser.offers([]))
     chosen = [choice for choice in chosen if choice.has_place] or chosen
     cure = advice.written_out(chosen)
-    cure = replace(cure, advice=f"{cure.advice}{chooser.offer_to_shrink(chosen)}")
+    cure = replace(cure, advice=f"{cure.advice}{chooser.offers(chosen)}")
     if saving(chosen[0]) is None:
         return cure
     saved = chooser.saved([choice for choice in chosen if saving(choice) is not None])
@@ -85,8 +85,12 @@ class _Chooser:
         saved = sum(map(self._saving, chosen)) + (self._copies if moves_batches else 0.0)
         return min(saved, self._costs.gpu_idle)
 
-    def offer_to_shrink(self, chosen: list[Choice]) -> str:
-        """Words to add where `shrink=` fits, and gains clearly more than what was `chosen`."""
+    def offers(self, chosen: list[Choice]) -> str:
+        """Words on what may do better than `chosen`, but is for the user to judge."""
+        return advice.for_a_stream(self.feeds[0]) or self._offer_to_shrink(chosen)
+
+    def _offer_to_shrink(self, chosen: list[Choice]) -> str:
+        """Where `shrink=` fits, and gains clearly more than what was `chosen`."""
         choice = shrinking(self.feeds[0])
         if not (choice and choice.tried) or choice.refusal:
             return ""

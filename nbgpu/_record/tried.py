@@ -18,6 +18,7 @@ class Tried:
     nbytes: float = 0.0  # that it keeps
     on_gpu: bool = False
     is_random: bool = False  # random steps are left, which stay fresh
+    is_batched: bool = False  # and run on whole batches
     shrink: int | None = None  # that `preload` was given
     useful_shrink: int | None = None  # if it kept far larger images than the batches need
     one_off_seconds: float = 0.0  # in applying it

@@ -33,6 +33,7 @@ from nbgpu._stores.cache.store import Cached
 from nbgpu._stores.preload.filling import workers_for
 from nbgpu._stores.preload.plan import Plan, PreloadOptions
 from nbgpu._stores.preload.planning import plan_from, probed
+from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.windows.plan import WindowPlan
 from nbgpu._trial.readers import readers_in
 
@@ -43,6 +44,7 @@ _WARM = 0.1  # of an item's time in the run: less, and only its first reading wa
 _PROBED_ITEMS = 3  # which the fix reads several times each
 _SLOWEST_ITEM = 0.25  # seconds: even a sample of two would take too long
 _BATCH_SECONDS = 0.15  # slower batches are tried in part, and their time is scaled up
+_BATCHED_ON_CPU, _BATCHED_ON_GPU = 4, 40  # how much quicker batched steps are taken to be
 _PASS_SECONDS, _PASS_BATCHES = 0.2, 48
 _TIMING_SECONDS, _MOST_PASSES = 0.4, 20
 _SEARCH_SECONDS = 2.0
@@ -115,10 +117,16 @@ class Rehearsal:
                 nbytes=windows.stored_bytes if windows else self._scaled(plan.stored_bytes),
                 on_gpu=is_cuda(plan.needs[0]),
                 is_random=plan.reader.is_random,
+                is_batched=plan.reader.is_random and not plan.by_item,
                 useful_shrink=useful_side(plan.probe) if plan.reader.is_random else None,
                 one_off_seconds=applying + reading + checking,
             )
-            fixed = with_settings(sample, dataset=fixed.dataset) if on_dataset else fixed
+            if on_dataset:
+                fixed = with_settings(sample, dataset=fixed.dataset)
+            elif tried.is_batched and self._scale > 1:  # a part of a batch would not scale
+                assert isinstance(store, Preloaded)
+                quicker = _BATCHED_ON_GPU if tried.on_gpu else _BATCHED_ON_CPU
+                fixed = preloaded(Loaders(self._sample(quicker=quicker)), [store])
             return self._timed(fixed, tried)
         finally:
             assert store is not None
@@ -168,7 +176,7 @@ class Rehearsal:
             workers=outcome.best.num_workers,
         )
 
-    def _sample(self, *, few: bool = False) -> Any:
+    def _sample(self, *, few: bool = False, quicker: float = 1.0) -> Any:
         """The loader over a few rows, which it serves again and again for a short pass."""
         affordable = min(_FILL_SECONDS / self._item_seconds, _FILL_BYTES / self._item_bytes)
         count = min(affordable, _FILL_ITEMS, _PASS_BATCHES * self._batch_size)
@@ -176,6 +184,7 @@ class Rehearsal:
         self._count = min(self._length, max(2, int(count)))
         # Work may be left for each item, and then a whole batch could outlast the trial.
         stays = self._batch_seconds if self._note.random or self._note.own_collate else 0.0
+        stays /= quicker
         share = min(1.0, _BATCH_SECONDS / stays) if stays else 1.0
         size = min(self._batch_size, max(2, math.ceil(self._batch_size * share)))
         self._scale = self._batch_size / size

@@ -102,6 +102,20 @@ def test_prefetch_is_offered_to_busy_workers_only_for_their_copies():
     assert fix_of(explain(run)[0]) == "prefetch"
 
 
+@pytest.mark.parametrize("workers", [0, 3])
+def test_batched_steps_are_offered_for_augmentation_that_cannot_be_preloaded(workers):
+    def is_offered(library="albumentations", gigabytes=640, gpus=None, **loader):
+        making = site(
+            "item", cpu=240 if workers else 80, libraries=[library], in_worker=workers > 0
+        )
+        top = starved(making, gigabytes=gigabytes, gpus=gpus, loader={"workers": workers} | loader)
+        return "nbgpu.prefetch(train_dl, batch_augment=True)" in top.advice
+
+    assert is_offered()
+    assert not any([is_offered("PIL"), is_offered(gigabytes=0.1), is_offered(gpus=[])])
+    assert not is_offered(own_collate=True)
+
+
 def test_reading_only_the_clip_is_advised_on_a_gpu_too():
     whole = site("item", cpu=240, source="y = sf.read(path)", call="soundfile.read", sliced=True)
     whole.in_worker, whole.libraries = True, ["soundfile"]

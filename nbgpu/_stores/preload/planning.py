@@ -17,7 +17,8 @@ def probed(source: Source, options: PreloadOptions = DEFAULTS) -> Probe:
 def plan_from(probe: Probe, device: torch.device, options: PreloadOptions = DEFAULTS) -> Plan:
     dataset, rows = unwrap(probe.source.dataset)
     plan = None
-    if isinstance(dataset, KeepsRecordings) and probe.source.is_plain and not options.freeze:
+    as_it_is = probe.source.is_plain and not options.freeze and options.shrink is None
+    if isinstance(dataset, KeepsRecordings) and as_it_is:
         plan = dataset._preload_plan(probe, device, rows)
     if plan:
         return plan
