@@ -6,7 +6,6 @@ import warnings
 from torch.utils.data import default_collate, get_worker_info
 
 from nbgpu._augment.pipeline import NotBatched
-from nbgpu._batches import copied
 from nbgpu._engine.cuts import Cut, earliest_cut, postponing
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
@@ -49,6 +48,8 @@ class AugmentPlan(Internal):
             self._examine(view, view.source() if self._cached is None else self._cached.source)
         except (NotBatched, NbgpuError) as error:
             self.why = str(error).removesuffix(".")
+        except Exception as error:  # such as an item that cannot be copied
+            self.why = f"trying it failed with {type(error).__name__}: {error}"
 
     @classmethod
     def of(cls, view: LoaderView) -> "AugmentPlan | None":
@@ -108,8 +109,7 @@ class AugmentPlan(Internal):
                 return self._source.read(index)
         fixed = advanced(fixed, self.cut.step) if self.cut.step else fixed
         if (fields := self.cut.handover.fields(fixed)) is not None:
-            # A dataset may read each image into the same array.
-            return Unfinished(entry._replace(item=fields) if entry else copied(fields))
+            return Unfinished(entry._replace(item=fields) if entry else fields)
         if self._rows and entry:
             self._rows.reject(entry.number)
         return split.rest(fixed)

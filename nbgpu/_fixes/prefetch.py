@@ -67,5 +67,5 @@ def plan_augmentation(view: LoaderView, *, is_forced: bool) -> str | None:
             "and they run for each item."
         )
     if plan and plan.cut and plan.cut.obstacle:
-        return f"The first {plan.cut.step} steps still run for each item: {plan.cut.obstacle}."
+        return f"Some steps still run for each item, on the CPU: {plan.cut.obstacle}."
     return f"The random steps still run for each item, on the CPU: {why}." if why else None

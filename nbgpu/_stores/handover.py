@@ -48,7 +48,8 @@ class Handover(Internal):
         with suppress(Irregular):
             leaves, structure = flatten(self.rest.inputs(fixed))
             if _form(leaves, structure) == _form(self.example, self._structure):
-                return leaves
+                # A dataset may read each image into the same array.
+                return [leaf.clone() if type(leaf) is torch.Tensor else leaf for leaf in leaves]
         return None
 
     def collate(self, entries: list[Item], stack: Collate = default_collate) -> Batch:

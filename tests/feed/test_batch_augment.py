@@ -294,6 +294,21 @@ def test_masks_follow_their_images_past_a_crop_in_the_workers(monkeypatch):
     assert 0 < (masks[:, 0, 0] > masks[:, 0, -1]).sum() < COUNT
 
 
+@takes_turns
+@pytest.mark.filterwarnings("ignore:Some steps still run")
+def test_a_rare_step_in_the_workers_is_no_change(monkeypatch):
+    import albumentations
+
+    rare = albumentations.ElasticTransform(p=0.02)
+    steps = [rare, albumentations.HorizontalFlip(), albumentations.ToTensorV2()]
+    transform = albumentations.Compose(steps, seed=0)
+    dataset = Items(lambda index: transform(image=np.array(picture(index)))["image"], 250)
+    loader = prefetch(DataLoader(dataset, 10))
+    monkeypatch.delattr(albumentations.HorizontalFlip, "apply")
+    assert [len(list(loader)) for _ in range(2)] == [25, 25]
+    assert rare.params
+
+
 def test_a_dataset_may_read_each_image_into_one_array():
     transform, buffer = Pictures(p=0).transform, torch.empty(3, SIDE, SIDE, dtype=torch.uint8)
     transform.transforms[-1] = transforms.ConvertImageDtype(torch.float32)

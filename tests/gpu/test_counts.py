@@ -4,7 +4,9 @@ import re
 
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision import transforms
 
 import nbgpu
 from nbgpu._items import changes
@@ -14,6 +16,8 @@ from tests.feed.helpers import Items, pixels, write_pictures
 pytestmark = pytest.mark.gpu
 BATCHES, BATCH_SIZE = 12, 8
 ITEMS = BATCHES * BATCH_SIZE
+LARGE, SIDE = 128, 40  # of an augmented batch, and of its images
+PARAMETER_BYTES = SIDE * SIDE * 3 // 4  # for an image; far less than it takes itself
 
 
 def tensors():
@@ -21,20 +25,50 @@ def tensors():
     return DataLoader(dataset, BATCH_SIZE, shuffle=True)
 
 
-def images(*names):
-    from PIL import Image
-    from torchvision import transforms
+def pictures(*steps, batch_size=BATCH_SIZE, batches=BATCHES, side=12):
+    transform = transforms.Compose(steps)
 
-    steps = {
-        "crop": transforms.RandomCrop(12, padding=2),
-        "flip": transforms.RandomHorizontalFlip(),
-        "jitter": transforms.ColorJitter(0.5),
-        "tensor": transforms.ToTensor(),
-        "normalize": transforms.Normalize([0.5] * 3, [0.2] * 3),
-    }
-    transform = transforms.Compose([steps[name] for name in names])
-    dataset = Items(lambda index: (transform(Image.fromarray(pixels(index))), index), ITEMS)
-    return DataLoader(dataset, BATCH_SIZE, shuffle=True)
+    def make(index):
+        return transform(Image.fromarray(pixels(index, (side, side, 3)))), index
+
+    return DataLoader(Items(make, batch_size * batches), batch_size, shuffle=True)
+
+
+def augmented(*steps):
+    """Batches are large enough for a policy to choose each of its operations."""
+    last = transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.2] * 3)
+    return pictures(*steps, *last, batch_size=LARGE, batches=2, side=SIDE)
+
+
+def cropped(*steps):
+    return augmented(transforms.RandomResizedCrop(24), transforms.RandomHorizontalFlip(), *steps)
+
+
+def jittered():
+    return cropped(transforms.ColorJitter(0.4, 0.4, 0.4, 0.1))
+
+
+def timm():
+    create = pytest.importorskip("timm.data").create_transform
+    steps = create(24, True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25, re_mode="pixel")
+    return pictures(*steps.transforms, batch_size=LARGE, batches=2, side=SIDE)
+
+
+def masked():
+    A = pytest.importorskip("albumentations")
+    steps = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip(), A.Affine(rotate=(-30, 30))]
+    transform = A.Compose([*steps, A.RandomBrightnessContrast(), A.Normalize(), A.ToTensorV2()])
+
+    def make(index):
+        image = pixels(index, (SIDE, SIDE, 3))
+        both = transform(image=image, mask=image[..., 0] // 64)
+        return both["image"], both["mask"].long()
+
+    return DataLoader(Items(make, 2 * LARGE), LARGE, shuffle=True)
+
+
+def unknown(image):
+    return image.rotate(float(torch.rand(())))
 
 
 def fastai(folder):
@@ -44,22 +78,36 @@ def fastai(folder):
     return vision.ImageDataLoaders.from_folder(folder, **options)
 
 
+FLIP, CROP = transforms.RandomHorizontalFlip(), transforms.RandomCrop(SIDE, padding=4)
+AUGMENTED = {
+    "`preload`, flip": lambda _: nbgpu.preload(augmented(FLIP)),
+    "`preload`, padded crop and flip": lambda _: nbgpu.preload(augmented(CROP, FLIP)),
+    "`preload`, resized crop, flip and `ColorJitter`": lambda _: nbgpu.preload(jittered()),
+    "`cache(gpu=)`, the same": lambda _: nbgpu.cache(jittered(), gpu="10MB"),
+    "`prefetch(batch_augment=True)`, the same": lambda _: nbgpu.prefetch(
+        jittered(), batch_augment=True
+    ),
+    "`preload`, resized crop, flip and `RandAugment`": lambda _: nbgpu.preload(
+        cropped(transforms.RandAugment())
+    ),
+    "`preload`, timm's `rand-m9-mstd0.5-inc1` with erasing": lambda _: nbgpu.preload(timm()),
+    "`preload`, Albumentations' resized crop, flip, affine and contrast, with a mask": lambda _: (
+        nbgpu.preload(masked())
+    ),
+}
 LOADERS = {
     "`DataLoader` of two tensors": lambda _: tensors(),
     "`prefetch`": lambda _: nbgpu.prefetch(tensors()),
-    "`cache(gpu=)`": lambda _: nbgpu.cache(images("tensor"), gpu="10MB"),
+    "`cache(gpu=)`": lambda _: nbgpu.cache(pictures(transforms.ToTensor()), gpu="10MB"),
     '`echo(passes=2, device="cuda")`': lambda _: nbgpu.echo(tensors(), passes=2, device="cuda"),
     "`preload`": lambda _: nbgpu.preload(tensors()),
-    "`preload`, `ToTensor`": lambda _: nbgpu.preload(images("tensor")),
-    "`preload`, flip and normalize": lambda _: nbgpu.preload(images("flip", "tensor", "normalize")),
-    "`preload`, crop, flip and normalize": lambda _: nbgpu.preload(
-        images("crop", "flip", "tensor", "normalize")
-    ),
-    "`preload`, `ColorJitter`, which keeps items in RAM": lambda _: nbgpu.preload(
-        images("jitter", "tensor")
+    "`preload`, `ToTensor`": lambda _: nbgpu.preload(pictures(transforms.ToTensor())),
+    "`preload`, an unknown step, which keeps items in RAM": lambda _: nbgpu.preload(
+        pictures(unknown, transforms.ToTensor())
     ),
     "fastai's images": lambda folder: fastai(folder).train,
     "fastai's images, `preload`": lambda folder: nbgpu.preload(fastai(folder)).train,
+    **AUGMENTED,
 }
 
 
@@ -73,6 +121,7 @@ def documented():
 
 
 def epoch(loader):
+    torch.manual_seed(0)  # the draws decide which steps run
     for x, y in loader:
         x.cuda(), y.cuda()
 
@@ -112,10 +161,16 @@ def test_a_batch_costs_what_the_manual_says_watched_or_not(counts, tmp_path, nam
 
 
 @pytest.mark.parametrize("name", [n for n in LOADERS if "`preload`" in n and "RAM" not in n])
-def test_a_preloaded_loader_uploads_only_the_epochs_order(counts, tmp_path, name):
+def test_a_preloaded_loader_uploads_no_sample(counts, tmp_path, name):
     loader = LOADERS[name](tmp_path)
     epoch(loader)
     with counts() as asked:
         epoch(loader)
-    assert asked.uploads == 1
-    assert asked.upload_bytes <= 8 * ITEMS
+    if name in AUGMENTED:
+        assert asked.upload_bytes <= PARAMETER_BYTES * len(loader.dataset)
+    else:
+        assert (asked.uploads, asked.upload_bytes <= 8 * ITEMS) == (1, True)
+
+
+def test_an_augmented_batch_takes_at_most_120_launches():
+    assert max(launches for launches, _, _ in documented().values()) <= 120
