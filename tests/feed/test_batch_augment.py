@@ -295,18 +295,18 @@ def test_masks_follow_their_images_past_a_crop_in_the_workers(monkeypatch):
 
 
 @takes_turns
-@pytest.mark.filterwarnings("ignore:Some steps still run")
+@pytest.mark.filterwarnings("ignore:Some steps still run", "ignore:Using lambda")
 def test_a_rare_step_in_the_workers_is_no_change(monkeypatch):
     import albumentations
 
-    rare = albumentations.ElasticTransform(p=0.02)
+    rare = albumentations.Lambda(image=lambda image, **_: 0 * image, p=0.02)
     steps = [rare, albumentations.HorizontalFlip(), albumentations.ToTensorV2()]
     transform = albumentations.Compose(steps, seed=0)
     dataset = Items(lambda index: transform(image=np.array(picture(index)))["image"], 250)
     loader = prefetch(DataLoader(dataset, 10))
     monkeypatch.delattr(albumentations.HorizontalFlip, "apply")
-    assert [len(list(loader)) for _ in range(2)] == [25, 25]
-    assert rare.params
+    images = torch.cat([*loader, *loader])
+    assert not images.flatten(1).any(1).all()
 
 
 def test_a_dataset_may_read_each_image_into_one_array():
