@@ -158,11 +158,26 @@ class PreloadedDataset(FixedDataset[Preloaded]):
             return table.rows(table.place(rows))
         return restack([*map(data.item, rows.tolist())])
 
+    def __getattr__(self, name: str) -> Any:
+        # Only where the original has it: a wrapper that passes attributes on would be bypassed.
+        if name == "__getitems__" and _is_hugging_faces(vars(self).get("__wrapped__")):
+            return self._items
+        return super().__getattr__(name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Recompiled code cannot be pickled, so a spawned worker gets the original instead."""
         if self._store.data.is_unfinished:
             return operator.getitem, ([self.__wrapped__], 0)
         return super().__reduce__()
+
+    def _items(self, indices: list[int]) -> list[Item]:
+        """A batch's items, with one look for changes."""
+        store, first = self._store, [self[index] for index in indices[:1]]
+        read = store.start_batch() if get_worker_info() else lambda n: store.data.item(store.row(n))
+        try:
+            return [*first, *map(read, indices[1:])]
+        finally:
+            store.end_batch()
 
     def _suits_workers(self, collate: Collate | None) -> bool:
         """Whether random steps are left to run, and a fork can run them: it cannot use a GPU."""

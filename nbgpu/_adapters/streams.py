@@ -66,9 +66,10 @@ class StreamData(PreloadedData):
         change = recording.changes.thorough()
         if not change and self._allowance.is_left():
             with self._allowance.spending():
-                change = None if recording.starts_alike() else Change("The first batch")
-        if change and change.is_removal:  # the user has freed what it was read from
-            recording.changes = None
+                change = Change("The first batch") if recording.starts_alike() is False else None
+            recording.changes.accept()  # what that reading has set
+        if change and change.is_removal and recording.starts_alike() is None:
+            recording.changes = None  # the user has freed what it was read from
         elif change or self._storage is None:
             name = change.name if change else "The stream"
             message = (

@@ -146,12 +146,12 @@ class Recording(Internal):
         """Keeps only the first batch, for `starts_alike`."""
         del self._items[self.sizes[0] if self.sizes and self.changes else 0 :]
 
-    def starts_alike(self) -> bool:
-        """Whether the stream still starts as it did. One that cannot be read is no mismatch."""
+    def starts_alike(self) -> bool | None:
+        """Whether the stream still starts as it did. None if it can no longer be read."""
         probe = Probe(self.stream)
         with suppress(Exception), probe.quietly(), ExitStack() as stack:
             return self._repeats(self._loader(probe, stack, may_draw=True), most=len(self))
-        return True
+        return None
 
     def _loader(self, probe: Probe, stack: ExitStack, *, may_draw: bool) -> DataLoader[Any]:
         for part in probe.parts:  # a replica shares open files

@@ -16,6 +16,7 @@ from nbgpu._items.parts import package
 
 # Stands for nbgpu's version in keys, so that an upgrade keeps users' caches. A change orphans them.
 KEY_VERSION = "0.1.0"
+_HUGGING_FACE_STREAMS = ("datasets.iterable_dataset", "datasets.utils.", "datasets.data_files")
 
 
 def function_of(value: Any) -> Any:
@@ -41,6 +42,8 @@ def scratch(kind: type) -> set[str]:
     """Attributes that a call leaves behind, and that no later call reads."""
     is_albumentations = kind.__module__.startswith("albumentations.")
     latest = {"params", "applied_config"} if is_albumentations else set()
+    if kind.__module__.startswith(_HUGGING_FACE_STREAMS):  # how far the last pass has got
+        latest = {"_state_dict", "_interleaved", "last_item"}
     return latest | _tallies(kind) | _per_call(kind)
 
 

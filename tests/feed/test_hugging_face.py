@@ -1,6 +1,7 @@
 """Hugging Face datasets and streams, in a DataLoader and under its Trainer."""
 
 import random
+import warnings
 
 import pytest
 import torch
@@ -97,6 +98,16 @@ def test_an_image_column_is_decoded_once_and_augmented_afresh():
     assert not torch.equal(first["x"], second["x"])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_built_on_the_preloaded_dataset_follows_it_too(workers):
+    original = texts()
+    loaders = [padding(d, num_workers=workers) for d in (nbgpu.preload(original), original)]
+    assert_same_epochs(*loaders)
+    original.set_transform(cut)
+    with warnings.catch_warnings(action="ignore", category=NbgpuWarning):
+        assert_same_epochs(*loaders)
+
+
 def test_columns_and_slices_are_the_originals():
     dataset = nbgpu.preload(original := texts(), device="cpu")
     assert (list(dataset["label"]), dataset[:3]) == (list(original["label"]), original[:3])
@@ -128,7 +139,8 @@ def test_trainer_drops_unused_columns_and_trains_to_the_same_weights(tmp_path):
 def test_a_stream_keeps_its_shards_and_follows_set_epoch(workers):
     stream = texts().to_iterable_dataset(3).shuffle(0, buffer_size=20)
     loader = nbgpu.preload(plain := padding(stream, num_workers=workers), device="cpu")
-    assert_same_epochs(loader, plain)
+    with warnings.catch_warnings(action="error", category=NbgpuWarning):
+        assert_same_epochs(plain, loader)
     assert view_of(loader).gathers
     stream.set_epoch(1)
     with pytest.warns(NbgpuWarning, match="read again"):

@@ -196,3 +196,14 @@ def test_the_net_meets_a_change_that_no_object_shows(tmp_path, monkeypatch):
     (tmp_path / "text").write_text("xyz")
     with pytest.warns(NbgpuWarning, match="first batch"):
         assert list(loader) == [["x", "y", "z"]]
+
+
+def test_none_is_a_change_unless_it_frees_what_the_stream_reads():
+    stream = Of(lambda stream: stream.values[: stream.limit])
+    stream.values, stream.limit = [1, 2, 3], 2
+    loader = nbgpu.preload(DataLoader(stream, 4), device="cpu")
+    stream.limit = None
+    with pytest.warns(NbgpuWarning, match="limit has changed"):
+        assert next(iter(loader)).tolist() == [1, 2, 3]
+    stream.values = None
+    assert next(iter(loader)).tolist() == [1, 2, 3]

@@ -181,6 +181,14 @@ def test_a_change_that_no_object_shows_is_met_by_the_first_batch(tmp_path):
     assert_same_epochs(loader, plain)
 
 
+def test_a_tokenizers_own_result_keeps_its_word_ids():
+    encode = tokenizer()
+    plain = shuffled([encode("a") for _ in range(20)], collator("DataCollatorWithPadding"))
+    loader = nbgpu.preload(plain, device="cpu")
+    assert view_of(loader).gathers
+    assert loader.dataset[3].word_ids() == [0]
+
+
 def test_a_changed_dataset_is_read_again():
     plain = shuffled(dataset := pairs(), pad)
     loader = nbgpu.preload(plain, device="cpu")

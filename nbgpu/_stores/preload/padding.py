@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from nbgpu._batches import Structure, flatten, same, unflatten
+from nbgpu._items.bytecode import is_users_function, uses
 from nbgpu._items.changes import Allowance
 from nbgpu._items.fingerprint import Fingerprint
-from nbgpu._items.parts import Internal, has_attributes
+from nbgpu._items.parts import Internal, Parts, has_attributes
 from nbgpu._items.probe import CLOCK, WORKER
-from nbgpu._items.replica import Replica, value_of
+from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators, entropy_watch
 from nbgpu._items.source import Collate
 from nbgpu._one_off import one_off
@@ -131,19 +132,21 @@ class Padding(Internal):
         """The function's batch, made without a trace."""
         items = [*map(picked.storage.item, picked.rows.tolist())]
         with self._generators.preserved():
-            before, batch = self._state(), self._copy.root(items)
-            if self._state() != before:
+            before, batch = self._generators.mark(), self._copy.root(items)
+            if self._generators.mark() != before or any(self._copy.modified()):
                 raise _Unlike
         return batch
-
-    def _state(self) -> object:
-        values = [(key, id(value_of((holder, key)))) for holder, key in self._copy.modified()]
-        return self._generators.mark(), values
 
     def _agrees(self, picked: Picked) -> bool:
         with suppress(Exception), one_off():
             return _same(self._gathered(picked), self._own(picked))
         return False
+
+
+def sets_anything(worker_init: object) -> bool:
+    """Whether it may change what a collate function does in a worker."""
+    functions = filter(is_users_function, Parts(worker_init))
+    return any(uses(function.__code__).writes for function in functions)
 
 
 class _Unlike(Exception):

@@ -114,7 +114,7 @@ class Sequences:
         return len(self.strands[0].offsets) - 1
 
     def item(self, row: int) -> Item:
-        return unflatten(self._structure, iter([self.value(s, row) for s in self.strands]))
+        return _closed(self._structure, [self.value(strand, row) for strand in self.strands])
 
     def value(self, strand: Strand, row: int) -> Any:
         if strand.form.dtype is None:
@@ -142,7 +142,11 @@ class SequenceWriter:
         self._packs: list[list[tuple[Values, Numbers]]] = []
         if not any(form.ndim and form.dtype is not None for form in self._forms):
             raise Irregular
-        if not same(unflatten(self._structure, iter(leaves)), sample[0]):  # a defaultdict, say
+        try:
+            is_same = same(_closed(self._structure, leaves), sample[0])
+        except Exception:  # a container that is made in a way of its own
+            is_same = False
+        if not is_same:
             raise Irregular
         self._allowed = self.nbytes = _bytes_in(self.pack(sample)) * length // len(sample)
         self.written = 0
@@ -201,13 +205,25 @@ _PICKLED = Form(np.ndarray, np.dtype(np.uint8))
 
 
 def _opened(item: Item) -> tuple[list[Any], Structure]:
-    """Its fields. Only the outer container is opened, and not even that if it lists numbers."""
+    """Its fields. Only the outer container is opened, and not even that if it lists numbers.
+
+    The container's own attributes come last, such as those behind a tokenizer's `word_ids()`.
+    """
+    own = getattr(item, "__dict__", None)
+    extra = [] if own is None else [{name: v for name, v in own.items() if name != "data"}]
     is_numbers = type(item) is list and {*map(type, item)} <= _PYTHON.keys()
     if isinstance(item, tuple | list) and not is_numbers:
-        return list(item), Node(type(item), None, (None,) * len(item))
+        return [*item, *extra], Node(type(item), None, (None,) * len(item))
     if isinstance(item, Mapping):
-        return list(item.values()), Node(type(item), tuple(item), (None,) * len(item))
+        return [*item.values(), *extra], Node(type(item), tuple(item), (None,) * len(item))
     return [item], None
+
+
+def _closed(structure: Structure, fields: list[Any]) -> Item:
+    item = unflatten(structure, rest := iter(fields))
+    for attributes in rest:
+        vars(item).update(attributes)
+    return item
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
