@@ -121,8 +121,8 @@ def test_each_operation_gives_the_originals_pixels(step, kind, photos, monkeypat
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
     assert len(np.unique(ops)) >= 14
-    ours = run_layers(Images(stacked(values)), ops, amounts, policy.arithmetic, policy.samplings)
-    wrong = ((ours.pixels.int() - stacked(results)).abs() > 1).float().mean((1, 2, 3))
+    ours = run_layers(stacked(values), ops, amounts, policy.arithmetic, policy.samplings)
+    wrong = ((ours.int() - stacked(results)).abs() > 1).float().mean((1, 2, 3))
     has_ties = (ops[0] >= Op.SHEAR_X) & (policy.samplings[0].interpolation == "nearest")
     assert not np.any(wrong.numpy()[~has_ties]), (ops[0, wrong > 0], wrong[wrong > 0])
     assert wrong.mean() < 0.002
@@ -133,9 +133,9 @@ def test_layers_run_in_order_and_each_image_keeps_its_place(photos, memory_forma
     step, values = v1.RandAugment(3), photos * 8
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
-    images = Images(stacked(values).contiguous(memory_format=memory_format))
-    ours = run_layers(images, ops, amounts, policy.arithmetic, policy.samplings)
-    wrong = (ours.pixels != stacked(results)).float().mean((1, 2, 3))
+    pixels = stacked(values).contiguous(memory_format=memory_format)
+    ours = run_layers(pixels, ops, amounts, policy.arithmetic, policy.samplings)
+    wrong = (ours != stacked(results)).float().mean((1, 2, 3))
     assert not wrong[(ops < Op.SHEAR_X).all(0)].any()
     assert wrong.median() == 0
 

@@ -9,6 +9,7 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.windows import beside, suits_numpy
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 
@@ -53,8 +54,7 @@ class Erase(Step):
 
 
 def _erased(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
-    is_for_numpy = values.is_cpu and values.dtype != torch.bfloat16
-    return (erase_each if is_for_numpy else erase_all)(values, holes, fill)
+    return (erase_each if suits_numpy(values) else erase_all)(values, holes, fill)
 
 
 def erase_each(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
@@ -78,9 +78,9 @@ def erase_each(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
 
 def erase_all(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
     """In a few launches, however many images there are."""
-    images, (count, channels, height, width) = Images(values), values.shape
+    count, channels, height, width = values.shape
     if not isinstance(fill, Noise):
-        cover = images.beside(np.reshape(fill, (-1, 1, 1)), values.dtype)
+        cover = beside(values, np.reshape(fill, (-1, 1, 1)), values.dtype)
     elif fill.is_per_pixel:
         cover = fill.draw(values.shape, values)
     elif holes.shape[1] == 1:
@@ -89,11 +89,12 @@ def erase_all(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
         for place in range(holes.shape[1]):
             values = erase_all(values, holes[:, place, None], fill)
         return values
-    # Each row and each column has a bit for every hole that it crosses.
     crosses = np.concatenate([_within(holes, 0, height), _within(holes, 1, width)], axis=2)
-    down, across = images.beside(np.packbits(crosses, axis=1)).split([height, width], dim=2)
-    covered = (down[..., :, None] & across[..., None, :]).amax(1, keepdim=True).bool()
-    return torch.where(covered, cover, values)
+    if is_many := holes.shape[1] > 1:  # a line has a bit for every hole that it may cross
+        crosses = np.packbits(crosses, axis=1)
+    down, across = beside(values, crosses).split([height, width], dim=2)
+    covered = down[..., :, None] & across[..., None, :]
+    return torch.where(covered.amax(1, keepdim=True).bool() if is_many else covered, cover, values)
 
 
 def _within(holes: Array, axis: int, extent: int) -> Array:

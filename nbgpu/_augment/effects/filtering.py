@@ -68,18 +68,17 @@ def _mirrored(extent: int, reach: int) -> Array:
     return np.pad(np.arange(extent), reach, "reflect")
 
 
-def smooth(pixels: torch.Tensor, out: torch.Tensor) -> None:
-    """Writes what sharpening moves away from: a 3 x 3 mean in which the centre counts 5 times.
+def smooth(levels: torch.Tensor) -> None:
+    """What sharpening moves away from: a 3 x 3 mean in which the centre counts five times.
 
-    `pixels` are bytes, and `out` floats. The rim stays as it is.
+    It works in place, on floats that stand for bytes. The rim stays as it is.
     """
-    out.copy_(pixels)
-    if min(pixels.shape[2:]) < 3:
+    if min(levels.shape[2:]) < 3:
         return
-    if pixels.is_cpu:
-        rows = (out[..., :-2, :] + out[..., 1:-1, :]).add_(out[..., 2:, :])
+    if levels.is_cpu:
+        rows = (levels[..., :-2, :] + levels[..., 1:-1, :]).add_(levels[..., 2:, :])
         around = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).mul_(1 / 13)
     else:
-        around = functional.avg_pool2d(out, 3, stride=1, divisor_override=13)
-    inner = out[..., 1:-1, 1:-1]
+        around = functional.avg_pool2d(levels, 3, stride=1, divisor_override=13)
+    inner = levels[..., 1:-1, 1:-1]
     torch.round(around.add_(inner, alpha=4 / 13), out=inner)

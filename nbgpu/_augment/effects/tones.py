@@ -70,7 +70,7 @@ def equalize(keys: Tensor, lightest: Tensor, tables: Tensor) -> None:
 def stretch(darkest: Tensor, lightest: Tensor, tables: Tensor) -> None:
     """Autocontrast. Looking up its terms takes fewer launches than working them out."""
     scale, offset = _STRETCHES(tables.device)[darkest, lightest].split(1, dim=2)
-    torch.add(_RAMP(tables.device) * scale, offset, out=tables)
+    torch.add(_RAMP(tables.device) * scale, offset, out=tables)  # rounded twice, as in Pillow
 
 
 def _stretches() -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nbgpu._augment import draws
-from nbgpu._augment.colour.blends import Arithmetic, blend, grey
+from nbgpu._augment.colour.blends import Arithmetic, Blender
 from nbgpu._augment.draws import Array
 from nbgpu._augment.effects import tones
 from nbgpu._augment.effects.filtering import smooth
@@ -55,15 +55,15 @@ _MATRIX_ENTRIES = {
 
 
 def run_layers(
-    images: Images,
+    pixels: torch.Tensor,
     ops: Array,
     amounts: Array,
     arithmetic: Arithmetic,
     samplings: Sequence[Sampling],
-) -> Images:
+) -> torch.Tensor:
     """`ops` and `amounts` are (layers, B). Each warp takes one of the `samplings` at random."""
     amounts = amounts if arithmetic == "pil" else amounts.astype(np.float32)  # as torch does
-    places = np.arange(len(images))  # where each image is now
+    places = np.arange(len(pixels))  # where each image is now
     for layer, amount in zip(ops, amounts, strict=True):
         if (layer == Op.IDENTITY).all():
             continue
@@ -71,9 +71,7 @@ def run_layers(
         warps = Op.SHEAR_X + draws.integers(0, max(1, len(samplings)), len(layer))
         keys = np.where(layer < Op.SHEAR_X, layer, warps)
         order = np.argsort(keys, kind="stable")
-        images, places = images.select(places[order]), np.argsort(order)
-        pixels = images.pixels.contiguous()
-        images = images.with_pixels(pixels)
+        pixels, places = _taken(pixels, places[order]), np.argsort(order)
         keys, layer, amount = keys[order], layer[order], amount[order]
         if rows := _rows(keys, Op.EQUALIZE, Op.BRIGHTNESS):
             _curve(pixels[rows], layer[rows], amount[rows])
@@ -83,7 +81,12 @@ def run_layers(
             if rows := _rows(keys, key):
                 matrices = _matrices(layer[rows], amount[rows], *pixels.shape[2:])
                 pixels[rows] = warp(Images(pixels[rows]), matrices, sampling).pixels
-    return images if (np.diff(places) == 1).all() else images.select(places)
+    return pixels if (np.diff(places) == 1).all() else _taken(pixels, places)
+
+
+def _taken(pixels: torch.Tensor, rows: Array) -> torch.Tensor:
+    """A contiguous copy."""
+    return pixels.index_select(0, beside(pixels, rows))
 
 
 def _rows(ops: Array, first: int, last: int | None = None) -> slice | None:
@@ -117,9 +120,10 @@ def _curve(pixels: torch.Tensor, ops: Array, amounts: Array) -> None:
 
 
 def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithmetic) -> None:
-    base = torch.empty_like(pixels, dtype=torch.float32)
-    if greyed := _rows(ops, Op.COLOUR, Op.CONTRAST):
-        base[greyed] = grey(pixels[greyed], arithmetic)
+    """Each image moves towards its own base, or away from it."""
+    base, blender = pixels.float(), Blender(arithmetic, torch.float32)
+    if rows := _rows(ops, Op.COLOUR, Op.CONTRAST):
+        torch.floor(blender.grey(base[rows]).expand_as(base[rows]), out=base[rows])
     if rows := _rows(ops, Op.CONTRAST):
         mean = base[rows, :1].mean((1, 2, 3), keepdim=True).expand_as(base[rows])
         if arithmetic == "pil":
@@ -127,9 +131,12 @@ def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithme
         else:
             base[rows] = mean
     if rows := _rows(ops, Op.SHARPNESS):
-        smooth(pixels[rows], base[rows])
+        smooth(base[rows])
     weights = beside(pixels, factors.reshape(-1, 1, 1, 1), torch.float32)
-    pixels.copy_(blend(pixels, base, weights, arithmetic))
+    if pixels.is_cpu:
+        pixels.numpy()[:] = blender.mix(pixels.float(), base, weights).clamp_(0, 255).numpy()
+    else:  # fewer launches, and within a level
+        pixels.copy_(base.addcmul_(pixels - base, weights).clamp_(0, 255))
 
 
 def _matrices(ops: Array, amounts: Array, height: int, width: int) -> Array:

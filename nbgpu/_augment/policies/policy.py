@@ -28,7 +28,8 @@ class Policy(Step):
 
     def __call__(self, images: Images) -> Images:
         ops, amounts = self.draw(len(images), *images.sizes[0].tolist())
-        return run_layers(images, ops, amounts, self.arithmetic, self.samplings)
+        pixels = run_layers(images.pixels, ops, amounts, self.arithmetic, self.samplings)
+        return images.with_pixels(pixels)
 
     def draw(self, count: int, height: int, width: int) -> tuple[Array, Array]:
         entries = self.pick(count)
