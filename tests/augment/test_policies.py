@@ -10,9 +10,12 @@ import torch
 from PIL import Image
 from scipy.stats import chi2_contingency, ks_2samp
 from timm.data import auto_augment as timm
+from timm.data import create_transform
+from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision.transforms import autoaugment, v2
 
+import nbgpu
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies import recognising
 from nbgpu._augment.policies.operations import Op, run_layers
@@ -215,6 +218,27 @@ def test_albumentations_curves_give_the_same_images_as_often(step, photos):
     )
     assert torch.equal(seen, expected)
     assert chi2_contingency([counts, their_counts]).pvalue > 1e-3
+
+
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, photos, transform):
+        self.photos, self.transform = photos, transform
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.transform(self.photos[index % 10].copy())
+
+
+def test_timms_training_transform_is_served_whole(photos):
+    settings = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    transform = create_transform(32, is_training=True, interpolation="random", **settings)
+    plain = DataLoader(Photos(photos, transform), 100)
+    fixed = nbgpu.preload(plain, device="cpu", batch_augment=True)
+    ours, theirs = (torch.cat(list(loader)).flatten(1) for loader in (fixed, plain))
+    for measure in (torch.mean, torch.std, torch.amax):
+        assert ks_2samp(*(measure(x, 1).round(decimals=4) for x in (ours, theirs))).pvalue > 1e-3
 
 
 def test_what_is_not_reproduced_is_declined():

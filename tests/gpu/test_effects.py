@@ -18,7 +18,7 @@ STEPS = {  # with what they take, and their most launches
     "TrivialAugmentWide": (v1.TrivialAugmentWide(), PIL, 42),
     "on tensors": (v2.TrivialAugmentWide(), TENSOR, 42),
     "timm": (timm.rand_augment_transform("rand-m9-n1-p1-inc1", {"interpolation": 2}), PIL, 46),
-    "GaussianBlur": (v2.GaussianBlur((5, 9)), PIL, 7),
+    "GaussianBlur": (v2.GaussianBlur((5, 9)), PIL, 9),
     "MotionBlur": (A.MotionBlur(p=1), ARRAY, 6),
     "RandomErasing": (v1.RandomErasing(value=(1, 2, 3)), TENSOR, 2),
     "CoarseDropout": (A.CoarseDropout((1, 12)), ARRAY, 4),

@@ -25,7 +25,8 @@ def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
             planes = planes.index_select(dim, beside(pixels, _mirrored(planes.shape[dim], reach)))
     with torch.autocast(pixels.device.type, enabled=False):
         for kernel in kernels:
-            weights = beside(pixels, kernel.repeat(pixels.shape[1], 0)[:, None], torch.float32)
+            weights = beside(pixels, kernel[:, None, None], torch.float32)
+            weights = weights.expand(*pixels.shape[:2], -1, -1, -1).flatten(0, 1)
             planes = functional.conv2d(planes, weights, groups=len(weights))
     planes = planes if pixels.is_floating_point() else planes.round_()
     return as_pixels(planes.view(pixels.shape), pixels.dtype)

@@ -38,7 +38,7 @@ def recognise(step: Any, form: Form) -> Step | None:
 
 def _torchvision(step: Any, form: Form) -> Step | None:
     match type(step).__name__:
-        case "RandomErasing" if form.kind != "array":
+        case "RandomErasing" if form.kind == "tensor":
             is_noise = step.value is None or isinstance(step.value, str)
             fill = Noise(is_normal=True, is_per_pixel=True) if is_noise else _colour(step.value)
             is_v2 = library_of(step) == "v2"
