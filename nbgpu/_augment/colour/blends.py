@@ -14,6 +14,7 @@ from nbgpu._augment.colour.planes import WeightedSum, as_operand, as_pixels
 
 Arithmetic = Literal["pil", "v1", "v2", "opencv"]  # torchvision's two are for tensors
 Factors = torch.Tensor | float
+GRID = 2**15  # float32 blends bytes without rounding, if the factor is a multiple of 1 / GRID
 
 _TORCHVISION_GREY = WeightedSum([0.2989, 0.587, 0.114])
 _GREYS: dict[Arithmetic, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -31,18 +32,16 @@ class Blender:
         self.arithmetic, self.is_bytes = arithmetic, dtype == torch.uint8
 
     def brightness(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
-        return self.settle(values.mul_(factors))
+        return self.settle(values.mul_(factors), factors)
 
     def contrast(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         mean = self.grey(values).mean((1, 2, 3), keepdim=True)
         base = mean.add_(0.5).floor_() if self.arithmetic == "pil" else mean
-        return self.settle(self.mix(values, base, factors))
+        return self.settle(self.mix(values, base, factors), factors)
 
     def saturation(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         self.mix(values, self.grey(values), factors)
-        return (
-            values.clamp_(0, 255).round_() if self.arithmetic == "opencv" else self.settle(values)
-        )
+        return self.settle(values.round_() if self.arithmetic == "opencv" else values, factors)
 
     def grey(self, values: torch.Tensor) -> torch.Tensor:
         if values.shape[1] == 1:
@@ -54,6 +53,8 @@ class Blender:
         """`base` where a factor is 0, and `values`, which may still be bytes, where it is 1."""
         out = values if values.is_floating_point() else None
         if self.arithmetic == "pil":
+            if isinstance(factors, float) and (factors * GRID).is_integer():
+                return torch.lerp(base, values, factors, out=out)
             return torch.sub(values, base, out=out).mul_(factors).add_(base)
         if self.arithmetic == "opencv":
             return _add_product(base * (1 - factors), values, factors, out)
@@ -62,8 +63,12 @@ class Blender:
             return values.add_(base * (1 - factors))
         return _add_product(values, base, 1 - factors, values)
 
-    def settle(self, values: torch.Tensor) -> torch.Tensor:
-        return values.clamp_(0, 255).floor_() if self.is_bytes else values.clamp_(0, 1)
+    def settle(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
+        """Makes a blend's values those that a pixel can have."""
+        if not self.is_bytes:
+            return values.clamp_(0, 1)
+        is_within = isinstance(factors, float) and factors <= 1
+        return (values if is_within else values.clamp_(0, 255)).floor_()
 
 
 def grey(pixels: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:

@@ -11,32 +11,31 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nbgpu._augment.colour.blends import Arithmetic, Factors
+from nbgpu._augment.colour.blends import Arithmetic
 from nbgpu._augment.colour.planes import WeightedSum, extremes, look_up
 from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.windows import beside
 from nbgpu._compact import OnDevice
 
 _PRIMARIES = np.array([0.0, 2, 4])[:, None]  # in sixths of a turn
-_CENTRES = OnDevice(torch.from_numpy(_PRIMARIES[..., None] + 3).float())
+_CYAN_GREEN_BLUE = torch.from_numpy(np.array([127.5, 85, 170], np.float32)).view(3, 1, 1)
+_NO_LACK = torch.from_numpy(np.array([85, 42.5, 42.5], np.float32)).view(3, 1, 1)
 _DIFFERENCES = WeightedSum([511, -510, -1], offset=255 * 512)  # red - green and green - blue
 _TOWARDS_CYAN = WeightedSum([-1, 1, 1])
 
 
-def shifts_for(turns: Array, arithmetic: Arithmetic) -> Array:
-    """What `turn` takes for these fractions of a turn."""
-    if arithmetic == "pil":
-        return np.asarray(np.trunc(turns * 255) % 256)
-    return np.asarray(np.floor(turns * 180) % 180 if arithmetic == "opencv" else turns * 6)
-
-
-def turn(
-    values: torch.Tensor, shifts: Factors, arithmetic: Arithmetic, *, is_bytes: bool
-) -> torch.Tensor:
-    """In place."""
+def turn(values: torch.Tensor, turns: Array, arithmetic: Arithmetic, *, is_bytes: bool) -> None:
+    """In place, by a fraction of a turn for each image."""
+    turns = turns.reshape(-1, 1, 1, 1)
     if arithmetic in ("v1", "v2"):
-        return _turn_smoothly(values, shifts, is_bytes=is_bytes)
+        _turn_smoothly(values, turns, is_bytes=is_bytes)
+        return
+    steps = np.trunc(turns * 255) % 256 if arithmetic == "pil" else np.floor(turns * 180) % 180
+    if arithmetic == "pil" and values.is_cpu:
+        _turn_with_one_table(values, beside(values, steps, torch.uint8))
+        return
     hue, saturation, value = to_hsv(values, arithmetic)
-    return to_rgb(hue.add_(shifts), saturation, value, arithmetic, out=values)
+    to_rgb(hue + beside(values, steps, torch.int32), saturation, value, arithmetic, out=values)
 
 
 def to_hsv(values: torch.Tensor, arithmetic: Arithmetic) -> tuple[torch.Tensor, ...]:
@@ -51,32 +50,46 @@ def to_rgb(
     value: torch.Tensor,
     arithmetic: Arithmetic,
     out: torch.Tensor,
-) -> torch.Tensor:
-    """`hue` may be up to a turn too large. The other planes are written over."""
+) -> None:
+    """`hue` may be up to a turn too large. The other two planes are written over."""
     lacks = look_up(_tables(arithmetic).lacks, hue)
     if arithmetic == "pil":
-        return torch.addcmul(value, lacks, saturation.mul_(value), value=-1 / 255, out=out).round_()
+        torch.addcmul(value, lacks, saturation.mul_(value), value=-1 / 255, out=out).round_()
+        return
     ones, halves = _opencv_rows(out.shape[3])(out.device)
     torch.addcmul(ones, lacks, saturation.mul_(1 / 255), value=-1, out=out)
-    return torch.add(halves, out.mul_(value.mul_(1 / 255)), alpha=255, out=out).floor_()
+    torch.add(halves, out.mul_(value.mul_(1 / 255)), alpha=255, out=out).floor_()
 
 
-def _turn_smoothly(values: torch.Tensor, sixths: Factors, *, is_bytes: bool) -> torch.Tensor:
-    """As torchvision does for tensors. Hue is the way round the hexagon of colours, from red."""
+def _turn_with_one_table(values: torch.Tensor, steps: torch.Tensor) -> None:
+    """Pillow's result again, for a CPU, whose look-ups are slow and take only one core."""
+    spare = _DIFFERENCES(values)
+    hue = look_up(_tables("pil").hues, spare).add_(steps)
+    low, high = extremes(values)
+    saturation = torch.sub(high, low, out=low).mul_(255)
+    saturation.div_(torch.clamp_min(high, 1, out=spare)).floor_()
+    # Green and blue are lacking far from their own hue, and red near to its opposite.
+    lacks = torch.sub(spare.copy_(hue), _CYAN_GREEN_BLUE, out=values).abs_().clamp_(42.5, 85)
+    lacks.sub_(_NO_LACK)[:, 0].neg_()
+    torch.addcmul(high, lacks, saturation.mul_(high), value=-6 / 255**2, out=values).round_()
+
+
+def _turn_smoothly(values: torch.Tensor, turns: Array, *, is_bytes: bool) -> None:
+    """As torchvision does for tensors. Hue is the way round the colour hexagon, from -3 to 3."""
     low, high = extremes(values)
     chroma = high - low
     way = _TOWARDS_CYAN(values).add_(chroma).sub_(low).copysign_(values[:, 1:2] - values[:, 2:])
     hue = way.div_(chroma.clamp_min(1e-30))
-    # Each channel is at its lowest within a sixth of its opposite, and its highest beyond two.
-    centres = (_CENTRES(values.device) - sixths).remainder_(6).sub_(3)
-    distances = torch.sub(hue, centres, out=values).abs_().sub_(3).abs_().clamp_(1, 2)
+    primaries = beside(values, (_PRIMARIES[..., None] - 6 * turns + 3) % 6 - 3, torch.float32)
+    # A channel is the lowest up to 1 from its primary's opposite, and the highest from 2 on.
+    distances = torch.sub(hue, primaries, out=values).abs_().sub_(3).abs_().clamp_(1, 2)
     if is_bytes:
-        torch.addcmul(low.sub_(chroma), distances, chroma, out=values)
-        return values.mul_(255.999 / 255).floor_()
+        torch.addcmul(low.sub_(chroma), distances, chroma, out=values).mul_(255.999 / 255).floor_()
+        return
     # It clamps all channels but the highest, which matters after `Normalize`.
     is_highest = distances.sub_(1).floor()
     torch.addcmul(low, distances, chroma, out=values).clamp_(0, 1)
-    return values.addcmul_(is_highest, high.sub_(high.clamp(0, 1)))
+    values.addcmul_(is_highest, high.sub_(high.clamp(0, 1)))
 
 
 class _Tables(NamedTuple):
@@ -96,7 +109,8 @@ def _tables(arithmetic: Arithmetic) -> _Tables:
     if arithmetic == "opencv":
         sixths = np.arange(180, dtype=np.float32) * np.float32(6 / 180)
     lacks = np.clip(2 - abs(abs(np.tile(sixths, 2) - _PRIMARIES) - 3), 0, 1)
-    return _Tables(*map(_on_device, (hues.reshape(1, -1), saturations.reshape(1, -1), lacks)))
+    in_bytes = OnDevice(torch.from_numpy(hues.reshape(1, -1).copy()))
+    return _Tables(in_bytes, _on_device(saturations.reshape(1, -1)), _on_device(lacks))
 
 
 def _library_hsv(colours: Array, arithmetic: Arithmetic) -> Array:

@@ -1,144 +1,123 @@
-"""Brightness, contrast, saturation and hue, by each image's own factors and in its own order."""
+"""Brightness, contrast, saturation and hue, by each image's own factors and in its own order.
 
-from collections.abc import Sequence
+Hue takes the most kernels, so a batch passes it once, together. Each image has its blends before
+or after that.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.colour import hues
-from nbgpu._augment.colour.blends import Blender
+from nbgpu._augment.colour.blends import GRID, Blender
 from nbgpu._augment.colour.planes import as_floats, as_pixels
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.windows import beside
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._compact import OnDevice
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
-NOTHING = -1
-Range = Sequence[float]
-
-# A batch passes six stages: blend, hue, blend, blend, hue, blend. They hold every order.
-_HUE_STAGES = (1, 4)
-_STAGES_BY_PLACE_OF_HUE = np.array(
-    [[1, 2, 3, 5], [0, 1, 2, 3], [2, 3, 4, 5], [0, 2, 3, 4], [2, 3, 0, 5]]  # the last is for no hue
-)
-_GRID = 2**15  # with multiples of 1 / _GRID as factors, float32 blends bytes without rounding
-_LARGE = 112 * 112  # from so many pixels on, a CPU is quicker with one image at a time
+_HALF = OnDevice(torch.tensor([0.5], dtype=torch.float32, device="cpu"))
+_LARGE = 96 * 96  # from so many pixels on, a CPU blends one image at a time more quickly
 
 
 class Jitter(Step):
-    """`ranges` are in the order of the four parts above. None leaves a part out."""
+    """Has the range of a factor for each of the four parts that it uses, and at least one."""
 
-    def __init__(self, ranges: Sequence[Range | None], blender: Blender) -> None:
-        self._blender = blender
-        self._is_used = np.array([each is not None for each in ranges])
-        self._low, self._high = np.array([each or (1, 1) for each in ranges], float).T
+    def __init__(self, ranges: Mapping[int, Sequence[float]], blender: Blender) -> None:
+        self._parts, self._blender = np.array(list(ranges)), blender
+        self._low, self._high = np.array(list(ranges.values()), float).T
 
     def __call__(self, images: Images) -> Images:
         return images.with_pixels(self.apply(images.pixels, *self.draw(len(images))))
 
     def draw(self, count: int) -> tuple[Array, Array]:
-        """Each image's factor for each part, and its parts in their order."""
-        factors = draws.uniform(self._low, self._high, (count, 4))
-        factors[:, :HUE] = np.round(factors[:, :HUE] * _GRID) / _GRID
-        order = self._order(count)
-        return factors.clip(self._low, self._high), np.where(self._is_used[order], order, NOTHING)
+        """Each image's parts in their order, and their factors."""
+        order = draws.uniform(0, 1, (count, len(self._parts))).argsort(1)
+        parts, low, high = self._parts[order], self._low[order], self._high[order]
+        factors = draws.uniform(low, high, order.shape)
+        return parts, np.where(parts == HUE, factors, np.round(factors * GRID) / GRID).clip(
+            low, high
+        )
 
-    def apply(self, pixels: torch.Tensor, factors: Array, order: Array) -> torch.Tensor:
-        shifts = hues.shifts_for(factors[:, HUE], self._blender.arithmetic)
-        amounts = np.take_along_axis(np.column_stack([factors[:, :HUE], shifts]), order, axis=1)
+    def apply(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
         if pixels.is_cpu and pixels.shape[2:].numel() >= _LARGE:
-            return self._each(pixels, amounts, order)
-        return as_pixels(self._all(as_floats(pixels), amounts, order), pixels.dtype)
+            return self._by_image(pixels, parts, factors)
+        places = _places_of_hue(parts)
+        if not np.ptp(places):
+            return self._by_place(pixels, parts, factors)
+        rows = places.argsort(kind="stable")
+        there, back = beside(pixels, np.stack([rows, rows.argsort()]))
+        result = self._by_place(pixels[there], parts[rows], factors[rows])
+        return result.index_select(0, back)
 
-    def _order(self, count: int) -> Array:
-        return draws.uniform(0, 1, (count, 4)).argsort(1)
+    def _by_image(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
+        blends = self._blender.brightness, self._blender.contrast, self._blender.saturation
+        values = as_floats(pixels)
+        images, after_hue = (
+            values.split(1),
+            np.arange(parts.shape[1]) - _places_of_hue(parts)[:, None],
+        )
 
-    def _each(self, pixels: torch.Tensor, amounts: Array, order: Array) -> torch.Tensor:
-        blender = self._blender
-        parts = blender.brightness, blender.contrast, blender.saturation, self._hue
-        result = pixels.new_empty(pixels.shape)
-        values = pixels.new_empty(pixels[:1].shape, dtype=torch.float32)
-        for row, image in enumerate(result.numpy()):
-            values.copy_(pixels[row])
-            for part, amount in zip(order[row].tolist(), amounts[row].tolist(), strict=True):
-                if part != NOTHING:
-                    parts[part](values, amount)
-            image[...] = values.numpy()[0]
-        return result
+        def blend(is_chosen: Array) -> None:
+            for row, place in np.argwhere(is_chosen).tolist():
+                blends[parts[row, place]](images[row], float(factors[row, place]))
 
-    def _all(self, values: torch.Tensor, amounts: Array, order: Array) -> torch.Tensor:
-        parts, amounts = _in_stages(order, amounts)
-        is_served = parts != NOTHING
-        if self._blender.is_bytes and not values.is_cpu:  # a factor of 1 saves picking rows
-            is_served |= np.isin(parts, (BRIGHTNESS, CONTRAST, SATURATION)).any(1, keepdims=True)
-        counts = is_served.sum(1).tolist()
-        terms = np.stack([amounts, parts == CONTRAST, parts == SATURATION])[:, is_served]
-        sent_terms = beside(values, terms, torch.float32)[..., None, None, None].split(counts, 1)
-        sent_rows = beside(values, is_served.nonzero()[1]).split(counts)
-        for stage in np.flatnonzero(counts):
-            rows = sent_rows[stage]
-            some = values if len(rows) == len(values) else values.index_select(0, rows)
-            if stage in _HUE_STAGES:
-                self._hue(some, sent_terms[stage][0])
-            else:
-                is_exact = not (amounts[stage] * _GRID % 1).any()
-                self._blend(some, sent_terms[stage], parts[stage], is_exact=is_exact)
-            if some is not values:
-                values.index_copy_(0, rows, some)
-        return values
+        blend(after_hue < 0)
+        self._turn(values, parts, factors)
+        blend(after_hue > 0)
+        return as_pixels(values, pixels.dtype)
+
+    def _by_place(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
+        """The images are sorted by the place of hue, so those with a blend to do are a slice."""
+        values, places = as_floats(pixels), _places_of_hue(parts)
+        terms = np.stack([factors, parts == CONTRAST, parts == SATURATION])
+        sent = beside(values, terms, torch.float32)[..., None, None, None]
+
+        def blend(rows: slice, place: int) -> None:
+            if len(some := parts[rows, place]):
+                is_exact = not (factors[rows, place] * GRID % 1).any()
+                self._blend(values[rows], some, sent[:, rows, place], is_exact=is_exact)
+
+        for place in range(parts.shape[1]):
+            blend(slice(np.sum(places <= place), None), place)
+        self._turn(values, parts, factors)
+        for place in range(parts.shape[1]):
+            blend(slice(np.sum(places < place)), place)
+        return as_pixels(values, pixels.dtype)
 
     def _blend(
-        self, values: torch.Tensor, terms: torch.Tensor, parts: Array, *, is_exact: bool
+        self, values: torch.Tensor, parts: Array, terms: torch.Tensor, *, is_exact: bool
     ) -> None:
         """The three blends at once. They differ only in their base."""
         blender, (factors, is_contrast, is_saturation) = self._blender, terms
-        if parts.max() == BRIGHTNESS:
+        if (parts == BRIGHTNESS).all():
             blender.brightness(values, factors)
             return
         grey = blender.grey(values)
         mean = grey.mean((1, 2, 3), keepdim=True)
         if blender.arithmetic == "pil":
-            mean.add_(0.5).floor_()
-        base = torch.addcmul(mean.mul_(is_contrast), grey, is_saturation)
+            mean = torch.addcmul(_HALF(mean.device), mean, is_contrast).floor_()
+        else:
+            mean.mul_(is_contrast)
+        base = torch.addcmul(mean, grey, is_saturation)
         if is_exact:
             torch.lerp(base, values, factors, out=values)
         else:
             blender.mix(values, base, factors)
         if blender.arithmetic == "opencv" and SATURATION in parts:
             values.lerp_(values.round(), is_saturation)
-        blender.settle(values)
+        blender.settle(values, factors)
 
-    def _hue(self, values: torch.Tensor, shifts: torch.Tensor | float) -> torch.Tensor:
-        blender = self._blender
-        return hues.turn(values, shifts, blender.arithmetic, is_bytes=blender.is_bytes)
-
-
-class Photometric(Jitter):
-    """Each part has the chance `p`. Their order is fixed, but that contrast may come last."""
-
-    _ORDERS = np.array([[0, 1, 2, 3], [0, 2, 3, 1]])
-
-    def __init__(self, ranges: Sequence[Range | None], blender: Blender, p: float) -> None:
-        super().__init__(ranges, blender)
-        self._p = p
-
-    def draw(self, count: int) -> tuple[Array, Array]:
-        factors, order = super().draw(count)
-        return factors, np.where(draws.chance(self._p, order.shape), order, NOTHING)
-
-    def _order(self, count: int) -> Array:
-        return np.asarray(self._ORDERS[draws.integers(0, 2, count)])
+    def _turn(self, values: torch.Tensor, parts: Array, factors: Array) -> None:
+        if HUE in self._parts:
+            blender = self._blender
+            hues.turn(values, factors[parts == HUE], blender.arithmetic, is_bytes=blender.is_bytes)
 
 
-def _in_stages(order: Array, amounts: Array) -> tuple[Array, Array]:
-    """The part and the amount that each stage has for each image: (6, B)."""
-    packed = (order == NOTHING).argsort(1, kind="stable")  # so that few stages have work
-    order, amounts = np.take_along_axis(order, packed, 1), np.take_along_axis(amounts, packed, 1)
-    rows, places = np.nonzero(order != NOTHING)
-    stages = _STAGES_BY_PLACE_OF_HUE[np.where((order == HUE).any(1), (order == HUE).argmax(1), 4)]
-    parts, staged = np.full((6, len(order)), NOTHING), np.ones((6, len(order)))
-    parts[stages[rows, places], rows] = order[rows, places]
-    staged[stages[rows, places], rows] = amounts[rows, places]
-    return parts, staged
+def _places_of_hue(parts: Array) -> Array:
+    """After the last part, if there is no hue."""
+    return np.asarray(np.logical_and.accumulate(parts != HUE, axis=1).sum(1))

@@ -1,17 +1,21 @@
 """Which of the libraries' steps are served here."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from nbgpu._augment.colour import tones
 from nbgpu._augment.colour.blends import Arithmetic, Blender
 from nbgpu._augment.colour.channels import Grey, ShuffleChannels
 from nbgpu._augment.colour.conversions import Convert, Normalize, Unchanged
-from nbgpu._augment.colour.jitter import Jitter, Photometric, Range
-from nbgpu._augment.policies.choices import Chain, Sometimes
+from nbgpu._augment.colour.jitter import HUE, Jitter
+from nbgpu._augment.colour.planes import as_floats
+from nbgpu._augment.draws import Array
+from nbgpu._augment.policies.choices import Chain, OneOf, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
 from nbgpu._compact import Scaled
 
@@ -39,10 +43,14 @@ def _torchvision_colour(step: Any, form: Form) -> Step | None:
     blender = Blender(arithmetic, form.dtype)
     match type(step).__name__:
         case "ColorJitter":
-            return Jitter(_ranges(step, form), blender)
-        case "RandomPhotometricDistort":
-            jitter = Photometric(_ranges(step, form), blender, step.p)
-            return Chain([jitter, Sometimes(ShuffleChannels(), step.p)])
+            return _jitter(_ranges(step, form), blender)
+        case "RandomPhotometricDistort" if form.channels == 3:
+            brightness, contrast, saturation, hue = (
+                Sometimes(Jitter({part: each}, blender), step.p)
+                for part, each in _ranges(step, form).items()
+            )
+            orders = Chain([contrast, saturation, hue]), Chain([saturation, hue, contrast])
+            return Chain([brightness, OneOf(orders, [1, 1]), Sometimes(ShuffleChannels(), step.p)])
         case "RandomChannelPermutation":
             return ShuffleChannels()
         case "Grayscale":
@@ -59,9 +67,9 @@ def _albumentations_colour(step: Any, form: Form) -> Step | None:
     match type(step).__name__:
         case "ColorJitter" if is_bytes and form.channels in (1, 3):
             # It skips a part that would change nothing. Going to HSV and back does change pixels.
-            pairs = zip(_ranges(step, form), (1, 1, 1, 0), strict=True)
-            ranges = [each if each and set(each) != {idle} else None for each, idle in pairs]
-            return Jitter(ranges, Blender("opencv", form.dtype))
+            ranges = _ranges(step, form).items()
+            used = {part: each for part, each in ranges if set(each) != {0 if part == HUE else 1}}
+            return _jitter(used, Blender("opencv", form.dtype))
         case "ToGray" if form.channels == 1:
             return Unchanged()
         case "ToGray" if is_bytes and is_rgb and step.method == "weighted_average":
@@ -87,9 +95,14 @@ def _albumentations_colour(step: Any, form: Form) -> Step | None:
     return None
 
 
-def _ranges(step: Any, form: Form) -> list[Range | None]:
-    of_colour = [step.saturation, step.hue] if form.channels == 3 else [None, None]
-    return [step.brightness, step.contrast, *of_colour]
+def _ranges(step: Any, form: Form) -> dict[int, Sequence[float]]:
+    of_colour = [step.saturation, step.hue] if form.channels == 3 else []
+    ranges = enumerate([step.brightness, step.contrast, *of_colour])
+    return {part: each for part, each in ranges if each is not None}
+
+
+def _jitter(ranges: dict[int, Sequence[float]], blender: Blender) -> Step:
+    return Jitter(ranges, blender) if ranges else Unchanged()
 
 
 def _torchvision_conversion(step: Any, form: Form) -> Step | None:
@@ -113,7 +126,8 @@ def _torchvision_conversion(step: Any, form: Form) -> Step | None:
         case "ToDtype" if is_tensor:
             return _to_dtype(step, form)
         case "Normalize" if is_tensor and form.dtype.is_floating_point:
-            return Normalize(step.mean, step.std, form.dtype)
+            fits = {np.size(step.mean), np.size(step.std)} <= {1, form.channels}
+            return Normalize(step.mean, step.std, form.dtype) if fits else None
     return None
 
 
@@ -128,12 +142,23 @@ def _albumentations_conversion(step: Any, form: Form) -> Step | None:
             return Unchanged()
         case "Normalize" if getattr(step, "normalization", "standard") == "standard":
             # It works these out once, and does not look at `mean` or `std` again.
-            return Normalize(step.mean_np, 1 / np.asarray(step.denominator, float), torch.float32)
+            mean, scale = (_for_each(v, form.channels) for v in (step.mean_np, step.denominator))
+            return Normalize(mean, 1 / scale, torch.float32)
     return None
 
 
+def _for_each(values: ArrayLike, channels: int) -> Array:
+    """Albumentations drops spare values, and makes do with the first of too few."""
+    flat = np.asarray(values, float).ravel()
+    return flat[: channels if len(flat) >= channels else 1]
+
+
 def _divide(divisor: int) -> Step:
-    return Convert(Scaled(torch.float32, divisor).decode, divisor)
+    return Convert(partial(_decoded, Scaled(torch.float32, divisor)), divisor)
+
+
+def _decoded(codec: Scaled, pixels: torch.Tensor) -> torch.Tensor:
+    return codec.decode(as_floats(pixels))
 
 
 def _to_bytes(pixels: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,9 @@ from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.windows import beside
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._compact import OnDevice
+
+_LEVELS = OnDevice(torch.from_numpy(np.arange(256) * (1 / 255)))
 
 
 class Tone(Step):
@@ -67,12 +70,10 @@ class Gamma(Tone):
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         if pixels.is_floating_point():
             return pixels.pow_(_sent(pixels, amounts / 100))
-        curves = ((np.arange(256) * (1 / 255)) ** (amounts / 100) * 255).astype(np.uint8)
-        levels = pixels.to(torch.int32, memory_format=torch.contiguous_format)
-        places = levels.add_(
-            beside(pixels, np.arange(len(pixels)) * 256, torch.int32).view(-1, 1, 1, 1)
-        )
-        return beside(pixels, curves).view(-1).index_select(0, places.view(-1)).view(pixels.shape)
+        curves = (_LEVELS(pixels.device) ** beside(pixels, amounts / 100) * 255).to(torch.uint8)
+        starts = beside(pixels, np.arange(len(pixels)).reshape(-1, 1, 1, 1) * 256, torch.int32)
+        places = (pixels.contiguous() + starts).view(-1)
+        return curves.view(-1).index_select(0, places).view(pixels.shape)
 
 
 class HsvShift(Tone):
@@ -84,9 +85,7 @@ class HsvShift(Tone):
         values = as_floats(pixels)
         hue, saturation, value = hues.to_hsv(values, "opencv")
         saturation.add_(saturation.clamp_max(1).mul_(saturate)).clamp_(0, 255)
-        hues.to_rgb(
-            hue.add_(turn), saturation, value.add_(lighten).clamp_(0, 255), "opencv", values
-        )
+        hues.to_rgb(hue + turn, saturation, value.add_(lighten).clamp_(0, 255), "opencv", values)
         return as_pixels(values, pixels.dtype)
 
 
