@@ -20,6 +20,7 @@ from nbgpu._compact import OnDevice
 _PRIMARIES = np.array([0.0, 2, 4])[:, None]  # in sixths of a turn
 _CYAN_GREEN_BLUE = torch.from_numpy(np.array([127.5, 85, 170], np.float32)).view(3, 1, 1)
 _NO_LACK = torch.from_numpy(np.array([85, 42.5, 42.5], np.float32)).view(3, 1, 1)
+_ONE = OnDevice(torch.from_numpy(np.ones(1, np.float32)))
 _DIFFERENCES = WeightedSum([511, -510, -1], offset=255 * 512)  # red - green and green - blue
 _TOWARDS_CYAN = WeightedSum([-1, 1, 1])
 
@@ -56,9 +57,11 @@ def to_rgb(
     if arithmetic == "pil":
         torch.addcmul(value, lacks, saturation.mul_(value), value=-1 / 255, out=out).round_()
         return
-    ones, halves = _opencv_rows(out.shape[3])(out.device)
-    torch.addcmul(ones, lacks, saturation.mul_(1 / 255), value=-1, out=out)
-    torch.add(halves, out.mul_(value.mul_(1 / 255)), alpha=255, out=out).floor_()
+    torch.addcmul(_ONE(out.device), lacks, saturation.mul_(1 / 255), value=-1, out=out)
+    out.mul_(value.mul_(1 / 255)).mul_(255)
+    columns = _columns_rounded_down(out.shape[3])
+    out[..., :columns].floor_()
+    out[..., columns:].round_()
 
 
 def _turn_with_one_table(values: torch.Tensor, steps: torch.Tensor) -> None:
@@ -121,17 +124,13 @@ def _library_hsv(colours: Array, arithmetic: Arithmetic) -> Array:
     return cv2.cvtColor(colours.astype(np.uint8), cv2.COLOR_RGB2HSV)
 
 
-@functools.lru_cache(64)
-def _opencv_rows(width: int) -> OnDevice:
-    """A row of ones, and one with 0.5 in the columns that OpenCV rounds to nearest, not down.
-
-    They are those that its vector instructions leave over, which depends on the processor.
-    """
+@functools.cache
+def _columns_rounded_down(width: int) -> int:
+    """OpenCV's vector instructions round down. The columns that they leave go to the nearest."""
     import cv2
 
     probe = np.full((1, width, 3), (0, 1, 64), np.uint8)  # its blue is 63.75
-    blues = cv2.cvtColor(probe, cv2.COLOR_HSV2RGB)[0, :, 2]
-    return _on_device(np.stack([np.ones(width), (blues - 63) / 2]))
+    return int(np.sum(cv2.cvtColor(probe, cv2.COLOR_HSV2RGB)[..., 2] == 63))
 
 
 def _on_device(values: Array) -> OnDevice:

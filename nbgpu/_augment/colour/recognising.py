@@ -111,8 +111,6 @@ def _torchvision_conversion(step: Any, form: Form) -> Step | None:
     match type(step).__name__:
         case "PILToTensor" | "MaybePILToTensor" | "ToImage" | "ToPureTensor" | "Identity":
             return Unchanged()
-        case "ToNumpy" if is_bytes and form.kind == "pil":
-            return Unchanged()
         case "ToTensor" | "MaybeToTensor":
             return _divide(255) if is_bytes and not is_tensor else Unchanged()
         case "ToPILImage" if form.channels in (1, 3) and step.mode in (None, "L", "RGB"):
