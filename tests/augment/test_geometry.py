@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from nbgpu._augment.geometry import warping, warps, windows
+from nbgpu._augment.geometry import scratch, warping, warps, windows
 from nbgpu._augment.geometry.recognising import recognise
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain, Sometimes
@@ -110,7 +110,7 @@ def photos(real_data):
 def kernels(request, monkeypatch):
     if "GPU" in request.param:
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-        monkeypatch.setitem(windows._SCRATCH, "gpu", 200_000)
+        monkeypatch.setitem(scratch._SCRATCH, "gpu", 200_000)
 
 
 def given(kind, photo):

@@ -23,7 +23,6 @@ from nbgpu._augment.policies.choices import Sometimes
 from nbgpu._augment.step import Form, Step, library_of
 
 Fill = tuple[float, ...]
-_NO_PADDING = np.zeros((2, 2), np.int64)
 _TURNS = [(0, 0, 0), (0, 1, 1), (1, 1, 0), (1, 0, 1)]
 _MIRRORS = [(0, 1, 0), (1, 0, 0), (0, 0, 1), (1, 1, 1)]
 _OPENCV_MODES: dict[int, Mode] = {0: "constant", 1: "edge", 2: "symmetric", 4: "reflect"}
@@ -47,7 +46,7 @@ def recognise(step: Any, form: Form) -> Step | None:
             found = _albumentations(step, form)
         else:
             found = _torchvision(step, form) if library else None
-    except KeyError:  # a mode that is in none of the tables
+    except LookupError:  # a setting that is not reproduced here
         return None
     return found if found and (found.is_cheap or _can_interpolate(form)) else None
 
@@ -79,10 +78,8 @@ def _torchvision(step: Any, form: Form) -> Step | None:
             return Resize(_pair(step.size), _filter(step, form), place)
         case "RandomRotation" if not step.expand:
             low, high = step.degrees
-            return Warp(
-                TorchvisionAffine((-low, -high), step.center and _pair(step.center)),
-                _sampling(step, form),
-            )
+            rotation = TorchvisionAffine((-low, -high), step.center and _pair(step.center))
+            return Warp(rotation, _sampling(step, form))
         case "RandomAffine":
             shear = [*(step.shear or ()), 0, 0, 0, 0]
             affine = TorchvisionAffine(
@@ -106,7 +103,7 @@ def _padding_crop(step: Any, form: Form) -> Crop | None:
     if library_of(step) == "v2" and not is_pad:  # it keeps left, right, top, bottom
         padding = np.resize(step.padding or 0, (2, 2)).T[:, ::-1]
     is_mirrored = step.padding_mode in ("reflect", "symmetric")
-    # A mirror would then stand at the new edge.
+    # The border would follow an earlier cut, or an earlier border, and not the image's own edge.
     if padding.min() < 0 and step.padding_mode != "constant":
         return None
     if is_pad:
@@ -117,46 +114,44 @@ def _padding_crop(step: Any, form: Form) -> Crop | None:
 
 
 def _filter(step: Any, form: Form) -> Filter:
-    modes = (
-        step.interpolation if isinstance(step.interpolation, tuple | list) else [step.interpolation]
-    )
-    names = [getattr(mode, "value", mode) for mode in modes]
+    modes, is_pil = step.interpolation, form.kind == "pil"
+    names = list(map(_name, modes if isinstance(modes, tuple | list) else [modes]))
     interpolations = tuple(_INTERPOLATIONS[name] for name in names)
-    is_exact = "nearest-exact" in names
+    is_exact = "nearest-exact" in names  # whether masks then get it too depends on the version
     if (is_exact and form.has_masks) or ("nearest" in interpolations and len(names) > 1):
-        raise KeyError(names)
-    rule: Rule = "centre" if form.kind == "pil" or is_exact else "torch"
-    antialias = form.kind == "pil" or bool(getattr(step, "antialias", True))
-    in_bytes = form.kind == "pil" or (library_of(step) == "v2" and form.dtype == torch.uint8)
-    return Filter(
-        interpolations, antialias, rule, in_bytes, form.kind == "pil" and pillow_goes_down_first()
-    )
+        raise LookupError(names)
+    rule: Rule = "centre" if is_pil or is_exact else "torch"
+    antialias = is_pil or bool(getattr(step, "antialias", True))
+    in_bytes = is_pil or (library_of(step) == "v2" and form.dtype == torch.uint8)
+    return Filter(interpolations, antialias, rule, in_bytes, is_pil and pillow_goes_down_first())
 
 
 def _sampling(step: Any, form: Form) -> Sampling:
-    interpolation = _INTERPOLATIONS[getattr(step.interpolation, "value", step.interpolation)]
-    return Sampling(
-        form.kind, interpolation, *_fills(step, form, None if interpolation == "bilinear" else (0,))
-    )
+    interpolation = _INTERPOLATIONS[_name(step.interpolation)]
+    fill, mask_fill = _fills(step, form, None if interpolation == "bilinear" else (0,))
+    return Sampling(form.kind, interpolation, fill, mask_fill)
+
+
+def _name(interpolation: Any) -> Any:
+    return getattr(interpolation, "value", interpolation)
 
 
 def _fills(step: Any, form: Form, default: Fill | None) -> tuple[Fill | None, Fill]:
     """For the image and for masks. v2 may have one for each class, and `form` names no class."""
     given = step.fill if isinstance(step.fill, dict) else {"others": step.fill}
-    fills = {
-        key if isinstance(key, str) else f"{key.__module__.split('.')[0]}.{key.__name__}": default
-        if value is None
-        else _fill(value)
-        for key, value in given.items()
-    }
+    fills = {_class(key): default if fill is None else _fill(fill) for key, fill in given.items()}
     others = fills.get("others", default)
     classes = (
-        ("PIL.Image", "others") if form.kind == "pil" else ("torchvision.Image", "torch.Tensor")
+        ["PIL.Image", "others"] if form.kind == "pil" else ["torchvision.Image", "torch.Tensor"]
     )
     fill, alternative = (fills.get(name, others) for name in classes)
     if fill != alternative:
-        raise KeyError(classes)
+        raise LookupError(classes)
     return fill, fills.get("torchvision.Mask", others) or (0,)
+
+
+def _class(key: type | str) -> str:
+    return key if isinstance(key, str) else f"{key.__module__.split('.')[0]}.{key.__name__}"
 
 
 def _albumentations(step: Any, form: Form) -> Step | None:
@@ -221,7 +216,7 @@ def _opencv_borders(step: Any) -> Borders:
 
 def _opencv_interpolation(step: Any, form: Form) -> Interpolation:
     if getattr(step, "area_for_downscale", None) or (form.has_masks and step.mask_interpolation):
-        raise KeyError(step.mask_interpolation)
+        raise LookupError(step.mask_interpolation)
     return _OPENCV_INTERPOLATIONS[step.interpolation]
 
 

@@ -11,15 +11,8 @@ from torch.nn.functional import embedding_bag, interpolate
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import (
-    Interpolation,
-    Size,
-    Windows,
-    beside,
-    in_chunks,
-    largest,
-    rounded,
-)
+from nbgpu._augment.geometry.scratch import in_chunks, rounded
+from nbgpu._augment.geometry.windows import Interpolation, Size, Windows, all_beside, largest
 from nbgpu._augment.images import Layer, layer_of, windows_on
 from nbgpu._compact import OnDevice
 
@@ -33,7 +26,7 @@ class Filter(NamedTuple):
     antialias: bool
     nearest: Rule
     clips_between: bool  # what overshoots in the pass across is cut before the pass down
-    tall_down_first: bool = False
+    tall_down_first: bool = False  # see `pillow_goes_down_first`
 
 
 def resample(windows: Windows, sizes: Array, flips: Array, filter: Filter) -> Layer:
@@ -48,9 +41,8 @@ def resample(windows: Windows, sizes: Array, flips: Array, filter: Filter) -> La
     if not turned.any():
         return _smoothly(windows, sizes, is_cubic, filter)
     sizes = np.where(turned[:, None], sizes[:, ::-1], sizes)
-    return windows_on(_smoothly(windows.transposed(turned), sizes, is_cubic, filter)).transposed(
-        turned
-    )
+    resized = _smoothly(windows.transposed(turned), sizes, is_cubic, filter)
+    return windows_on(resized).transposed(turned)
 
 
 @functools.cache
@@ -66,9 +58,10 @@ def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -
     firsts = flips * (sizes - 1) + (rule == "centre") / 2
     terms = np.stack([firsts.T, 1 - 2 * flips.T, scales.T, windows.sizes.T - 1])[..., None]
     dtype = torch.float32 if rule == "torch" else torch.float64
-    first, direction, scale, last = beside(windows.memory, terms, dtype)
-    height, width = largest(sizes)
-    steps = torch.arange(max(height, width), dtype=dtype, device=first.device)
+    height, width = size = largest(sizes)
+    (first, direction, scale, last), steps = all_beside(
+        windows.memory, dtype, terms, np.arange(max(size))
+    )
     ys, xs = first.addcmul(steps, direction).mul_(scale).abs_().clamp_(max=last).long()
     return layer_of(windows.pick(ys[:, :height, None], xs[:, None, :width]), sizes)
 
@@ -111,17 +104,18 @@ def _all_at_once(
     dtype, overshoots = windows.memory.dtype, bool(is_cubic.any())
     if windows.memory.is_cpu and dtype == torch.uint8:
         return rounded(_by_matrices(windows, size, lines, weights, filter), dtype, overshoots)
-    batch = windows.transposed(np.ones(len(windows), bool)).read().permute(0, 2, 3, 1)
-    batch = batch.to(torch.float32, memory_format=torch.contiguous_format)
+    columns = windows.transposed(np.ones(len(windows), bool)).read().permute(0, 2, 3, 1)
+    half = (dtype == torch.uint8) / 2  # it passes through the sums, so that the last cast rounds
+    batch = torch.add(columns, half, out=weights.new_empty(columns.shape))
+    bags = torch.arange(0, lines[0].numel(), lines.shape[3], device=lines.device)
     for axis in (1, 0):
-        taps, factors = (t[axis, :, : size[axis]].flatten(0, 1) for t in (lines, weights))
-        summed = embedding_bag(
-            taps, batch.flatten(2).flatten(0, 1), mode="sum", per_sample_weights=factors
-        )
+        taps, factors = (t[axis, :, : size[axis]].flatten() for t in (lines, weights))
+        table, starts = batch.flatten(2).flatten(0, 1), bags[: len(batch) * size[axis]]
+        summed = embedding_bag(taps, table, starts, mode="sum", per_sample_weights=factors)
         batch = summed.view(len(batch), size[axis], *batch.shape[2:]).transpose(1, 2)
         if axis and overshoots and filter.clips_between:
-            batch.clamp_(0, 255)
-    return rounded(batch, dtype, overshoots).permute(0, 3, 2, 1)
+            batch.clamp_(half, 255 + half)
+    return rounded(batch, dtype, overshoots, up_from=1).permute(0, 3, 2, 1)
 
 
 def _by_matrices(
@@ -156,11 +150,10 @@ def _taps(
         firsts,
         firsts + windows.sizes.T - 1,
     )
-    start, scale, entry, stride, last_entry, first, last = beside(
-        windows.memory, np.stack(terms)[..., None, None]
-    )
     count = int(np.ceil(2 * reaches.max()))
-    steps = torch.arange(max(length, count), dtype=torch.float64, device=start.device)
+    arrays = np.stack(terms)[..., None, None], np.arange(max(length, count))
+    uploaded, steps = all_beside(windows.memory, torch.float64, *arrays)
+    start, scale, entry, stride, last_entry, first, last = uploaded
     starts = start.addcmul(steps[:length, None], scale)
     wanted = starts.floor() + steps[:count]
     entries = entry.addcmul(wanted - starts, stride).clamp_(max=last_entry)

@@ -8,7 +8,7 @@ import numpy as np
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.crops import Flip, Placing
-from nbgpu._augment.geometry.resampling import Filter, resample, resample_nearest
+from nbgpu._augment.geometry.resampling import Filter, Rule, resample, resample_nearest
 from nbgpu._augment.geometry.windows import Size
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
@@ -36,7 +36,7 @@ class Resize(Step):
             corners, extents = self.place(images.sizes)
             layers = [layer.cropped(corners, np.asarray(extents)) for layer in layers]
         flips = self.flip.draw(len(images))[:, :2] if self.flip else np.zeros_like(sizes, bool)
-        rule = "opencv" if self.filter.nearest == "opencv" else "torch"
+        rule: Rule = "opencv" if self.filter.nearest == "opencv" else "torch"
         masks = [resample_nearest(mask, sizes, flips, rule) for mask in layers[1:]]
         return Images(resample(layers[0], sizes, flips, self.filter), masks)
 
@@ -55,7 +55,7 @@ def any_part(scale: tuple[float, float], ratio: tuple[float, float], sizes: Arra
     """Windows of a random area and shape: the first attempt that fits, or else the middle."""
     count = len(sizes)
     areas = draws.uniform(*scale, (count, _ATTEMPTS)) * sizes.prod(1, keepdims=True)
-    aspects = np.exp(draws.uniform(*np.log(ratio), (count, _ATTEMPTS)))
+    aspects = np.exp(draws.uniform(np.log(ratio[0]), np.log(ratio[1]), (count, _ATTEMPTS)))
     heights, widths = np.sqrt([areas / aspects, areas * aspects]).round()
     fits = (heights > 0) & (widths > 0) & (heights <= sizes[:, :1]) & (widths <= sizes[:, 1:])
     first, is_found = (np.arange(count), fits.argmax(1)), fits.any(1, keepdims=True)

@@ -6,21 +6,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import grid_sample, pad
+from torch.nn.functional import grid_sample
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import (
-    Border,
-    Interpolation,
-    Mode,
-    Size,
-    Windows,
-    beside,
-    in_chunks,
-    rounded,
-)
+from nbgpu._augment.geometry.cubic import pillow_cubic
+from nbgpu._augment.geometry.nearest import warp_bytes
+from nbgpu._augment.geometry.scratch import in_chunks, rounded
+from nbgpu._augment.geometry.windows import Border, Interpolation, Mode, Size, Windows, all_beside
 from nbgpu._augment.images import Images, Layer, layer_of, windows_on
-from nbgpu._compact import OnDevice
 
 _PADDING = {
     "constant": "zeros",
@@ -28,7 +21,6 @@ _PADDING = {
     "reflect": "reflection",
     "symmetric": "reflection",
 }
-_STEPS = 1024  # entries for each pixel's width, in the table of Pillow's cubic
 
 
 class Sampling(NamedTuple):
@@ -77,9 +69,8 @@ def _as_pillow(matrices: Array, interpolation: Interpolation) -> Array:
     """Pillow rounds ties up, and finds an affine's nearest pixel with 16 binary places."""
     if interpolation == "nearest" and matrices.shape[1] == 2:
         from_centre = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
-        matrices = (
-            np.floor(matrices @ from_centre * 2**16 + 0.5) / 2**16 @ np.linalg.inv(from_centre)
-        )
+        coarse = np.floor(matrices @ from_centre * 2**16 + 0.5) / 2**16
+        matrices = coarse @ np.linalg.inv(from_centre)
     return _then(matrices, np.ones(2), np.full(2, 2**-15))
 
 
@@ -111,8 +102,9 @@ def _warp(layer: Layer, matrices: Array, sampling: Sampling) -> Layer:
 
 def _places(like: Tensor, matrices: Array, size: Size) -> Tensor:
     """Where each pixel of the result lies in its image: x and y, as (B, 2, H, W)."""
-    across, down, offset = beside(like, matrices.transpose(2, 0, 1)[..., None, None], torch.float32)
-    centres = torch.arange(0.5, max(size), dtype=torch.float32, device=like.device)
+    terms = matrices.transpose(2, 0, 1)[..., None, None]
+    uploaded, centres = all_beside(like, torch.float32, terms, np.arange(0.5, max(size)))
+    across, down, offset = uploaded.unbind()
     lefts, xs = offset.addcmul(centres[: size[0], None], down), centres[: size[1]]
     places = lefts + xs * across if like.is_cpu else lefts.addcmul(xs, across)
     return places if places.shape[1] == 2 else places[:, :2] / places[:, 2:]
@@ -129,14 +121,14 @@ def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Te
     fills_after = kind != "array" and interpolation != "nearest"
     beyond = Border("edge" if kind == "pil" else "constant") if fills_after else border
     batch = layer if isinstance(layer, Tensor) else layer.read(size, beyond)
+    if batch.is_cpu and (interpolation, mode, matrices.shape[1]) == ("nearest", "constant", 2):
+        return warp_bytes(batch, matrices, border.colour(batch))
     grid = _places(batch, _to_grid(matrices, size, mode), size).permute(0, 2, 3, 1)
     colour, is_shifted = border.colour(grid), beyond.mode == "constant" and any(beyond.fill)
-    values = batch.to(torch.float32, copy=is_shifted)
-    if is_shifted:  # `grid_sample` pads only with zeros
-        values -= colour
     if (kind, interpolation) == ("pil", "bicubic"):
-        values = _pillow_cubic(values, grid.permute(0, 3, 1, 2))
-    else:
+        values = pillow_cubic(batch, grid.permute(0, 3, 1, 2))
+    else:  # `grid_sample` pads only with zeros
+        values = batch.to(torch.float32, copy=True).sub_(colour) if is_shifted else batch.float()
         values = grid_sample(values, grid, interpolation, _PADDING[beyond.mode], mode == "reflect")
     if is_shifted:
         values += colour
@@ -166,46 +158,5 @@ def _to_grid(matrices: Array, size: Size, mode: Mode) -> Array:
 def _ones(windows: Windows, size: Size) -> Tensor:
     """One on each image, and zero beyond it."""
     one = windows.memory.new_ones(1, 1, 1, 1, dtype=torch.float32).expand(len(windows), 1, *size)
-    return (
-        one
-        if (windows.sizes == size).all()
-        else Windows.of(one, windows.sizes).read(size, Border())
-    )
-
-
-def _pillow_cubic(batch: Tensor, grid: Tensor) -> Tensor:
-    """Pillow's cubic is sharper than `grid_sample`'s, so it is made of four bilinear lookups.
-
-    A bilinear lookup can weigh two neighbours only if their weights have one sign. The cubic's
-    differ, unless every other pixel is negated.
-    """
-    batch = pad(batch, (2, 2, 2, 2), "replicate")
-    count, _, height, width = batch.shape
-    batch[..., 1::2].neg_()
-    batch[..., 1::2, :].neg_()
-    extents = np.array([width, height])
-    terms = np.stack([(extents - 1) / 2, extents / 2 - 2, 2 / extents, 1 / extents - 1])
-    middle, half, unit, origin = beside(grid, terms[..., None, None], torch.float32)
-    places = middle.addcmul(grid, half)
-    entries = (places * _STEPS).long().bitwise_and_(2 * _STEPS - 1).flatten()
-    moves, weights = _CUBIC(grid.device).gather(1, entries.expand(4, -1)).view(2, 2, *grid.shape)
-    xs, ys = origin.addcmul(moves.add_(places), unit).permute(2, 1, 0, 3, 4)
-    grids = torch.stack(torch.broadcast_tensors(xs[:, None], ys[:, :, None]), 1)
-    values = grid_sample(batch, grids.flatten(2, 4).permute(0, 2, 3, 1), align_corners=False)
-    across, down = weights.permute(2, 1, 0, 3, 4)
-    products = (across[:, None] * down[:, :, None]).view(count, 1, 4, *grid.shape[2:])
-    return values.unflatten(2, (4, -1)).mul_(products).sum(2)
-
-
-def _cubic() -> Tensor:
-    """For places across two pixels: how far to move each of two lookups, and their weights."""
-    whole, part = np.divmod((np.arange(2 * _STEPS) + 0.5) / _STEPS, 1)
-    lobe, sign = part * (1 - part), 1 - 2 * whole
-    total = 1 + 2 * lobe
-    moves = -lobe / total - part, 1 + lobe / total - part
-    return torch.from_numpy(
-        np.stack([*moves, sign * (1 - part) * total, -sign * part * total])
-    ).float()
-
-
-_CUBIC = OnDevice(_cubic())
+    is_full = (windows.sizes == size).all()
+    return one if is_full else Windows.of(one, windows.sizes).read(size, Border())

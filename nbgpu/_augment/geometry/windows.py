@@ -1,6 +1,6 @@
 """Images as windows on flat memory, which are cropped and flipped without moving a pixel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,6 @@ Mode = Literal["constant", "edge", "reflect", "symmetric"]  # as in `numpy.pad`
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
 _SMALL = 64 * 64  # pixels: up to here, a Python loop over the images costs more than copying them
 _MANY = 8  # images
-_SCRATCH = {"cpu": 3_500_000, "gpu": 135_000_000}  # floats: to stay in the cache, and 540 MB
 
 
 class Border(NamedTuple):
@@ -100,28 +99,30 @@ class Windows:
         """A new (B, C, H, W) tensor. Beyond a smaller image lies the border, or else anything."""
         height, width = size = size or self.largest
         is_full = (self.sizes == size).all()
-        if (is_full or not border) and suits_numpy(self.memory):
+        if border and not is_full:
+            places = torch.arange(max(size), device=self.memory.device)
+            return self.pick(places[:height, None], places[:width], border)
+        if suits_numpy(self.memory):
             batch = self.memory.new_empty(len(self), self.channels, height, width)
             self._copy_to(batch.numpy())
             return batch
-        places = torch.arange(max(size), device=self.memory.device)
-        border = None if is_full else border or Border("edge")
-        return self.pick(places[:height, None], places[:width], border)
+        terms = np.stack([np.outer((1, 0), self.starts), self.strides.T, self.sizes.T - 1])
+        (starts, strides, last), places = all_beside(
+            self.memory, torch.int64, terms[..., None], np.arange(max(size))
+        )
+        rows, columns = starts.addcmul(places if is_full else places.minimum(last), strides)
+        return self._at(rows[:, :height, None] + columns[:, None, :width])
 
     def pick(self, ys: Tensor, xs: Tensor, border: Border | None = None) -> Tensor:
         """The pixels at whole coordinates, which broadcast to (B, H, W)."""
         layout = np.vstack([self.starts, self.strides.T, self.sizes.T - 1, 0 * self.starts])
-        starts, down, across, bottom, right, zero = beside(self.memory, layout[..., None, None])
+        starts, down, across, bottom, right, zero = beside(
+            self.memory, layout[..., None, None]
+        ).unbind()
         y, x = ys, xs
         if border:
             y, x = _fold(ys, zero, bottom, border.mode), _fold(xs, zero, right, border.mode)
-        places = starts.addcmul(y, down).addcmul(x, across)
-        span = len(self.memory) - (self.channels - 1) * self.channel_stride
-        planes = self.memory.as_strided(
-            (len(self), self.channels, span), (0, self.channel_stride, 1)
-        )
-        batch = planes.gather(2, places.flatten(1).unsqueeze(1).expand(-1, self.channels, -1))
-        batch = batch.unflatten(2, places.shape[1:])
+        batch = self._at(starts.addcmul(y, down).addcmul(x, across))
         if border and border.mode == "constant":
             return batch.where(((y == ys) & (x == xs)).unsqueeze(1), border.colour(batch))
         return batch
@@ -133,6 +134,16 @@ class Windows:
         for (start, *strides), size in zip(places.tolist(), self.sizes.tolist(), strict=True):
             strides = [self.channel_stride * memory.itemsize, *strides]
             yield np.ndarray((self.channels, *size), memory.dtype, memory, start, strides)
+
+    def _at(self, places: Tensor) -> Tensor:
+        shape = (
+            len(self),
+            self.channels,
+            len(self.memory) - (self.channels - 1) * self.channel_stride,
+        )
+        planes = self.memory.as_strided(shape, (0, self.channel_stride, 1))
+        batch = planes.gather(2, places.flatten(1).unsqueeze(1).expand(-1, self.channels, -1))
+        return batch.view(*shape[:2], *places.shape[1:])
 
     def _copy_to(self, batch: Array) -> None:
         memory, count = self.memory.numpy(), len(self)
@@ -164,30 +175,6 @@ def largest(sizes: Array) -> Size:
     return height, width
 
 
-def in_chunks(windows: Windows, floats_each: int, work: Callable[[slice], Tensor]) -> Tensor:
-    """The results of `work` on a few images at a time, given the scratch that it needs for each."""
-    count = max(1, _SCRATCH["cpu" if windows.memory.is_cpu else "gpu"] // floats_each)
-    part = work(slice(count))
-    if count >= len(windows):
-        return part
-    batch = part.new_empty(len(windows), *part.shape[1:])
-    for first in range(0, len(windows), count):
-        batch[first : first + count] = work(slice(first, first + count)) if first else part
-    return batch
-
-
-def rounded(
-    values: Tensor, dtype: torch.dtype, may_overshoot: bool, up_from: float = 0.5
-) -> Tensor:
-    """Floats, which it writes over, as pixels of this dtype."""
-    if dtype != torch.uint8:
-        return values.to(dtype)
-    values = values.clamp_(0, 255) if may_overshoot else values
-    values = values.add_(1 - up_from) if up_from < 1 else values
-    # NumPy's cast is seven times as quick.
-    return torch.from_numpy(values.numpy().astype(np.uint8)) if values.is_cpu else values.to(dtype)
-
-
 def _fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
     """The pixel that each place shows, in an image that is padded in this way."""
     if mode in ("constant", "edge"):
@@ -200,3 +187,10 @@ def _fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
 def beside(batch: Tensor, values: Array, dtype: torch.dtype | None = None) -> Tensor:
     """Parameters, on a batch's device."""
     return upload(torch.from_numpy(np.ascontiguousarray(values)).to(dtype=dtype), batch.device)
+
+
+def all_beside(batch: Tensor, dtype: torch.dtype, *arrays: Array) -> list[Tensor]:
+    """Several arrays in one upload."""
+    flat = beside(batch, np.concatenate([array.ravel() for array in arrays]), dtype)
+    parts = torch.split(flat, [array.size for array in arrays])
+    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
