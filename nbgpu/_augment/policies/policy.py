@@ -50,4 +50,4 @@ def distinct_entries(count: int, weights: Array, layers: int) -> Array:
 
 def one_run(count: int, runs: int, layers: int) -> Array:
     """AutoAugment's sub-policies, which are runs of consecutive entries."""
-    return draws.integers(0, runs, count) * layers + np.arange(layers)[:, None]
+    return np.asarray(draws.integers(0, runs, count) * layers + np.arange(layers)[:, None])

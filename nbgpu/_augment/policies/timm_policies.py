@@ -9,7 +9,8 @@ import numpy as np
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.warping import Interpolation, Sampling
+from nbgpu._augment.geometry.warping import Sampling
+from nbgpu._augment.geometry.windows import Interpolation
 from nbgpu._augment.policies.operations import Op
 from nbgpu._augment.policies.policy import Policy, any_entries, distinct_entries, one_run
 
