@@ -306,6 +306,7 @@ def _over(mapped):
         lambda whole: Subset(whole, torch.arange(600).flip(0)),
         lambda whole: random_split(whole, [0.8, 0.2])[0],
         lambda whole: ConcatDataset([whole, Forecasts(TENSOR[:90] * 2), whole]),
+        lambda whole: ConcatDataset([Subset(whole, range(n, n + 90)) for n in (0, 200, 400)]),
         lambda whole: random_split(whole + Forecasts(TENSOR * 2), [0.7, 0.3])[1],
     ],
 )

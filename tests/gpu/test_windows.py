@@ -43,3 +43,13 @@ def test_a_field_takes_two_launches_at_most_and_no_samples_are_uploaded(counts, 
     assert asked.upload_bytes <= 8 * COUNT
     fixed.release()
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_series_on_the_gpu_is_gathered_whatever_the_default_device():
+    series = SERIES.cuda()
+    plain = DataLoader(Items(lambda i: (series[i : i + WINDOW].flip(0), i), COUNT), 96)
+    expected, before = epochs(plain, 1), torch.cuda.memory_allocated()
+    with torch.device("cuda"):
+        fixed = nbgpu.preload(plain)
+    assert torch.cuda.memory_allocated() - before < 2 * SERIES.nbytes
+    assert_same(epochs(fixed, 1), expected)

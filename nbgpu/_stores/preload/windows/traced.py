@@ -147,9 +147,11 @@ def index_of(rows: Numbers, branch: Branch) -> Traced:
 
 def is_data(value: Any) -> bool:
     """Whether windows, or their places, could be taken from it."""
-    if type(value) in (list, tuple, range, dict):
-        is_long = len(value) > SHORT
-        return is_long and not isinstance(next(iter(value)), Dataset | Proxy)
+    if type(value) in (list, tuple, range, dict) and len(value) > _LONGEST_RECORD:
+        first = next(iter(value))
+        if len(value) > SHORT:
+            return not isinstance(first, Dataset | Proxy)
+        return type(value) is not dict and isinstance(first, int | float | np.number | tuple)
     return is_array(value) or (is_table(value) and not isinstance(value, type))
 
 
