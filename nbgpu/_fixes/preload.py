@@ -12,7 +12,7 @@ from nbgpu._adapters.streams import StreamData
 from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._engine.view import Feed, LoaderView, Loading
-from nbgpu._fixes.arguments import AnyLoader, check_batch_transform
+from nbgpu._fixes.arguments import AnyLoader, check_batch_augment, check_batch_transform
 from nbgpu._items.source import unwrap
 from nbgpu._items.streams import Stream, is_stream
 from nbgpu._machine.devices import DeviceLike, resolve_device
@@ -60,6 +60,10 @@ def preload(
         batch_transform: Called with each batch on the device; what it returns is served.
         freeze: Keep one draw of each item, where random steps would otherwise stay fresh, or
             one pass of a stream.
+        shrink: Scale images down once, so that their shorter side is at most this. Masks follow.
+            It changes pixels.
+        batch_augment: Whether known random steps run on whole batches, with draws of their own.
+            By default they do on a GPU, and on a CPU if that measures faster.
 
     Returns:
         The same kind of thing for a loader or a group of them, and else a dataset that has
@@ -70,6 +74,7 @@ def preload(
             parted from its fixed work.
     """
     check_batch_transform(batch_transform)
+    check_batch_augment(batch_augment)
     options = PreloadOptions(freeze, shrink, batch_augment)
     if is_loader(source):
         loaders = Loaders(source)
