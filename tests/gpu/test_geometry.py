@@ -67,7 +67,7 @@ def test_a_batch_takes_few_launches_and_no_wait(name, differ, counts):
         pixels = step(images).pixels
     assert asked.launches <= limits[differ]
     assert asked.syncs == 0
-    assert asked.upload_bytes < pixels.numel() / 10
+    assert asked.upload_bytes < 256 * len(pixels)
 
 
 @pytest.mark.parametrize(
