@@ -273,6 +273,16 @@ def test_windows_that_grow_short_at_the_end_keep_their_lengths():
     assert_same(list(nbgpu.preload(dataset, device="cpu").loader(1)), list(DataLoader(dataset)))
 
 
+@pytest.mark.usefixtures("rows_read")
+def test_an_item_with_other_keys_keeps_them():
+    def named(i):
+        return {"x": TENSOR[i : i + W], "gap" if np.isnan(HOLED.iat[i, 2]) else "y": (i, "day")}
+
+    dataset = Items(named, COUNT)
+    fixed = nbgpu.preload(dataset, device="cpu")
+    assert_same([fixed[410], fixed[411]], [dataset[410], dataset[411]])
+
+
 @pytest.mark.parametrize("rare", [False, True])
 def test_a_random_step_is_never_frozen(rare):
     def jittered(i):

@@ -1,5 +1,6 @@
 """The plan for items that overlap: keep what they are cut from."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -7,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from nbgpu._batches import as_tensor, flatten, same
+from nbgpu._batches import Structure, as_tensor, flatten, same
 from nbgpu._items.probe import Probe
 from nbgpu._items.reader import RandomItemsError
 from nbgpu._marks import IGNORED, marked
@@ -121,10 +122,10 @@ class WindowPlan(Plan):
 
     def _read_run(self, probe: Probe, run: range) -> list[Any]:
         before = probe.generators.mark()
-        items = [flatten(probe.read(row)) for row in self._to_read[run].tolist()]
-        if probe.generators.mark() != before or any(s != self._structure for _, s in items):
+        items = [*map(probe.read, self._to_read[run].tolist())]
+        if probe.generators.mark() != before:
             raise Irregular
-        values = zip(*(leaves for leaves, _ in items), strict=True)
+        values = _by_field(items, self._structure)
         return [field.stack(column) for field, column in zip(self._fields, values, strict=True)]
 
     def _write(self, table: WindowTable, rows: Numbers, stacks: list[Any]) -> None:
@@ -141,6 +142,24 @@ class WindowPlan(Plan):
                 column.data[places.to(self.device)] = values[is_own].to(self.device)
             if not same(column.take(torch.from_numpy(rows).to(self.device)), values):
                 raise Irregular
+
+
+def _by_field(items: Sequence[Any], structure: Structure) -> list[Sequence[Any]]:
+    """Each leaf's values. Plain containers are opened all at once, which is much quicker."""
+    if structure is None:
+        return [items]
+    kind, keys, children = structure
+    if kind in (tuple, list, dict):
+        if {*map(type, items)} != {kind} or {*map(len, items)} != {len(children)}:
+            raise Irregular
+        if keys and {*map(tuple, items)} != {keys}:
+            raise Irregular
+        parts = zip(*(map(dict.values, items) if keys else items), strict=True)
+        return [leaf for pair in zip(parts, children, strict=True) for leaf in _by_field(*pair)]
+    rows = [*map(flatten, items)]
+    if any(found != structure for _, found in rows):
+        raise Irregular
+    return [*zip(*(leaves for leaves, _ in rows), strict=True)]
 
 
 def _agrees(probe: Probe, trace: Trace) -> bool:
