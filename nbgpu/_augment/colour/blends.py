@@ -1,8 +1,7 @@
 """Brightness, contrast and saturation: blends with black, with the mean grey, and with grey.
 
 Each library rounds in its own way, and an error of one level grows through the later steps, so
-the rounding is reproduced. `pixels` are (B, 1 or 3, H, W), as bytes or as floats from 0 to 1, and
-may be written over. `factors` are float32, (B, 1, 1, 1), on the same device.
+the rounding is reproduced. Pixels are (B, 1 or 3, H, W), as bytes or as floats from 0 to 1.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch
 from nbgpu._augment.colour.planes import WeightedSum, as_operand, as_pixels
 
 Arithmetic = Literal["pil", "v1", "v2", "opencv"]  # torchvision's two are for tensors
-Factors = torch.Tensor | float
+Factors = torch.Tensor | float  # float32 of (B, 1, 1, 1), or one for all
 GRID = 2**15  # float32 blends bytes without rounding, if the factor is a multiple of 1 / GRID
 
 _TORCHVISION_GREY = WeightedSum([0.2989, 0.587, 0.114])
@@ -50,18 +49,16 @@ class Blender:
         return luma.floor_() if self.is_bytes else luma
 
     def mix(self, values: torch.Tensor, base: torch.Tensor, factors: Factors) -> torch.Tensor:
-        """`base` where a factor is 0, and `values`, which may still be bytes, where it is 1."""
-        out = values if values.is_floating_point() else None
+        """`base` where a factor is 0, and `values` where it is 1."""
         if self.arithmetic == "pil":
             if isinstance(factors, float) and (factors * GRID).is_integer():
-                return torch.lerp(base, values, factors, out=out)
-            return torch.sub(values, base, out=out).mul_(factors).add_(base)
-        if self.arithmetic == "opencv":
-            return _add_product(base * (1 - factors), values, factors, out)
-        values = torch.mul(values, factors, out=out)
+                return torch.lerp(base, values, factors, out=values)
+            return values.sub_(base).mul_(factors).add_(base)
         if self.arithmetic == "v1":
-            return values.add_(base * (1 - factors))
-        return _add_product(values, base, 1 - factors, values)
+            return values.mul_(factors).add_(base * (1 - factors))
+        if self.arithmetic == "v2":
+            return _add_product(values.mul_(factors), base, 1 - factors, out=values)
+        return _add_product(base * (1 - factors), values, factors, out=values)
 
     def settle(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         """Makes a blend's values those that a pixel can have."""
@@ -78,18 +75,7 @@ def grey(pixels: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
     return as_pixels(_GREYS[arithmetic](as_operand(pixels)), pixels.dtype)
 
 
-def blend(
-    pixels: torch.Tensor, base: torch.Tensor, factors: torch.Tensor, arithmetic: Arithmetic
-) -> torch.Tensor:
-    """`base` where a factor is 0, and `pixels` where it is 1."""
-    blender = Blender(arithmetic, pixels.dtype)
-    mixed = blender.mix(as_operand(pixels), base.float(), factors)
-    return as_pixels(mixed.clamp_(0, 255 if blender.is_bytes else 1), pixels.dtype)
-
-
-def _add_product(
-    a: torch.Tensor, b: torch.Tensor, c: Factors, out: torch.Tensor | None
-) -> torch.Tensor:
+def _add_product(a: torch.Tensor, b: torch.Tensor, c: Factors, out: torch.Tensor) -> torch.Tensor:
     """a + b * c, rounded once."""
     if isinstance(c, torch.Tensor):
         return torch.addcmul(a, b, c, out=out)

@@ -9,6 +9,8 @@ from nbgpu._augment.step import Step
 
 
 class Grey(Step):
+    """The luma, in each of so many channels."""
+
     is_random = False
 
     def __init__(self, channels: int, arithmetic: Arithmetic) -> None:
@@ -20,6 +22,8 @@ class Grey(Step):
 
 
 class ShuffleChannels(Step):
+    """Each image's channels in a random order."""
+
     def __call__(self, images: Images) -> Images:
         pixels = images.pixels
         orders = draws.uniform(0, 1, pixels.shape[:2]).argsort(1)

@@ -1,6 +1,6 @@
 """Turning the hue of float32 images, (B, 3, H, W).
 
-Pillow and OpenCV go through HSV in bytes. One step of their hue is up to 8 levels of a channel, so
+Pillow and OpenCV go through HSV in bytes. One step of their hue is up to 9 levels of a channel, so
 their rounding has to be met exactly: the tables for that are filled by the libraries themselves.
 """
 
@@ -18,6 +18,7 @@ from nbgpu._augment.geometry.windows import beside
 from nbgpu._compact import OnDevice
 
 _PRIMARIES = np.array([0.0, 2, 4])[:, None]  # in sixths of a turn
+# In Pillow's steps, 255 to a turn: three hues, and how far from each its channel is the highest.
 _CYAN_GREEN_BLUE = torch.from_numpy(np.array([127.5, 85, 170], np.float32)).view(3, 1, 1)
 _NO_LACK = torch.from_numpy(np.array([85, 42.5, 42.5], np.float32)).view(3, 1, 1)
 _ONE = OnDevice(torch.from_numpy(np.ones(1, np.float32)))

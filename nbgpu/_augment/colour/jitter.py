@@ -25,7 +25,7 @@ _LARGE = 96 * 96  # from so many pixels on, a CPU blends one image at a time mor
 
 
 class Jitter(Step):
-    """Has the range of a factor for each of the four parts that it uses, and at least one."""
+    """`ColorJitter`, with the range of a factor for each part that it uses, and at least one."""
 
     def __init__(self, ranges: Mapping[int, Sequence[float]], blender: Blender) -> None:
         self._parts, self._blender = np.array(list(ranges)), blender
@@ -39,9 +39,8 @@ class Jitter(Step):
         order = draws.uniform(0, 1, (count, len(self._parts))).argsort(1)
         parts, low, high = self._parts[order], self._low[order], self._high[order]
         factors = draws.uniform(low, high, order.shape)
-        return parts, np.where(parts == HUE, factors, np.round(factors * GRID) / GRID).clip(
-            low, high
-        )
+        on_grid = np.clip(np.round(factors * GRID) / GRID, low, high)
+        return parts, np.where(parts == HUE, factors, on_grid)
 
     def apply(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
         if pixels.is_cpu and pixels.shape[2:].numel() >= _LARGE:
@@ -57,10 +56,8 @@ class Jitter(Step):
     def _by_image(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
         blends = self._blender.brightness, self._blender.contrast, self._blender.saturation
         values = as_floats(pixels)
-        images, after_hue = (
-            values.split(1),
-            np.arange(parts.shape[1]) - _places_of_hue(parts)[:, None],
-        )
+        images = values.split(1)
+        after_hue = np.arange(parts.shape[1]) - _places_of_hue(parts)[:, None]
 
         def blend(is_chosen: Array) -> None:
             for row, place in np.argwhere(is_chosen).tolist():
@@ -108,7 +105,7 @@ class Jitter(Step):
             torch.lerp(base, values, factors, out=values)
         else:
             blender.mix(values, base, factors)
-        if blender.arithmetic == "opencv" and SATURATION in parts:
+        if blender.arithmetic == "opencv" and SATURATION in parts:  # it rounds the others down
             values.lerp_(values.round(), is_saturation)
         blender.settle(values, factors)
 
