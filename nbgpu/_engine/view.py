@@ -15,7 +15,7 @@ from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item, Read, Source, unwrap
 from nbgpu._items.workers import WorkerInit, WorkerSettings
 from nbgpu._stores.base import Batch, BatchTransform, ItemStore, MayBeFixed
-from nbgpu._stores.preload.padding import Padding
+from nbgpu._stores.preload.padding import Padding, sets_anything
 from nbgpu._stores.preload.sequences import Sequences
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
@@ -118,6 +118,8 @@ class LoaderView(ABC):
         if not (isinstance(store, Preloaded) and self.kind == "torch" and self.batches_items):
             return None
         if not isinstance(storage := store.data.storage, Sequences):
+            return None
+        if self.workers and self.worker_init and sets_anything(self.worker_init):
             return None
         return Padding.of(storage, self.own_collate, self.batch_size, store.data.device)
 
