@@ -108,15 +108,15 @@ def cached(
             is_same = dataset is view.dataset and hasattr(type(view.loader), "release")
             fixed.append(view.loader if is_same else view.rebuild(view.feed, dataset=dataset))
             continue
-        feed = replace(view.feed, store=(store := _store(source, tiers, reader)))
+        tier, feed = None, view.feed
         if options.gpu != 0:
-            store.gpu = GpuTier(resolve_device(view.device), gpu, batch_augment)
-            feed = replace(feed, device=store.gpu.device)
-        fixed.append(view.rebuild(feed))
-        if store.gpu:
+            tier = GpuTier(resolve_device(view.device), gpu, batch_augment)
+            feed = replace(feed, device=tier.device)
+        fixed.append(view.rebuild(replace(feed, store=_store(source, tiers, reader, tier))))
+        if tier:
             plan_augmentation(made := view_of(fixed[-1]), is_forced=bool(batch_augment))
             rows_on_gpu(made)
-            gpu = gpu and gpu - store.gpu.nbytes
+            gpu = gpu and gpu - tier.nbytes
     return loaders.rebuild(fixed)
 
 
@@ -171,7 +171,10 @@ def _cached_otherwise(source: Source, options: Options) -> object:
     return None
 
 
-def _store(source: Source, tiers: Tiers, reader: ItemReader | None) -> Cached:
+def _store(
+    source: Source, tiers: Tiers, reader: ItemReader | None, gpu: GpuTier | None = None
+) -> Cached:
     store = Cached(source, tiers, reader)
+    store.gpu = gpu
     store.refresh()
     return store

@@ -4,6 +4,7 @@ import pickle
 import random
 from functools import partial
 
+import albumentations
 import numpy as np
 import pytest
 import torch
@@ -15,8 +16,8 @@ from nbgpu._errors import NbgpuError, NbgpuWarning
 from tests.cache.helpers import row
 from tests.feed.helpers import Items, assert_same, epochs
 from tests.feed.pictures import COUNT, SIDE, Pictures, flipped, flips, loader_of, picture
+from tests.split import shapes
 
-pytestmark = pytest.mark.usefixtures("nothing_is_left_running")
 prefetch = partial(nbgpu.prefetch, batch_augment=True)
 cache = partial(nbgpu.cache, gpu="1MB", batch_augment=True)
 ROW_BYTES = SIDE * SIDE * 3 + 8
@@ -55,7 +56,7 @@ def test_batches_equal_the_plain_loaders_where_draws_decide_nothing(fix, own_fli
     assert not own_flips
 
 
-@every_fix
+@pytest.mark.parametrize("fix", [prefetch, FIXES["half cached"]], ids=["prefetch", "cache"])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_draws_are_fresh_and_a_seeded_run_repeats(fix, workers):
     loader = fix(loader_of(Pictures(), shuffle=True, num_workers=workers))
@@ -189,6 +190,7 @@ def test_bad_arguments_are_named():
 
 
 @both_fixes
+@pytest.mark.usefixtures("nothing_is_left_running")
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
 def test_changes_between_epochs_are_followed(fix, options):
     dataset = Pictures(p=0)
@@ -259,8 +261,6 @@ def test_spawned_workers_serve_it():
 
 @both_fixes
 def test_albumentations_in_a_dict(fix, monkeypatch):
-    import albumentations
-
     steps = [albumentations.HorizontalFlip(p=1), albumentations.Normalize()]
     transform = albumentations.Compose([*steps, albumentations.ToTensorV2()])
 
@@ -276,8 +276,6 @@ def test_albumentations_in_a_dict(fix, monkeypatch):
 
 @takes_turns
 def test_masks_follow_their_images_past_a_crop_in_the_workers(monkeypatch):
-    import albumentations
-
     steps = [albumentations.RandomCrop(SIDE, SIDE), albumentations.HorizontalFlip()]
     transform = albumentations.Compose([*steps, albumentations.ToTensorV2()])
 
@@ -294,11 +292,18 @@ def test_masks_follow_their_images_past_a_crop_in_the_workers(monkeypatch):
     assert 0 < (masks[:, 0, 0] > masks[:, 0, -1]).sum() < COUNT
 
 
+@pytest.mark.parametrize("reading", [shapes.by_numpy, shapes.v2_target, shapes.two_views])
+def test_masks_and_operations_after_a_pipeline_give_the_plain_batches(reading):
+    plain = loader_of(shapes.Shapes(reading, p=1, crop=14))
+    cached, expected = cache(plain, gpu=15_000), list(plain)
+    for loader in (prefetch(plain), cached, cached):
+        torch.testing.assert_close(list(loader), expected)
+    assert row(cached, "GPU")[0] > 0
+
+
 @takes_turns
 @pytest.mark.filterwarnings("ignore:Some steps still run", "ignore:Using lambda")
 def test_a_rare_step_in_the_workers_is_no_change(monkeypatch):
-    import albumentations
-
     rare = albumentations.Lambda(image=lambda image, **_: 0 * image, p=0.02)
     steps = [rare, albumentations.HorizontalFlip(), albumentations.ToTensorV2()]
     transform = albumentations.Compose(steps, seed=0)

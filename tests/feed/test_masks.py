@@ -1,6 +1,7 @@
 """Masks, and what `__getitem__` does after its pipeline, run on whole batches."""
 
 import pickle
+from functools import partial
 
 import albumentations as A
 import numpy as np
@@ -33,6 +34,15 @@ def test_where_nothing_is_left_to_chance_batches_are_the_originals(reading):
 @pytest.mark.parametrize("reading", [shapes.by_numpy, shapes.second_compose, shapes.v2_target])
 def test_masks_follow_their_images_through_fresh_draws(reading):
     loader = batched(Shapes(reading))
+    (first,), (second,) = loader, loader
+    assert overlap(first) == overlap(second) == 1
+    assert not same(first, second)
+
+
+@pytest.mark.parametrize("reading", [shapes.with_questions, shapes.v2_mask])
+@pytest.mark.parametrize("fix", [nbgpu.prefetch, partial(nbgpu.cache, gpu="10kB")])
+def test_the_other_fixes_batch_masks_too(fix, reading):
+    loader = fix(DataLoader(Shapes(reading), batch_size=40), batch_augment=True)
     (first,), (second,) = loader, loader
     assert overlap(first) == overlap(second) == 1
     assert not same(first, second)

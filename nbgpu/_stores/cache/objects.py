@@ -100,7 +100,7 @@ def _is_record(kind: type) -> bool:
     if kind is types.SimpleNamespace:
         return True
     known = (
-        kind is Deferred
+        issubclass(kind, Deferred)
         or is_users_class(kind)
         or dataclasses.is_dataclass(kind)
         or issubclass(kind, Mapping)

@@ -203,7 +203,10 @@ class Cached(ItemStore):
             if self.tiers.disk is not None:
                 with (probe := Probe(source)).quietly():
                     self._common_files |= opened_once(partial(probe.read, 0))
-            reader = ItemReader(Probe(source), _WAYS_OUT)
+            # Keys on disk hold the split's class, so those of earlier runs would miss.
+            batches = self.gpu is not None and self.gpu.batch_augment is not False
+            traces = batches and self.tiers.disk is None
+            reader = ItemReader(Probe(source), _WAYS_OUT, traces=traces)
         self.reader, reader.ways_out = reader, _WAYS_OUT
         if reader.is_suspect:
             reader.check_by_rereading(Probe(source))
