@@ -211,6 +211,8 @@ def test_results_have_the_originals_distribution(photos, step, kind):
         ([v1.ToPILImage(), v1.PILToTensor()], "floats", 0),
         ([A.ToFloat(), A.ToTensorV2()], "array", 0),
         ([v1.ToTensor(), v1.Normalize(MEAN, STD)], "pil", 1e-5),
+        ([v1.Normalize(torch.tensor(MEAN), torch.tensor(STD))], "floats", 1e-5),
+        ([v1.Normalize(0.5, 0.25)], "floats", 1e-5),
         ([v2.ToDtype(torch.float32), v2.Identity(), v2.Normalize([99], [60])], "bytes", 1e-5),
         ([v1.ConvertImageDtype(torch.float64), v1.Normalize(MEAN, STD)], "bytes", 1e-12),
         ([A.Normalize(), A.ToTensorV2()], "array", 1e-5),

@@ -124,8 +124,9 @@ def _torchvision_conversion(step: Any, form: Form) -> Step | None:
         case "ToDtype" if is_tensor:
             return _to_dtype(step, form)
         case "Normalize" if is_tensor and form.dtype.is_floating_point:
-            fits = {np.size(step.mean), np.size(step.std)} <= {1, form.channels}
-            return Normalize(step.mean, step.std, form.dtype) if fits else None
+            mean, std = np.asarray(step.mean), np.asarray(step.std)  # timm gives tensors
+            fits = {mean.size, std.size} <= {1, form.channels}
+            return Normalize(mean, std, form.dtype) if fits else None
     return None
 
 
