@@ -75,7 +75,7 @@ def with_fastai():
         fashion_pngs(), img_cls=vision.PILImageBW, bs=256, num_workers=2
     )
     contenders = {"plain": partial(epoch, *dls.loaders), "first": partial(first_pass, dls)}
-    return side_by_side(contenders | {"load": partial(nbgpu.load, fashion_pngs(), cache=False)}, 1)
+    return side_by_side(contenders, rounds=1)
 
 
 def at_scale(paths, length):

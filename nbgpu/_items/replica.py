@@ -88,7 +88,8 @@ class Replica(Generic[Root]):
                 now = _contents(made)
                 gone = before.keys() - now.keys()
                 new = (key for key in now if key not in before or now[key] is not before[key])
-                yield from ((made, key) for key in (*new, *gone))
+                # Pickling notes that name in a class.
+                yield from ((made, key) for key in (*new, *gone) if key != "__slotnames__")
 
     def write_back(self) -> None:
         """Gives the originals the attributes that the user's own code has set on the copies."""

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
 
 import nbgpu
 from nbgpu._batches import same
@@ -41,7 +40,7 @@ def test_items_from_workers_outlive_the_memory_that_they_came_in(monkeypatch, ma
 def test_a_few_slow_items_are_not_read_over_and_over(tmp_path):
     def slow(index):
         time.sleep(0.03)
-        with open(tmp_path / "log", "a") as log:
+        with (tmp_path / "log").open("a") as log:
             log.write(".")
         return torch.full((4,), index)
 

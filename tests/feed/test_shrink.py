@@ -105,6 +105,11 @@ def test_masks_are_not_blended(kind):
     assert gap(mask, kind(CLASSES[2, 2::4, 2::4])) == 0
 
 
+def test_a_second_grey_photo_is_no_mask():
+    _, second = preload(lambda i: (NOISE[i, ..., 0], NOISE[i, ..., 1]))[2]
+    assert gap(second, small(2)[..., 1]) <= 1
+
+
 @pytest.mark.parametrize("batch_augment", [True, False])
 def test_augmentation_stays_fresh_on_the_shrunk_images(batch_augment):
     flip = T.Compose([T.RandomHorizontalFlip(), T.PILToTensor()])

@@ -17,7 +17,7 @@ _MOST_CHANNELS, _LEAST_SIDE = 4, 8
 _PIXELS = re.compile("uint8|u?int16|float")
 _MASK = re.compile("mask|label|seg", re.IGNORECASE)
 _IMAGE = re.compile("im(ag|g)", re.IGNORECASE)
-_FLAT = 0.8  # of a coloured mask's pixels equal their neighbour, at least
+_MOST_CLASSES, _FLAT = 64, 0.8  # a mask has few values, or most pixels equal their neighbour
 
 
 class Picture(NamedTuple):
@@ -44,9 +44,11 @@ class Picture(NamedTuple):
     @property
     def may_be_mask(self) -> bool:
         """Whether, beside an image, it seems to hold classes, which must not be blended."""
-        if self.is_called_mask or not 1 < self.channels <= _MOST_CHANNELS:
-            return self.is_called_mask or not _IMAGE.search(self.name)
+        if self.is_called_mask or _IMAGE.search(self.name):
+            return self.is_called_mask
         rows = self._planes()[:, :: max(1, self.size[0] // 32)]
+        if len(rows) == 1 and (rows.dtype != torch.uint8 or len(rows.unique()) <= _MOST_CLASSES):
+            return True
         return bool((rows[..., 1:] == rows[..., :-1]).all(0).float().mean() > _FLAT)
 
     def resized(self, size: Size, *, is_mask: bool) -> Any:
