@@ -17,7 +17,6 @@ from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._units import format_seconds
 
-_CHUNK_VALUES = 1_000_000  # what stays in a CPU's cache through all the steps
 _TIMINGS, _TIMING_SECONDS = 16, 0.05
 
 
@@ -52,7 +51,8 @@ class Augmentation:
         self._costly, self._finishing = Chain(steps[:stop]), Chain(steps[stop:])
 
     def __call__(self, images: Images) -> Images:
-        size = max(1, _CHUNK_VALUES // as_planes(self.result).numel())
+        values = max((step.chunk_values for step in self._costly.steps), default=0)
+        size = max(1, values // as_planes(self.result).numel())
         if self.is_cheap or images.device.type != "cpu" or len(images) <= size:
             return self._chain(images)
         rows = np.array_split(np.arange(len(images)), math.ceil(len(images) / size))

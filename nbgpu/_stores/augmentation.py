@@ -16,6 +16,7 @@ from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
 from nbgpu._items.split.stages import Stage, Steps, Values, identity, replay, stages_of
+from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
 from nbgpu._stores import operations
 from nbgpu._stores.batched_call import BatchedCall, is_mask, planes_in, planes_of
@@ -109,7 +110,7 @@ class BatchedRest:
 
     def ensure_quicker(self, device: torch.device, workers: int) -> None:
         """Raises `NotBatched` unless it beats the user's own steps, run in so many workers."""
-        if self.is_cheap or device.type == "cuda":
+        if self.is_cheap or is_cuda(device):
             return
         if device.type != "cpu":
             raise NotBatched(f"batched steps have not been tried on {device.type}")

@@ -25,6 +25,7 @@ class Policy(Step):
     arithmetic: Arithmetic
     samplings: Sequence[Sampling] = ()
     has_own_chance = True
+    chunk_values = 5_000_000  # each operation gets only a few of the images
 
     def __call__(self, images: Images) -> Images:
         ops, amounts = self.draw(len(images), *images.sizes[0].tolist())
