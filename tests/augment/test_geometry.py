@@ -65,11 +65,11 @@ PINNED = [
     ("pil", v1.RandomRotation((25, 25), BICUBIC, fill=(9, 99, 199))),
     ("pil", v2.RandomAffine((9, 9), None, (1.3, 1.3), (11, 11), BICUBIC)),
     ("pil", v1.RandomAffine(0, scale=(0.5, 0.5))),
-    ("pil", v2.Resize((36, 40), NEAREST)),
+    ("pil", v2.Resize((224, 224), NEAREST)),
     ("bytes", v2.Resize((36, 40), BICUBIC, antialias=False)),
     ("bytes", v2.RandomRotation((25, 25), BILINEAR, fill=BY_CLASS)),
     ("floats", v2.RandomRotation((25, 25), BILINEAR, fill=None)),
-    ("floats", v1.Resize((36, 40), InterpolationMode.NEAREST_EXACT)),
+    ("floats", v1.Resize((224, 224), InterpolationMode.NEAREST_EXACT)),
 ]
 RANDOM = [
     ("pil", v1.RandomCrop((30, 34), padding=(1, 2, 3, 9), fill=255)),
@@ -196,7 +196,7 @@ def test_a_resized_crop_between_flips_is_pillows(mode, size, photos, kernels):
         [first, dataclasses.replace(resize, place=lambda _: np.hsplit(np.array(boxes), 2)), last]
     )
     assert len(chain.steps) == 2
-    assert_close(chain(packed(values, masks)), expected, ties=0.1 * (mode == NEAREST))
+    assert_close(chain(packed(values, masks)), expected)
 
 
 @pytest.mark.parametrize(

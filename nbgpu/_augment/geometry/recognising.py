@@ -120,7 +120,7 @@ def _filter(step: Any, form: Form) -> Filter:
     is_exact = "nearest-exact" in names  # whether masks then get it too depends on the version
     if (is_exact and form.has_masks) or ("nearest" in interpolations and len(names) > 1):
         raise LookupError(names)
-    rule: Rule = "centre" if is_pil or is_exact else "torch"
+    rule: Rule = "pillow" if is_pil else "exact" if is_exact else "torch"
     antialias = is_pil or bool(getattr(step, "antialias", True))
     in_bytes = is_pil or (library_of(step) == "v2" and form.dtype == torch.uint8)
     return Filter(interpolations, antialias, rule, in_bytes, is_pil and pillow_goes_down_first())

@@ -12,11 +12,18 @@ from torch.nn.functional import embedding_bag, interpolate
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.scratch import in_chunks, rounded
-from nbgpu._augment.geometry.windows import Interpolation, Size, Windows, all_beside, largest
+from nbgpu._augment.geometry.windows import (
+    Interpolation,
+    Size,
+    Windows,
+    all_beside,
+    beside,
+    largest,
+)
 from nbgpu._augment.images import Layer, layer_of, windows_on
 from nbgpu._compact import OnDevice
 
-Rule = Literal["centre", "torch", "opencv"]  # the last two round down from a pixel's corner
+Rule = Literal["pillow", "exact", "torch", "opencv"]  # for finding the nearest pixel
 _STEPS = 2048  # entries for each pixel's width, in the table of kernels
 _LOOP_FROM = 48 * 48  # pixels: from here, torch's kernel for one image is the quickest on a CPU
 
@@ -53,16 +60,24 @@ def pillow_goes_down_first() -> bool:
 
 
 def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -> Layer:
-    # Ties are common here, so each library's own arithmetic decides them.
-    scales = 1 / (sizes / windows.sizes) if rule == "opencv" else windows.sizes / sizes
-    firsts = flips * (sizes - 1) + (rule == "centre") / 2
-    terms = np.stack([firsts.T, 1 - 2 * flips.T, scales.T, windows.sizes.T - 1])[..., None]
-    dtype = torch.float32 if rule == "torch" else torch.float64
-    height, width = size = largest(sizes)
-    (first, direction, scale, last), steps = all_beside(
-        windows.memory, dtype, terms, np.arange(max(size))
-    )
-    ys, xs = first.addcmul(steps, direction).mul_(scale).abs_().clamp_(max=last).long()
+    """Ties are common here, and take whole lines, so each library's own arithmetic decides them."""
+    height, width = largest(sizes)
+    steps = np.arange(max(height, width))
+    scales = (1 / (sizes / windows.sizes) if rule == "opencv" else windows.sizes / sizes).T[
+        ..., None
+    ]
+    firsts, directions, lasts = np.stack(
+        [flips * (sizes - 1), 1 - 2 * flips, windows.sizes - 1]
+    ).transpose(0, 2, 1)[..., None]
+    if rule == "pillow":  # it adds up its steps, one by one
+        sums = (scales * np.where(steps, 1, 0.5)).cumsum(2)
+        places = np.take_along_axis(sums, abs(firsts + directions * steps), 2)
+        ys, xs = beside(windows.memory, np.minimum(places, lasts), torch.int32)
+    else:
+        terms = np.stack([firsts + (rule == "exact") / 2, directions, scales, lasts])
+        dtype = torch.float64 if rule == "opencv" else torch.float32
+        (first, direction, scale, last), counted = all_beside(windows.memory, dtype, terms, steps)
+        ys, xs = first.addcmul(counted, direction).mul_(scale).abs_().clamp_(max=last).long()
     return layer_of(windows.pick(ys[:, :height, None], xs[:, None, :width]), sizes)
 
 
@@ -78,11 +93,14 @@ def _smoothly(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -
     return layer_of(in_chunks(windows, area * (windows.channels + 2), some), sizes)
 
 
-def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Windows:
+def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Layer:
     """torch's kernel for bytes is quick only with channels last, and with no flip."""
-    batch = windows.memory.new_empty(len(windows), *largest(sizes), windows.channels)
-    each = zip(windows.unflipped().arrays(), sizes.tolist(), is_cubic, batch.numpy(), strict=True)
-    for array, (height, width), cubic, target in each:
+    batch = windows.memory.new_empty(len(windows), windows.channels, *largest(sizes))
+    each = windows.arrays(), np.where(windows.strides < 0, -1, 1).tolist(), sizes.tolist(), is_cubic
+    for flipped, (down, across), (height, width), cubic, target in zip(
+        *each, batch.numpy(), strict=True
+    ):
+        array = flipped[:, ::down, ::across]
         is_interleaved = array.strides[2] == windows.channels * array.itemsize
         pixels = array.transpose(1, 2, 0) if is_interleaved else np.stack(list(array), 2)
         image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
@@ -92,8 +110,8 @@ def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter)
         image = interpolate(image, (height, width), mode=mode, antialias=filter.antialias)
         if image.dtype != batch.dtype:
             image = rounded(image, batch.dtype, may_overshoot=True)
-        target[:height, :width] = image.numpy()[0].transpose(1, 2, 0)
-    return Windows.of(batch.permute(0, 3, 1, 2), sizes).flipped(windows.strides < 0)
+        target[:, :height, :width] = image.numpy()[0, :, ::down, ::across]
+    return layer_of(batch, sizes)
 
 
 def _all_at_once(

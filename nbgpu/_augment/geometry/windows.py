@@ -92,9 +92,6 @@ class Windows:
         )
         return replace(self, sizes=sizes, strides=strides)
 
-    def unflipped(self) -> "Windows":
-        return self.flipped(self.strides < 0)
-
     def read(self, size: Size | None = None, border: Border | None = None) -> Tensor:
         """A new (B, C, H, W) tensor. Beyond a smaller image lies the border, or else anything."""
         height, width = size = size or self.largest
