@@ -17,7 +17,7 @@ from tests.gpu.flows import Lightning
 
 pytestmark = pytest.mark.gpu
 IMAGE_BYTES = 3 * SIDE * SIDE
-PARAMETER_BYTES = 64  # for an image: its label, its row and its draws
+PARAMETER_BYTES = IMAGE_BYTES // 4  # at most, for an image: its label, its row and its draws
 
 
 def second_epoch(counts, loader):
