@@ -37,12 +37,12 @@ class _Comparison:
         # Persistent workers see a rewritten file, but need a new start to see it preloaded.
         self.restarts_workers = preloads and case.persistent and case.makes("files")
         has_workers = case.workers or case.makes("num_workers")
-        is_random = case.draw or case.steps in ("batched", "unbatched")
+        is_random = case.draw or case.has_random_steps
         is_private = case.draw.startswith("private") or case.library == "albumentations"
         self.draws_differ = is_random and (
             self.echoes
             or self.is_retuned
-            or (preloads and case.steps == "batched")
+            or _may_batch_steps(case)
             or (preloads and is_private and has_workers)
         )
 
@@ -86,7 +86,7 @@ class _Comparison:
                 return None
             names = ["draw"]
         else:
-            names = [*FIXED, *DRAWN, "pixels"]
+            names = [*FIXED, *DRAWN, "pixels", "width"]
         for a, b in zip(want, got, strict=True):
             for name in names:
                 if a.get(name) != b.get(name):
@@ -111,7 +111,9 @@ class _Comparison:
             renewed = _renewed(_values_by_id(self.fixed[epoch - 1], name), got)
             if expected is None or renewed is None or expected < 0.25:
                 continue
-            is_coarse = name in ("crop", "flip") or expected < 0.9  # it may well come out as before
+            is_coarse = (
+                name in ("crop", "flip", "free") or expected < 0.9
+            )  # it may well come out as before
             if renewed <= (0 if is_coarse else expected / 2):
                 return f"{name}: frozen, new for {renewed:.0%} of items instead of {expected:.0%}"
         return None
@@ -170,6 +172,17 @@ class _Comparison:
     @cached_property
     def _census(self):
         return world.census(self.case)
+
+
+def _may_batch_steps(case):
+    """`prefetch` must be asked to. It and `cache` may batch what follows an unknown step."""
+    by_choice = case.batch_augment is not False
+    preloads = case.uses("speed_up") or (case.uses("preload") and by_choice)
+    return (preloads and case.steps in ("batched", "choices")) or (
+        case.has_random_steps
+        and by_choice
+        and (case.uses("cache(gpu)") or (case.uses("prefetch") and case.batch_augment is not ...))
+    )
 
 
 def _joined(batches):

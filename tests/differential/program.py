@@ -7,15 +7,15 @@ It defines `base` (the dataset that changes), `dataset` (with its wrapper), `mak
 import re
 import textwrap
 
-from tests.differential import snippets
+from tests.differential import pictures, snippets
 
 
 def source(case):
     pieces = [
         snippets.PRELUDE,
         snippets.WRITE_FILES if "file" in case.store else "",
-        snippets.PICTURE if case.library else "",
-        *(_tensor_dataset(case) if case.store == "TensorDataset" else _dataset_class(case)),
+        _pictures(case) if case.library else "",
+        *(_dataset_class(case) if case.has_own_class else _ready_made_dataset(case)),
         "base = Data(0)",
         _wrapped(case),
         *_loader(case),
@@ -35,8 +35,18 @@ def _stride(case):
     return snippets.STORES[case.store].long if case.long else 1
 
 
-def _tensor_dataset(case):
+def _pictures(case):
+    zoom = pictures.ZOOM if case.shrink else 1
+    return pictures.PICTURE.format(sizes=pictures.SIZES[case.sizes_differ], zoom=zoom)
+
+
+def _ready_made_dataset(case):
     n = case.size
+    if case.store != "TensorDataset":
+        x = f"[[k + 1] * {'(2 + k % 5)' if case.is_ragged else 4} for k in range({n})]"
+        columns = f"dict(id=range(first, first + {n}), x={x}, label=[k % 5 for k in range({n})])"
+        table = f"datasets.Dataset.from_dict({columns}).with_format('torch')"
+        return [_block("def Data(first):", f"return {table}")]
     columns = f"torch.arange({n}) + first, torch.arange({4.0 * n}).view({n}, 4), torch.ones({n})"
     return [_block("def Data(first):", f"return TensorDataset({columns})")]
 
@@ -57,9 +67,9 @@ def _dataset_class(case):
     reading += [part.read for part in parts]
     if case.library:
         homes.append(home := _pipeline_home(case, _pipeline(case, 6, case.flip)))
-        reading.append(
-            "image = " + snippets.LIBRARIES[case.library].call.format(pipeline=home.read)
-        )
+        reading += _augmenting(case, home.read)
+    if case.effect:
+        homes.append(_filled(snippets.HOMES["attribute"], "effects", _effects(case)))
     values = {name: "self.first + i" if name == "id" else name for name in case.field_names}
     item = repr(values) if case.dict_items else ", ".join(values.values())
     item = re.sub(r": '(.*?)'", r": \1", item)
@@ -94,13 +104,38 @@ def _pipeline_home(case, value):
 
 
 def _pipeline(case, size, p):
-    library = snippets.LIBRARIES[case.library]
+    library = pictures.LIBRARIES[case.library]
     steps = {
         "fixed": [library.center],
         "batched": [library.crop, library.flip],
+        "choices": [library.crop, library.flip, library.choice],
         "unbatched": [library.crop, library.flip, library.unbatched],
     }[case.steps]
-    return library.compose.format(steps=", ".join([*steps, library.finish]).format(size=size, p=p))
+    steps += [] if case.after else [library.finish]
+    return library.compose.format(steps=", ".join(steps).format(size=size, p=p))
+
+
+def _effects(case):
+    if case.effect in pictures.TIMM:
+        return case.effect
+    library = pictures.LIBRARIES[case.library]
+    return library.compose.format(steps=f"{library.resize}, {case.effect}, {library.finish}")
+
+
+def _augmenting(case, pipeline):
+    library = pictures.LIBRARIES[case.library]
+    call = library.call_with_mask if case.mask else library.call
+    lines = [
+        "pixels = picture(label, i)",
+        call.format(pipeline=pipeline, pixels="pixels", image="image", mask="mask"),
+    ]
+    if case.after:
+        image, mask = pictures.AFTER[case.after]
+        lines += ["image = " + image.format(array=library.as_array), f"mask = {mask}" * case.mask]
+    if case.effect:
+        names = {"image": case.view_name, "mask": f"{case.view_name}_mask"}
+        lines.append(call.format(pipeline="self.effects", pixels="texture(pixels)", **names))
+    return lines
 
 
 def _wrapped(case):
@@ -110,6 +145,7 @@ def _wrapped(case):
     return {
         "": "dataset = base",
         "Subset": "dataset = Subset(base, list(range(len(base) - 1, 1, -1)))",
+        "Stream": snippets.STREAM + "dataset = Stream(base)",
         "ConcatDataset": f"dataset = ConcatDataset([{halves}])",
     }[case.wrapper]
 
@@ -138,6 +174,7 @@ def _loader(case):
     collates = snippets.COLLATES.values() if case.collate or case.makes("collate_fn") else []
     init = snippets.WORKER_INITS.get(case.worker_init)
     return [
+        snippets.PADDED if case.is_ragged else "",
         *(collate.format(shift=shift) for collate in collates),
         init and _block("def start_worker(worker):", init),
         "generator = " + ("torch.Generator().manual_seed(2)" if case.generator else "None"),
@@ -156,7 +193,7 @@ def _change(case, change):
     store, owner = snippets.STORES[case.store], "" if case.global_store else "ds."
     one = f"k = {value % case.size * _stride(case)}\n"
     every = f"for k in range(0, {store.count}, {_stride(case)}):"
-    collate = "unstacked" if case.collate == "shifted" else "shifted"
+    collate = "unstacked" if case.collate in ("shifted", "padded") else "shifted"
     rebinds = "global rows, labels, frame\n" if case.global_store else ""
     return {
         "one label": one + store.set_label,
@@ -165,6 +202,7 @@ def _change(case, change):
         "all rows": _block(every, store.set_row),
         "growth": f"{rebinds}n = {5 * _stride(case)}\n{store.grow}",
         "files": "time.sleep(0.01)  # a tick of the file system's clock\nwrite_files(100)",
+        "format": "ds.set_format('torch', dtype=torch.int32)",
         "training": "ds.training = True",
         "collate_fn": f"loader.collate_fn = {collate}",
         "num_workers": "loader.num_workers, loader.prefetch_factor = "
@@ -175,7 +213,7 @@ def _change(case, change):
 
 
 def _pipeline_change(case, kind, value):
-    library = snippets.LIBRARIES[case.library]
+    library = pictures.LIBRARIES[case.library]
     steps = _pipeline_home(case, "").read.replace("self", "ds") + ".transforms"
     p = [other for other in (0.0, 0.5, 1.0) if other != case.flip][value % 2]
     return {

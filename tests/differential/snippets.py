@@ -16,7 +16,23 @@ class Store(NamedTuple):
 
 
 _LABELS = "{o}labels = [k % 5 for k in range(n)]"
+_NUMBERS = "np.arange(2.0 * n + 32).reshape(-1, 2) ** 1.5"
 _COUNT, _SET_LABEL = "len({o}labels)", "{o}labels[k] += 7"
+
+
+def _series(values, window):
+    return Store(
+        "{o}rows = " + values + "\n{o}labels = np.arange(n) % 5",
+        _COUNT,
+        "x, label = {o}rows" + window + ", {o}labels[k]",
+        _SET_LABEL,
+        "{o}rows[k, 0] += 3",
+        "{o}rows = {o}rows[[*range(len({o}rows)), *range(n)]]\n"
+        "{o}labels = np.append({o}labels, [9] * n)",
+        long=1,
+    )
+
+
 STORES = {
     "lists": Store(
         "{o}rows = [[k + 0.5] * 4 for k in range(n)]\n" + _LABELS,
@@ -97,6 +113,20 @@ STORES = {
         "{o}starts[k] += 1",
         "{o}starts.extend([0] * n)\n{o}labels.extend([9] * n)",
     ),
+    "series": _series(_NUMBERS, "[k : k + 16].astype('float32')"),
+    "series of tensors": _series("torch.arange(2.0 * n + 32).view(-1, 2)", "[k : k + 16].T"),
+    "series with an odd item": _series(_NUMBERS, "[k : k + 16] * (-1 if i == 21 else 1)"),
+    "series clipped by window": _series(_NUMBERS, "[k : k + 16].clip(0, {o}rows[k, 0] + 20)"),
+    "tokens": Store(
+        "{o}tokens = [list(range(k + 1, k + 4 + k // 3 % 6)) for k in range(n)]\n" + _LABELS,
+        _COUNT,
+        "x, label = torch.tensor({o}tokens[k]), {o}labels[k]",
+        _SET_LABEL,
+        "{o}tokens[k].append(3)",
+        "{o}tokens.extend([7] * 12 for _ in range(n))\n{o}labels.extend([9] * n)",
+    ),
+    "Hugging Face": Store("", "", "", "", "", "", long=1),
+    "Hugging Face tokens": Store("", "", "", "", "", "", long=1),
     "TensorDataset": Store(
         "", "len(base)", "", "base.tensors[2][k] += 7", "base.tensors[1][k, 0] += 3", "", long=1
     ),
@@ -215,51 +245,6 @@ HIDDEN = {
 }
 
 
-class Library(NamedTuple):
-    """Steps whose result still shows the picture's shade, crop and direction: see `picture`."""
-
-    compose: str
-    call: str
-    center: str
-    crop: str
-    flip: str
-    unbatched: str
-    finish: str
-    set_size: str
-
-
-def _torchvision(name, call, to_float):
-    return Library(
-        name + ".Compose([{steps}])",
-        call,
-        name + ".CenterCrop({size})",
-        name + ".RandomCrop({size})",
-        name + ".RandomHorizontalFlip({p})",
-        f"{name}.RandomApply([{name}.RandomVerticalFlip(1.0)])",
-        f"{name}.{to_float}, {name}.Normalize([0.5] * 3, [0.25] * 3)",
-        "{step}.size = ({size}, {size})",
-    )
-
-
-LIBRARIES = {
-    "v1": _torchvision("v1", "{pipeline}(Image.fromarray(picture(label)))", "ToTensor()"),
-    "v2": _torchvision(
-        "v2",
-        "{pipeline}(torch.from_numpy(picture(label)).permute(2, 0, 1))",
-        "ToDtype(torch.float32, scale=True)",
-    ),
-    "albumentations": Library(
-        "A.Compose([{steps}], seed=1)",
-        "{pipeline}(image=picture(label))['image']",
-        "A.CenterCrop({size}, {size})",
-        "A.RandomCrop({size}, {size})",
-        "A.HorizontalFlip(p={p})",
-        "A.OneOf([A.VerticalFlip(p=1.0)], p=0.5)",
-        "A.Normalize([0.5] * 3, [0.25] * 3), ToTensorV2()",
-        "{step}.height = {step}.width = {size}",
-    ),
-}
-
 SAMPLERS = {
     "in order": "batch_size={size}",
     "shuffle": "batch_size={size}, shuffle=True",
@@ -282,33 +267,48 @@ PRELUDE = """\
 import itertools, os, random, time
 from pathlib import Path
 from types import SimpleNamespace
-import albumentations as A, numpy as np, pandas as pd, torch
+import albumentations as A, datasets, numpy as np, pandas as pd, torch
 from albumentations.pytorch import ToTensorV2
 from fastai.data.core import DataLoaders, TfmdDL
 from PIL import Image
+from timm.data import create_transform
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
-    ConcatDataset, DataLoader, Dataset, DistributedSampler, RandomSampler, Subset,
+    ConcatDataset, DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, Subset,
     SubsetRandomSampler, TensorDataset, WeightedRandomSampler, default_collate, get_worker_info,
 )
-from torchvision import transforms as v1
+from torchvision import transforms as v1, tv_tensors
 from torchvision.transforms import v2
 
 ROOT = Path(__file__).parent
 """
-
-PICTURE = '''\
-def picture(label):
-    """Its channels hold the label, the column and the row."""
-    pixels = np.full((8, 8, 3), int(label) % 256, "uint8")
-    pixels[..., 1], pixels[..., 2] = np.arange(8), np.arange(8)[:, None]
-    return pixels
-'''
 
 WRITE_FILES = """\
 def write_files(version):
     for name in range(7):
         (ROOT / str(name)).write_bytes(bytes(range(name + version, name + version + 64)))
 write_files(0)
+"""
+
+STREAM = """\
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+    def __iter__(self):
+        worker = get_worker_info()
+        first, step = (worker.id, worker.num_workers) if worker else (0, 1)
+        for i in range(first, len(self.items), step):
+            yield self.items[i]
+"""
+
+PADDED = """\
+def padded(items):
+    def stack(key):
+        values = [item[key] for item in items]
+        return pad_sequence(values, True) if key in (1, "x") else default_collate(values)
+    if isinstance(items[0], dict):
+        return {key: stack(key) for key in items[0]}
+    return [stack(key) for key in range(len(items[0]))]
 """
 
 COLLATES = {

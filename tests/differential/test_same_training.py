@@ -6,14 +6,14 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from nbgpu import NbgpuError
-from tests.differential import world
+from tests.differential import pictures, world
 from tests.differential.cases import Case, Change, generate
 from tests.differential.trial import judge
 
-CASES = 150
+CASES = 200
 MOST_REFUSED = 0.1  # of the cases that hide nothing
 
 
@@ -22,12 +22,56 @@ def libraries():
     world.import_libraries()
 
 
-def test_generated_cases_train_the_same_or_are_refused():
-    verdicts = [judge(generate(number)) for number in range(CASES)]
+@pytest.fixture(scope="module")
+def verdicts():
+    return [judge(generate(number)) for number in range(CASES)]
+
+
+def test_generated_cases_train_the_same_or_are_refused(verdicts):
     wrong = [str(verdict) for verdict in verdicts if verdict.kind == "wrong"]
     assert not wrong, "\n".join(["See python -m tests.differential --case N", *wrong])
     kinds = Counter(verdict.kind for verdict in verdicts if not verdict.case.is_planted)
     assert kinds["refused"] <= MOST_REFUSED * kinds.total()
+
+
+def _with_effect(library, view):
+    return lambda case: case.library == library and case.effect and case.view_name == view
+
+
+# Each is a path that an epoch must have taken, if any, and what the case must be like.
+QUICK_PATHS = {
+    **{
+        f"{view} steps of {library}": ("batched steps", _with_effect(library, view))
+        for library in pictures.LIBRARIES
+        for view in ("pinned", "free")
+    },
+    "timm": ("batched steps", lambda case: case.effect in pictures.TIMM),
+    "choices": ("batched steps", lambda case: case.steps == "choices"),
+    "v2 masks": ("batched steps", lambda case: case.mask and case.library == "v2"),
+    "array masks": ("batched steps", lambda case: case.mask and case.library == "albumentations"),
+    "NumPy afterwards": ("batched steps", lambda case: case.after == "numpy"),
+    "torch afterwards": ("batched steps", lambda case: case.after == "torch"),
+    "cache": ("batched steps", lambda case: case.fixes == ("cache(gpu)",)),
+    "prefetch": ("batched steps", lambda case: case.fixes == ("prefetch",)),
+    "photos": ("photos", lambda case: case.sizes_differ),
+    "photos with masks": ("photos", lambda case: case.mask),
+    "windows": ("windows", lambda case: case.changes),
+    "tokens": ("padding", lambda case: case.store == "tokens"),
+    "Hugging Face tokens": ("padding", lambda case: case.store == "Hugging Face tokens"),
+    "not batched": (None, lambda case: case.batch_augment is False),
+    "shrink": (None, lambda case: case.shrink),
+    "shrink with masks": (None, lambda case: case.shrink and case.mask),
+    "stream": (None, lambda case: case.wrapper == "Stream" and case.changes),
+}
+
+
+@pytest.mark.parametrize("name", QUICK_PATHS)
+def test_some_case_takes_each_quick_path(verdicts, name):
+    path, suits = QUICK_PATHS[name]
+    cases = [v.case for v in verdicts if v.kind == "same" and (path is None or path in v.paths)]
+    if path in ("batched steps", "photos"):  # unless they are insisted on, a timing decides
+        cases = [case for case in cases if case.batch_augment is True]
+    assert any(map(suits, cases))
 
 
 class Repeated:
@@ -95,6 +139,27 @@ def test_a_frozen_fix_is_caught(fix, randomness):
     verdict = judge(Case(0, fixes=(fix,), **randomness), fake(frozen))
     assert verdict.kind == "wrong"
     assert verdict.reason.startswith("epoch")  # by its batches
+
+
+@pytest.mark.parametrize(
+    ("spoil", "field"),
+    [
+        (lambda item: (*item[:4], item[4].flip(-1), *item[5:]), "alignment"),
+        (lambda item: (*item[:5], item[5] + 0.1, item[6]), "pinned"),
+    ],
+    ids=["mask", "colour"],
+)
+def test_wrong_pixels_are_caught_under_other_draws(spoil, field):
+    class Spoilt(Subset):
+        __getitems__ = None
+
+        def __getitem__(self, index):
+            return spoil(self.dataset[index])
+
+    case = Case(0, library="v2", steps="batched", pipeline_home="attribute", fixes=("preload",))
+    case = replace(case, mask=True, effect=pictures.PINNED["v2"][0])
+    verdict = judge(case, fake(lambda dataset: Spoilt(dataset, range(len(dataset)))))
+    assert verdict.reason.startswith(f"epoch 0: {field} of item")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ class Verdict(NamedTuple):
     kind: str  # "same", "refused" or "wrong"
     reason: str = ""
     trace: str = ""
+    paths: frozenset = frozenset()
 
     def __str__(self):
         return (
@@ -48,7 +49,7 @@ def _compare(case, fix):
         reason = oracle.difference(case, plain, fixed)
     if fixed.altered and not reason:
         reason = f"fixing altered {', '.join(fixed.altered)}"
-    return Verdict(case, "wrong", reason) if reason else Verdict(case, "same")
+    return Verdict(case, "wrong" if reason else "same", reason or "", paths=frozenset(fixed.paths))
 
 
 @contextlib.contextmanager

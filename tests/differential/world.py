@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import nbgpu
-from tests.differential import program, snippets, state
-from tests.differential.cases import EPOCHS
+from tests.differential import paths, pictures, program, snippets, state
+from tests.differential.cases import EPOCHS, TAKE_BATCH_AUGMENT
 from tests.differential.samples import samples_of
 
 PASSES = 2
@@ -27,6 +27,7 @@ PASSES = 2
 class Served:
     epochs: list = field(default_factory=list)  # of batches, which are lists of samples
     worker_settings: list = field(default_factory=list)  # for each epoch
+    paths: set = field(default_factory=set)  # the quick ones that its epochs took
     altered: list = field(default_factory=list)  # the user's objects that fixing changed
 
 
@@ -38,22 +39,27 @@ def import_libraries():
 
 
 def real_fix(name, source, case, folder):
+    options = {}
+    if name in TAKE_BATCH_AUGMENT and case.batch_augment is not ...:
+        options["batch_augment"] = case.batch_augment
     match name:
+        case "preload" if case.shrink:
+            return nbgpu.preload(source, shrink=pictures.SHRUNK_SIDE, **options)
         case "cache(folder)":
             return nbgpu.cache(source, folder=folder)
         case "cache(gpu)":
-            return nbgpu.cache(source, gpu="1MB")
+            return nbgpu.cache(source, gpu="1MB", **options)
         case "echo":
             return nbgpu.echo(source, passes=PASSES)
         case "tune":
             return nbgpu.tune(source, seconds=0.4 if case.slow else 0.02)
-    return getattr(nbgpu, name)(source)
+    return getattr(nbgpu, name)(source, **options)
 
 
 def run(case, fix=None):
     """Trains for a few epochs. `fix` is like `real_fix`; without it the loader is the plain one."""
     served = Served()
-    with _imported(case) as module:
+    with _imported(case if fix else replace(case, shrink=False)) as module:
         loader = _loader(case, module, fix, served)
         for epoch in range(EPOCHS):
             for place, change in enumerate(case.changes):
@@ -66,7 +72,8 @@ def run(case, fix=None):
             if case.hidden == "clock":
                 time.sleep(0.1)
             served.worker_settings.append(_worker_settings(loader))
-            served.epochs.append(_epoch(case, module, loader, epoch))
+            with paths.noted(served.paths):
+                served.epochs.append(_epoch(case, module, loader, epoch))
     return served
 
 
@@ -79,6 +86,7 @@ def census(case):
         workers=0,
         persistent=False,
         slow=False,
+        shrink=False,
         batch_size=64,
     )
     with _imported(case) as module:
@@ -87,7 +95,7 @@ def census(case):
         loader = _loader(case, module, None, Served())
 
         def read():
-            return {s["id"]: s for batch in loader for s in samples_of(batch, case.field_names)}
+            return {s["id"]: s for batch in loader for s in samples_of(batch, case)}
 
         versions = [read()]
         for place, change in enumerate(case.changes):
@@ -145,7 +153,7 @@ def _change(case, module, place, loader):
 def _epoch(case, module, loader, epoch):
     batches = []
     for batch in loader:
-        batches.append(samples_of(batch, case.field_names))
+        batches.append(samples_of(batch, case))
         if case.loop_draws:
             torch.rand(1)  # as dropout does
         for place, change in enumerate(case.changes):
