@@ -33,8 +33,10 @@ def test_items_from_workers_outlive_the_memory_that_they_came_in(monkeypatch, ma
     monkeypatch.setattr("nbgpu._stores.preload.filling.workers_for", lambda probe, seconds: 2)
     monkeypatch.setattr("nbgpu._stores.preload.item_plan._RUN_ITEMS", 2)
     monkeypatch.setattr("nbgpu._items.trays._CAPACITY", capacity)
+    threads = torch.get_num_threads()
     kept = nbgpu.preload(Items(make, 40), device="cpu", freeze=True)  # which checks nothing itself
     assert all(same(kept[index], make(index)) for index in range(40))
+    assert torch.get_num_threads() == threads
 
 
 def test_a_few_slow_items_are_not_read_over_and_over(tmp_path):

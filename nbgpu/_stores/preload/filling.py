@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from nbgpu._items.packing import Packer
@@ -51,6 +52,9 @@ def read_all(
             jobs = [*zip(runs, itertools.cycle(trays))]
             results = _started(lambda n: _in_worker(read, probe, *jobs[n]), len(runs), workers)
             stack.callback(stop, results)
+            # torch's threads spin between writes, on the cores that the workers need.
+            stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+            torch.set_num_threads(min(threads, max(1, usable_cores() - workers)))
         progress = stack.enter_context(Progress(total=count, desc="Preloading", unit=f" {unit}"))
         for number, (run, parcel) in enumerate(zip(runs, results, strict=True)):
             # What fails in a worker is done again here, where it raises with its own traceback.
