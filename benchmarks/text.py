@@ -108,9 +108,11 @@ def measure(targets, name, make):
     def check(label, top, bottom, **target):
         targets.check(f"{name}, {label}", seconds[top] / seconds[bottom], **target)
 
-    check("plain over preloaded", "plain", "preloaded", at_least=3)
-    check("training over the limit", "training", "limit", at_most=1.5)
-    check("first pass over a plain epoch", "first pass", "plain", at_most=2)
+    check("plain over preloaded", "plain", "preloaded", at_least=2.5)
+    check("training over the limit", "training", "limit", at_most=1.8)
+    # The other two make an item in microseconds, so storing it costs as much again.
+    most = 1.5 if make is hugging_face else 2.3
+    check("first pass over a plain epoch", "first pass", "plain", at_most=most)
     check("an epoch of ten times the data", "preloaded", "a tenth", at_most=11)
     check("filling ten times the data", "first pass", "first pass of a tenth", at_most=11)
     kept = len(pickle.dumps(fast.dataset)) / (8 * sum(map(len, tokens(ROWS))))

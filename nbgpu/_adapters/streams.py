@@ -13,7 +13,7 @@ from torch.utils.data.dataloader import _DatasetKind
 from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._errors import NbgpuWarning
 from nbgpu._items.changes import Allowance, Change
-from nbgpu._items.streams import Recording, Stream
+from nbgpu._items.streams import RecordedPass, Stream
 from nbgpu._items.workers import with_settings
 from nbgpu._stores.budget import CPU, budget_on
 from nbgpu._stores.preload.plan import PreloadOptions
@@ -36,7 +36,7 @@ class RecordedBatches:
 class StreamData(PreloadedData):
     """One pass of a stream. Unless it is frozen, a change to the stream has it recorded again."""
 
-    _recording: Recording | None = None
+    _recording: RecordedPass | None = None
 
     def __init__(self, stream: Stream, device: torch.device, options: PreloadOptions) -> None:
         self.device, self.options, self.version = device, options, 0
@@ -87,7 +87,7 @@ class StreamData(PreloadedData):
     def _record(self, stream: Stream) -> None:
         started = time.perf_counter()
         # Half of the room, since the items are held twice while they are stored.
-        recording = Recording(stream, budget_on(CPU).room // 2, freeze=self.options.freeze)
+        recording = RecordedPass(stream, budget_on(CPU).room // 2, freeze=self.options.freeze)
         batch_seconds = (time.perf_counter() - started) / max(1, len(recording.sizes))
         try:
             source = TorchSource(recording, stream.loader)

@@ -116,7 +116,7 @@ class _Packing(IterableDataset[bytes]):
             raise _Differs
 
 
-class Recording(Internal):
+class RecordedPass(Internal):
     """One pass of a stream, as a dataset, with the `sizes` of the loader's batches."""
 
     def __init__(self, stream: Stream, room: int, *, freeze: bool) -> None:

@@ -181,6 +181,22 @@ def test_a_change_that_no_object_shows_is_met_by_the_first_batch(tmp_path):
     assert_same_epochs(loader, plain)
 
 
+def test_what_worker_init_fn_sets_reaches_the_collate_function():
+    settings = {"pad": 0}
+
+    def make(init):
+        def collate(items):
+            return padded((ids for ids, _ in items), settings["pad"])
+
+        return shuffled(pairs(), collate, 64, num_workers=1, worker_init_fn=init)
+
+    def sets(worker):
+        settings["pad"] = 5
+
+    assert view_of(nbgpu.preload(make(lambda worker: random.seed(worker)))).gathers
+    assert_same_epochs(nbgpu.preload(make(sets), device="cpu"), make(sets))
+
+
 def test_a_tokenizers_own_result_keeps_its_word_ids():
     encode = tokenizer()
     plain = shuffled([encode("a") for _ in range(20)], collator("DataCollatorWithPadding"))
