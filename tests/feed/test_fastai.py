@@ -100,7 +100,8 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.usefixtures("few_rereads")
 def test_seeded_epochs_equal_the_originals_without_the_files(paths, name):
-    original, preloaded = LOADERS[name](paths), nbgpu.preload(LOADERS[name](paths))
+    original = LOADERS[name](paths)
+    preloaded = nbgpu.preload(LOADERS[name](paths), batch_augment=False)  # batches get other draws
     expected = [epochs(dl) for dl in original.loaders]
     for path in paths:
         path.unlink()

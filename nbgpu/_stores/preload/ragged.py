@@ -36,6 +36,10 @@ class RaggedColumn(Column):
     def __len__(self) -> int:
         return len(self.shapes)
 
+    @property
+    def written(self) -> int:
+        return int(self.starts[-1]) * self.data.element_size()
+
     def take(self, rows: Rows) -> Any:
         return Pieces(self.data, self.starts[rows.numpy()], self.shapes[rows.numpy()])
 

@@ -30,6 +30,11 @@ class Column:
     def __len__(self) -> int:
         return len(self.data)
 
+    @property
+    def written(self) -> int:
+        """The bytes that its rows take."""
+        return self.data.nbytes
+
     def take(self, rows: Rows) -> Any:
         values = self.data.index_select(0, rows)
         return self.codec.decode(values) if self.codec else values

@@ -27,8 +27,8 @@ class TableWriter:
 
     @property
     def written(self) -> int:
-        """Unlike `nbytes`, it allows for columns that have outgrown a byte a value."""
-        return sum(column.data.nbytes for column in self._columns if isinstance(column, Column))
+        """Unlike `nbytes`, it allows for columns that were widened, or have room to spare."""
+        return sum(column.written for column in self._columns if isinstance(column, Column))
 
     def prepare(self, item: Item) -> Item:
         return decoded(item)
