@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Size, Windows, beside, largest, suits_numpy
+from nbgpu._augment.geometry.windows import Size, Windows, largest
+from nbgpu._augment.tensors import beside, suits_numpy
 
 Layer = torch.Tensor | Windows
 
@@ -68,10 +69,6 @@ class Images:
         pixels, *masks = (_replaced(own, rows, other) for own, other in pairs)
         return Images(pixels, masks)
 
-    def beside(self, values: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Parameters, on the images' device."""
-        return beside(_tensor(self.layers[0]), values, dtype)
-
     def _read(self, index: int) -> torch.Tensor:
         layer = self.layers[index]
         if isinstance(layer, Windows):
@@ -99,7 +96,7 @@ def _selected(layer: Layer, rows: Array) -> Layer:
         return layer[rows]
     if suits_numpy(layer):
         return torch.from_numpy(layer.numpy()[rows])
-    return layer[beside(layer, rows)]
+    return layer.index_select(0, beside(layer, rows))
 
 
 def _written(batch: torch.Tensor, rows: Array, others: torch.Tensor) -> torch.Tensor:

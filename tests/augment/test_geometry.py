@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from nbgpu._augment.geometry import scratch, warping, warps, windows
+from nbgpu._augment.geometry import warping, warps, windows
 from nbgpu._augment.geometry.recognising import recognise
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain, Sometimes
@@ -104,13 +104,6 @@ def photos(real_data):
     for photo in small:
         photo[:30, :30] = 255 * (photo[:30, :30] % 2)
     return small
-
-
-@pytest.fixture(params=["the CPU's kernels", "the GPU's kernels"])
-def kernels(request, monkeypatch):
-    if "GPU" in request.param:
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-        monkeypatch.setitem(scratch._SCRATCH, "gpu", 200_000)
 
 
 def given(kind, photo):
@@ -211,6 +204,13 @@ def test_a_perspective_is_torchvisions(kind, mode, photos, kernels):
     matrices = warps.perspective(np.array([corners] * 3), np.array([moved] * 3))
     sampling = batched(v1.RandomRotation(0, mode, fill=7), kind).sampling
     assert_close(warping.warp(packed(values), matrices, sampling), expected, TIES)
+
+
+def test_a_cubic_warp_keeps_the_level_of_a_flat_area(kernels):
+    torch.manual_seed(0)
+    flat = torch.arange(256, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 3, 40, 40)
+    warped = batched(v1.RandomAffine(30, (0.1, 0.1), interpolation=BICUBIC), "pil")(Images(flat))
+    assert torch.equal(warped.pixels[..., 15:25, 15:25], flat[..., 15:25, 15:25])
 
 
 def coordinates(height, width):

@@ -119,12 +119,12 @@ def shown_as(kind, photos):
         (of_timm("rand-n1-p1-m20-mmax20-mstd101", interpolation=Image.BILINEAR), "RGB"),
     ],
 )
-def test_each_operation_gives_the_originals_pixels(step, kind, photos, monkeypatch):
+def test_each_operation_gives_the_originals_pixels(step, kind, photos, monkeypatch, kernels):
     values = shown_as(kind, photos) * 12
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
     assert len(np.unique(ops)) >= 14
-    ours = run_layers(stacked(values), ops, amounts, policy.arithmetic, policy.samplings)
+    ours = run_layers(Images(stacked(values)), ops, amounts, policy.arithmetic, policy.samplings)
     wrong = ((ours.int() - stacked(results)).abs() > 1).float().mean((1, 2, 3))
     has_ties = (ops[0] >= Op.SHEAR_X) & (policy.samplings[0].interpolation == "nearest")
     assert not np.any(wrong.numpy()[~has_ties]), (ops[0, wrong > 0], wrong[wrong > 0])
@@ -137,7 +137,7 @@ def test_layers_run_in_order_and_each_image_keeps_its_place(photos, memory_forma
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
     pixels = stacked(values).contiguous(memory_format=memory_format)
-    ours = run_layers(pixels, ops, amounts, policy.arithmetic, policy.samplings)
+    ours = run_layers(Images(pixels), ops, amounts, policy.arithmetic, policy.samplings)
     wrong = (ours != stacked(results)).float().mean((1, 2, 3))
     assert not wrong[(ops < Op.SHEAR_X).all(0)].any()
     assert wrong.median() == 0
@@ -177,7 +177,7 @@ def test_operations_and_amounts_have_the_originals_distribution(step, photos, mo
         assert ks_2samp(*amounts, method="asymp").pvalue > 1e-4, Op(op).name
 
 
-def test_timm_draws_an_interpolation_for_each_warp(photos):
+def test_timm_draws_an_interpolation_for_each_warp(photos, kernels):
     step = timm.RandAugment([timm.AugmentOp("Rotate", prob=1)], num_layers=1)
     batch = recognising.recognise(step, form_of(photos[0]))(Images(stacked(photos[:1] * 40))).pixels
     theirs = stacked([step(photos[0]) for _ in range(40)]).unique(dim=0)
@@ -218,6 +218,16 @@ def test_albumentations_curves_give_the_same_images_as_often(step, photos):
     )
     assert torch.equal(seen, expected)
     assert chi2_contingency([counts, their_counts]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("step", [v1.RandomAutocontrast(1), v1.RandomEqualize(1)])
+def test_curves_that_adapt_to_the_image_are_exactly_pillows(step, photos, kernels):
+    ranges = np.sort(np.random.randint(256, size=(200, 2, 3)), axis=1)
+    ranges[:3] = np.reshape([(0, 0), (255, 255), (0, 255)], (3, 2, 1))
+    noise = [np.random.randint(low, high + 1, (HEIGHT, WIDTH, 3), np.uint8) for low, high in ranges]
+    values = [*photos, *map(Image.fromarray, noise)]
+    ours = recognising.recognise(step, form_of(values[0]))(Images(stacked(values))).pixels
+    assert torch.equal(ours, stacked(map(step, values)))
 
 
 class Photos(torch.utils.data.Dataset):

@@ -1,6 +1,7 @@
 """What each loader asks of the GPU for a batch. The expected figures are those in the manual."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from torchvision import transforms
 
 import nbgpu
 from nbgpu._items import changes
+from tests import simcuda
 from tests.conftest import ROOT
 from tests.feed.helpers import Items, pixels, write_pictures
+from tests.gpu import recipes
 
 pytestmark = pytest.mark.gpu
 BATCHES, BATCH_SIZE = 12, 8
@@ -36,35 +39,22 @@ def pictures(*steps, batch_size=BATCH_SIZE, batches=BATCHES, side=12):
 
 def augmented(*steps):
     """Batches are large enough for a policy to choose each of its operations."""
-    last = transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.2] * 3)
-    return pictures(*steps, *last, batch_size=LARGE, batches=2, side=SIDE)
-
-
-def cropped(*steps):
-    return augmented(transforms.RandomResizedCrop(24), transforms.RandomHorizontalFlip(), *steps)
+    return pictures(*steps, *recipes.NORMALIZE, batch_size=LARGE, batches=2, side=SIDE)
 
 
 def jittered():
-    return cropped(transforms.ColorJitter(0.4, 0.4, 0.4, 0.1))
+    return augmented(transforms.RandomResizedCrop(24), FLIP, recipes.jitter())
 
 
-def timm():
-    create = pytest.importorskip("timm.data").create_transform
-    steps = create(24, True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25, re_mode="pixel")
-    return pictures(*steps.transforms, batch_size=LARGE, batches=2, side=SIDE)
+def preloaded(recipe, images, side):
+    item = recipe(side)
+    items = Items(lambda index: item(images[index % len(images)], index), 2 * LARGE)
+    return nbgpu.preload(DataLoader(items, LARGE, shuffle=True))
 
 
-def masked():
-    A = pytest.importorskip("albumentations")
-    steps = [A.RandomResizedCrop((24, 24)), A.HorizontalFlip(), A.Affine(rotate=(-30, 30))]
-    transform = A.Compose([*steps, A.RandomBrightnessContrast(), A.Normalize(), A.ToTensorV2()])
-
-    def make(index):
-        image = pixels(index, (SIDE, SIDE, 3))
-        both = transform(image=image, mask=image[..., 0] // 64)
-        return both["image"], both["mask"].long()
-
-    return DataLoader(Items(make, 2 * LARGE), LARGE, shuffle=True)
+def small(recipe, _folder):
+    images = [Image.fromarray(pixels(index, (SIDE, SIDE, 3))) for index in range(LARGE)]
+    return preloaded(recipe, images, side=24)
 
 
 def unknown(image):
@@ -82,17 +72,12 @@ FLIP, CROP = transforms.RandomHorizontalFlip(), transforms.RandomCrop(SIDE, padd
 AUGMENTED = {
     "`preload`, flip": lambda _: nbgpu.preload(augmented(FLIP)),
     "`preload`, padded crop and flip": lambda _: nbgpu.preload(augmented(CROP, FLIP)),
-    "`preload`, resized crop, flip and `ColorJitter`": lambda _: nbgpu.preload(jittered()),
-    "`cache(gpu=)`, the same": lambda _: nbgpu.cache(jittered(), gpu="10MB"),
+    **{f"`preload`, {name}": partial(small, each) for name, each in recipes.RECIPES.items()},
+    "`cache(gpu=)`, resized crop, flip and `ColorJitter`": lambda _: nbgpu.cache(
+        jittered(), gpu="10MB"
+    ),
     "`prefetch(batch_augment=True)`, the same": lambda _: nbgpu.prefetch(
         jittered(), batch_augment=True
-    ),
-    "`preload`, resized crop, flip and `RandAugment`": lambda _: nbgpu.preload(
-        cropped(transforms.RandAugment())
-    ),
-    "`preload`, timm's `rand-m9-mstd0.5-inc1` with erasing": lambda _: nbgpu.preload(timm()),
-    "`preload`, Albumentations' resized crop, flip, affine and contrast, with a mask": lambda _: (
-        nbgpu.preload(masked())
     ),
 }
 LOADERS = {
@@ -172,5 +157,21 @@ def test_a_preloaded_loader_uploads_no_sample(counts, tmp_path, name):
         assert (asked.uploads, asked.upload_bytes <= 8 * ITEMS) == (1, True)
 
 
-def test_an_augmented_batch_takes_at_most_120_launches():
-    assert max(launches for launches, _, _ in documented().values()) <= 120
+@pytest.fixture(scope="module")
+def photos(real_data):
+    paths = sorted((real_data / "flowers").rglob("*.jpg"))[:LARGE]
+    return [Image.open(path).convert("RGB") for path in paths]
+
+
+@pytest.mark.parametrize("name", recipes.RECIPES)
+@pytest.mark.usefixtures("no_time_to_check")
+def test_a_batch_of_photos_takes_at_most_120_launches_and_no_wait(counts, photos, name):
+    epoch(small(recipes.RECIPES[name], None))  # uploads the shared tables while values still count
+    loader = preloaded(recipes.RECIPES[name], photos, side=224)
+    with simcuda.settings(compute_values=False):
+        epoch(loader)
+        with counts() as asked:
+            epoch(loader)
+    assert 0 < asked.launches <= 120 * len(loader)
+    assert asked.syncs == 0
+    assert asked.upload_bytes <= 224 * 224 * 3 // 100 * len(loader.dataset)

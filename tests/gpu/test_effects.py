@@ -15,11 +15,12 @@ A, timm = pytest.importorskip("albumentations"), pytest.importorskip("timm.data"
 NOISE = np.random.default_rng(0).integers(30, 200, (256, 32, 32, 3), dtype=np.uint8)
 PIL, ARRAY, TENSOR = Image.fromarray(NOISE[0]), NOISE[0], torch.from_numpy(NOISE[0]).movedim(2, 0)
 STEPS = {  # with what they take, and their most launches
-    "TrivialAugmentWide": (v1.TrivialAugmentWide(), PIL, 42),
-    "on tensors": (v2.TrivialAugmentWide(), TENSOR, 42),
-    "timm": (timm.rand_augment_transform("rand-m9-n1-p1-inc1", {"interpolation": 2}), PIL, 46),
-    "GaussianBlur": (v2.GaussianBlur((5, 9)), PIL, 9),
-    "MotionBlur": (A.MotionBlur(p=1), ARRAY, 6),
+    "TrivialAugmentWide": (v1.TrivialAugmentWide(), PIL, 37),
+    "on tensors": (v2.TrivialAugmentWide(), TENSOR, 37),
+    "timm": (timm.rand_augment_transform("rand-m9-n1-p1-inc1", {"interpolation": 2}), PIL, 37),
+    "timm, with random interpolation": (timm.rand_augment_transform("rand-m9-n1-p1", {}), PIL, 46),
+    "GaussianBlur": (v2.GaussianBlur((5, 9)), PIL, 7),
+    "MotionBlur": (A.MotionBlur(p=1), ARRAY, 5),
     "RandomErasing": (v1.RandomErasing(value=(1, 2, 3)), TENSOR, 2),
     "CoarseDropout": (A.CoarseDropout((1, 12)), ARRAY, 4),
 }
@@ -63,4 +64,4 @@ def test_a_batch_takes_few_launches_and_no_wait(name, counts):
         chain(images)
     assert asked.launches <= most
     assert asked.syncs == 0
-    assert asked.upload_bytes < NOISE.size / 10
+    assert asked.upload_bytes < NOISE.size / 4

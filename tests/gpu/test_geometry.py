@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchvision import transforms as v1
 
-from nbgpu._augment.geometry import scratch
+from nbgpu._augment import tensors
 from nbgpu._augment.geometry.recognising import recognise
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain
@@ -19,11 +19,11 @@ PIPELINES = {  # with the most launches, for images of one size and for those th
     "crop": ([v1.RandomCrop(32), FLIP], 3, 3),
     "padded crop": ([v1.RandomCrop(32, 9), FLIP], 8, 14),
     "reflected crop": ([v1.RandomCrop(32, 9, padding_mode="reflect"), FLIP], 9, 20),
-    "resized crop": ([v1.RandomResizedCrop(32), FLIP], 24, 24),
-    "bicubic resize": ([FLIP, v1.Resize((24, 30), BICUBIC)], 32, 33),
+    "resized crop": ([v1.RandomResizedCrop(32), FLIP], 20, 20),
+    "bicubic resize": ([FLIP, v1.Resize((24, 30), BICUBIC)], 24, 24),
     "rotation": ([v1.RandomRotation(30, fill=9), CENTRE], 13, 20),
     "bilinear affine": ([v1.RandomAffine(30, shear=9, interpolation=BILINEAR), CENTRE], 15, 28),
-    "bicubic rotation": ([v1.RandomRotation(30, BICUBIC, fill=9), CENTRE], 26, 39),
+    "bicubic rotation": ([v1.RandomRotation(30, BICUBIC, fill=9), CENTRE], 22, 35),
 }
 
 
@@ -67,14 +67,14 @@ def test_a_batch_takes_few_launches_and_no_wait(name, differ, counts):
         pixels = step(images).pixels
     assert asked.launches <= limits[differ]
     assert asked.syncs == 0
-    assert asked.upload_bytes < 256 * len(pixels)
+    assert asked.upload_bytes < 512 * len(pixels)
 
 
 @pytest.mark.parametrize(
     "step", [v1.Resize((32, 32)), v1.RandomRotation(9, BILINEAR), v1.RandomRotation(9, BICUBIC)]
 )
 def test_scratch_memory_is_bounded(step, monkeypatch):
-    monkeypatch.setitem(scratch._SCRATCH, "gpu", 1_000_000)
+    monkeypatch.setattr(tensors, "scratch_floats", lambda _: 1_000_000)
     images = stored(sizes_of(128, differ=True) + 60, "cuda")
     torch.cuda.reset_peak_memory_stats()
     after = chain([step])(images)

@@ -9,14 +9,14 @@ from typing import Literal
 
 import torch
 
-from nbgpu._augment.colour.planes import WeightedSum, as_operand, as_pixels
+from nbgpu._augment.colour.planes import WeightedSum
 
 Arithmetic = Literal["pil", "v1", "v2", "opencv"]  # torchvision's two are for tensors
 Factors = torch.Tensor | float  # float32 of (B, 1, 1, 1), or one for all
 GRID = 2**15  # float32 blends bytes without rounding, if the factor is a multiple of 1 / GRID
 
 _TORCHVISION_GREY = WeightedSum([0.2989, 0.587, 0.114])
-_GREYS: dict[Arithmetic, Callable[[torch.Tensor], torch.Tensor]] = {
+LUMAS: dict[Arithmetic, Callable[[torch.Tensor], torch.Tensor]] = {
     "pil": WeightedSum([19595 / 65536, 38470 / 65536, 7471 / 65536], offset=0.5),
     "opencv": WeightedSum([9798 / 32768, 19235 / 32768, 3735 / 32768], offset=0.5),
     "v1": _TORCHVISION_GREY.summed,
@@ -31,21 +31,21 @@ class Blender:
         self.arithmetic, self.is_bytes = arithmetic, dtype == torch.uint8
 
     def brightness(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
-        return self.settle(values.mul_(factors), factors)
+        return self.quantize(values.mul_(factors), factors)
 
     def contrast(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         mean = self.grey(values).mean((1, 2, 3), keepdim=True)
         base = mean.add_(0.5).floor_() if self.arithmetic == "pil" else mean
-        return self.settle(self.mix(values, base, factors), factors)
+        return self.quantize(self.mix(values, base, factors), factors)
 
     def saturation(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         self.mix(values, self.grey(values), factors)
-        return self.settle(values.round_() if self.arithmetic == "opencv" else values, factors)
+        return self.quantize(values.round_() if self.arithmetic == "opencv" else values, factors)
 
     def grey(self, values: torch.Tensor) -> torch.Tensor:
         if values.shape[1] == 1:
             return values
-        luma = _GREYS[self.arithmetic](values)
+        luma = LUMAS[self.arithmetic](values)
         return luma.floor_() if self.is_bytes else luma
 
     def mix(self, values: torch.Tensor, base: torch.Tensor, factors: Factors) -> torch.Tensor:
@@ -60,19 +60,12 @@ class Blender:
             return _add_product(values.mul_(factors), base, 1 - factors, out=values)
         return _add_product(base * (1 - factors), values, factors, out=values)
 
-    def settle(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
+    def quantize(self, values: torch.Tensor, factors: Factors) -> torch.Tensor:
         """Makes a blend's values those that a pixel can have."""
         if not self.is_bytes:
             return values.clamp_(0, 1)
         is_within = isinstance(factors, float) and factors <= 1
         return (values if is_within else values.clamp_(0, 255)).floor_()
-
-
-def grey(pixels: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
-    """(B, 1, H, W), in the same dtype."""
-    if pixels.shape[1] == 1:
-        return pixels
-    return as_pixels(_GREYS[arithmetic](as_operand(pixels)), pixels.dtype)
 
 
 def _add_product(a: torch.Tensor, b: torch.Tensor, c: Factors, out: torch.Tensor) -> torch.Tensor:

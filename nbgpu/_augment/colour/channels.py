@@ -3,9 +3,10 @@
 import numpy as np
 
 from nbgpu._augment import draws
-from nbgpu._augment.colour.blends import Arithmetic, grey
+from nbgpu._augment.colour.blends import LUMAS, Arithmetic
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import as_floats, beside, write
 
 
 class Grey(Step):
@@ -17,8 +18,11 @@ class Grey(Step):
         self._channels, self._arithmetic = channels, arithmetic
 
     def __call__(self, images: Images) -> Images:
-        plane = grey(images.pixels, self._arithmetic)
-        return images.with_pixels(plane.expand(-1, self._channels, -1, -1).contiguous())
+        luma = pixels = images.pixels
+        if pixels.shape[1] > 1:  # a GPU's kernels convert bytes as they read them
+            luma = LUMAS[self._arithmetic](as_floats(pixels) if pixels.is_cpu else pixels)
+        grey = pixels.new_empty(len(pixels), self._channels, *pixels.shape[2:])
+        return images.with_pixels(write(grey, luma))
 
 
 class ShuffleChannels(Step):
@@ -27,5 +31,5 @@ class ShuffleChannels(Step):
     def __call__(self, images: Images) -> Images:
         pixels = images.pixels
         orders = draws.uniform(0, 1, pixels.shape[:2]).argsort(1)
-        planes = images.beside(orders + pixels.shape[1] * np.arange(len(pixels))[:, None]).view(-1)
+        planes = beside(pixels, orders + pixels.shape[1] * np.arange(len(pixels))[:, None]).view(-1)
         return images.with_pixels(pixels.flatten(0, 1).index_select(0, planes).view(pixels.shape))

@@ -59,20 +59,20 @@ class Normalize(Step):
 
     def __init__(self, mean: ArrayLike, std: ArrayLike, dtype: torch.dtype) -> None:
         self.mean, self.std, self.dtype = np.asarray(mean, float), np.asarray(std, float), dtype
-        self._mean, self._scale = (
+        self._offset, self._scale = (
             OnDevice(torch.tensor(values, dtype=dtype, device="cpu").view(-1, 1, 1))
-            for values in (self.mean, 1 / self.std)
+            for values in (-self.mean / self.std, 1 / self.std)
         )
 
     def __call__(self, images: Images) -> Images:
         return images.with_pixels(self.normalize(images.pixels))
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        mean, scale = self._mean(pixels.device), self._scale(pixels.device)
+        offset, scale = self._offset(pixels.device), self._scale(pixels.device)
         result = pixels.new_empty(pixels.shape, dtype=self.dtype)
         if not pixels.is_cpu:
-            return torch.sub(pixels, mean, out=result).mul_(scale)
+            return torch.addcmul(offset, pixels, scale, out=result)
         rows = max(1, _CACHED_VALUES // pixels.shape[1:].numel())
         for some, values in zip(pixels.split(rows), result.split(rows), strict=True):
-            values.copy_(some).sub_(mean).mul_(scale)
+            values.copy_(some).mul_(scale).add_(offset)
         return result

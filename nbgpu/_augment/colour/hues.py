@@ -14,7 +14,7 @@ from PIL import Image
 from nbgpu._augment.colour.blends import Arithmetic
 from nbgpu._augment.colour.planes import WeightedSum, extremes, look_up
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import beside
+from nbgpu._augment.tensors import beside
 from nbgpu._compact import OnDevice
 
 _PRIMARIES = np.array([0.0, 2, 4])[:, None]  # in sixths of a turn

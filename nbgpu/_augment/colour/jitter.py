@@ -12,11 +12,10 @@ import torch
 from nbgpu._augment import draws
 from nbgpu._augment.colour import hues
 from nbgpu._augment.colour.blends import GRID, Blender
-from nbgpu._augment.colour.planes import as_floats, as_pixels
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import beside
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import as_floats, as_pixels, beside
 from nbgpu._compact import OnDevice
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -107,7 +106,7 @@ class Jitter(Step):
             blender.mix(values, base, factors)
         if blender.arithmetic == "opencv" and SATURATION in parts:  # it rounds the others down
             values.lerp_(values.round(), is_saturation)
-        blender.settle(values, factors)
+        blender.quantize(values, factors)
 
     def _turn(self, values: torch.Tensor, parts: Array, factors: Array) -> None:
         if HUE in self._parts:

@@ -1,30 +1,22 @@
-"""Kernels on float32 images, (B, C, H, W), whose quickest form differs between a CPU and a GPU.
+"""Kernels on images, (B, C, H, W), whose quickest form differs between a CPU and a GPU.
 
 A GPU is quickest with the fewest launches. On a CPU, some of torch's kernels are not vectorized.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from nbgpu._augment.tensors import beside
 from nbgpu._compact import OnDevice
 
 
-def as_floats(pixels: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Contiguous, and copied only if they must be."""
-    return pixels.to(dtype, memory_format=torch.contiguous_format).contiguous()
-
-
-def as_operand(pixels: torch.Tensor) -> torch.Tensor:
-    """Ready for arithmetic with floats. A GPU's kernels convert bytes as they read them."""
-    return as_floats(pixels) if pixels.is_cpu else pixels
-
-
-def as_pixels(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Bytes are rounded down."""
-    if dtype == torch.uint8 and values.is_cpu:
-        return torch.from_numpy(values.numpy().astype("uint8"))
-    return values.to(dtype)
+def table_entries(pixels: torch.Tensor, channels: int) -> torch.Tensor:
+    """Each byte's place in lookup tables of (B, channels, 256), as int32."""
+    starts = 256 * np.arange(len(pixels) * channels, dtype=np.int32).reshape(-1, channels, 1, 1)
+    add = pixels.int().add_ if pixels.is_cpu else pixels.add  # a CPU vectorizes only equal dtypes
+    return add(beside(pixels, starts))
 
 
 def extremes(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,10 +13,10 @@ from nbgpu._augment.colour.blends import Arithmetic, Blender
 from nbgpu._augment.colour.channels import Grey, ShuffleChannels
 from nbgpu._augment.colour.conversions import Convert, Normalize, Unchanged
 from nbgpu._augment.colour.jitter import HUE, Jitter
-from nbgpu._augment.colour.planes import as_floats
 from nbgpu._augment.draws import Array
 from nbgpu._augment.policies.choices import Chain, OneOf, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
+from nbgpu._augment.tensors import as_floats
 from nbgpu._compact import Scaled
 
 _DTYPES = (torch.uint8, torch.float32)

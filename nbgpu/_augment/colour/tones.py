@@ -8,11 +8,11 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.colour import hues
-from nbgpu._augment.colour.planes import as_floats, as_pixels
+from nbgpu._augment.colour.planes import table_entries
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import beside
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import as_floats, as_pixels, beside
 from nbgpu._compact import OnDevice
 
 _LEVELS = OnDevice(torch.from_numpy(np.arange(256) * (1 / 255)))
@@ -46,7 +46,7 @@ class BrightnessContrast(Tone):
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         values, white = as_floats(pixels), _white(pixels)
         terms = amounts * [1, white if self._by_max else 1] + [1, 0]
-        gain, offset = _sent(pixels, terms).split(1, dim=1)
+        gain, offset = _for_each_image(pixels, terms).split(1, dim=1)
         if not self._by_max:
             offset = offset * values.mean((1, 2, 3), keepdim=True)
         if self._is_safe:
@@ -60,7 +60,7 @@ class ChannelShift(Tone):
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         white = _white(pixels)
-        offsets = _sent(pixels, amounts if white == 1 else np.trunc(amounts * white))
+        offsets = _for_each_image(pixels, amounts if white == 1 else np.trunc(amounts * white))
         return as_pixels(as_floats(pixels).add_(offsets).clamp_(0, white), pixels.dtype)
 
 
@@ -69,11 +69,10 @@ class Gamma(Tone):
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         if pixels.is_floating_point():
-            return pixels.pow_(_sent(pixels, amounts / 100))
+            return pixels.pow_(_for_each_image(pixels, amounts / 100))
         curves = (_LEVELS(pixels.device) ** beside(pixels, amounts / 100) * 255).to(torch.uint8)
-        starts = beside(pixels, np.arange(len(pixels)).reshape(-1, 1, 1, 1) * 256, torch.int32)
-        places = (pixels.contiguous() + starts).view(-1)
-        return curves.view(-1).index_select(0, places).view(pixels.shape)
+        entries = table_entries(pixels.contiguous(), channels=1).view(-1)
+        return curves.view(-1).index_select(0, entries).view(pixels.shape)
 
 
 class HsvShift(Tone):
@@ -81,7 +80,7 @@ class HsvShift(Tone):
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         steps = np.column_stack([np.floor(amounts[:, 0]) % 180, np.trunc(amounts[:, 1:])])
-        turn, saturate, lighten = _sent(pixels, steps).split(1, dim=1)
+        turn, saturate, lighten = _for_each_image(pixels, steps).split(1, dim=1)
         values = as_floats(pixels)
         hue, saturation, value = hues.to_hsv(values, "opencv")
         saturation.add_(saturation.clamp_max(1).mul_(saturate)).clamp_(0, 255)
@@ -93,5 +92,5 @@ def _white(pixels: torch.Tensor) -> int:
     return 1 if pixels.is_floating_point() else 255
 
 
-def _sent(pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
+def _for_each_image(pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
     return beside(pixels, amounts, torch.float32)[..., None, None]

@@ -1,1 +1,1 @@
-"""Tone curves, filters, noise and erasing."""
+"""Blur, noise and erasing."""

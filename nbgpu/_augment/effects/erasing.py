@@ -9,9 +9,9 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import beside, suits_numpy
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import beside, suits_numpy
 
 
 class Noise(NamedTuple):

@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from nbgpu._augment.colour.planes import as_floats, as_pixels
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import beside
+from nbgpu._augment.tensors import as_floats, as_pixels, beside
 
 Kernels = list[Array]  # (B, height, width), with odd sides: one, or one across and one down
+_SMOOTH = np.array([[[1, 1, 1], [1, 5, 1], [1, 1, 1]]]) / 13
 
 
 def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
-    # One contiguous float32 image, with a group for each plane, goes to torch's own depthwise
-    # kernel. cuDNN's would round to TF32, and might search again for each count of images.
     planes = as_floats(pixels).flatten(0, 1)[None]
     down, across = kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
     if down < planes.shape[2] and across < planes.shape[3]:
@@ -23,13 +21,19 @@ def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
     else:  # OpenCV mirrors a small image again and again
         for dim, reach in ((2, down), (3, across)):
             planes = planes.index_select(dim, beside(pixels, _mirrored(planes.shape[dim], reach)))
-    with torch.autocast(pixels.device.type, enabled=False):
-        for kernel in kernels:
-            weights = beside(pixels, kernel[:, None, None], torch.float32)
-            weights = weights.expand(*pixels.shape[:2], -1, -1, -1).flatten(0, 1)
-            planes = functional.conv2d(planes, weights, groups=len(weights))
+    for kernel in kernels:
+        planes = _correlated(planes, kernel.repeat(pixels.shape[1], 0))
     planes = planes if pixels.is_floating_point() else planes.round_()
     return as_pixels(planes.view(pixels.shape), pixels.dtype)
+
+
+def _correlated(planes: torch.Tensor, kernels: Array) -> torch.Tensor:
+    """(1, N, H, W), each plane with its own kernel."""
+    # One contiguous float32 image, with a group for each plane, goes to torch's own depthwise
+    # kernel. cuDNN's would round to TF32, and might search again for each count of images.
+    with torch.autocast(planes.device.type, enabled=False):
+        weights = beside(planes, kernels[:, None], torch.float32)
+        return functional.conv2d(planes, weights, groups=len(weights))
 
 
 def sum_lines(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
@@ -76,10 +80,11 @@ def smooth(levels: torch.Tensor) -> None:
     """
     if min(levels.shape[2:]) < 3:
         return
+    inner = levels[..., 1:-1, 1:-1]
     if levels.is_cpu:
         rows = (levels[..., :-2, :] + levels[..., 1:-1, :]).add_(levels[..., 2:, :])
-        around = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).mul_(1 / 13)
+        means = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).add_(inner, alpha=4).div_(13)
     else:
-        around = functional.avg_pool2d(levels, 3, stride=1, divisor_override=13)
-    inner = levels[..., 1:-1, 1:-1]
-    torch.round(around.add_(inner, alpha=4 / 13), out=inner)
+        planes = levels.flatten(0, 1)[None]
+        means = _correlated(planes, _SMOOTH.repeat(planes.shape[1], 0)).view_as(inner)
+    torch.round(means, out=inner)

@@ -9,6 +9,7 @@ import torch
 from nbgpu._augment import draws
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import beside
 
 
 @dataclass
@@ -23,7 +24,7 @@ class AddNoise(Step):
     def __call__(self, images: Images) -> Images:
         pixels, white = images.pixels, 1 if images.pixels.is_floating_point() else 255
         low, high = zip(self.means, self.deviations, strict=True)
-        drawn = images.beside(white * draws.uniform(low, high, (len(images), 2)), torch.float32)
+        drawn = beside(pixels, white * draws.uniform(low, high, (len(images), 2)), torch.float32)
         mean, deviation = drawn.T[..., None, None, None]
         noise = _standard_normal(pixels if self.is_per_channel else pixels[:, :1])
         noise = noise.mul_(deviation).add_(mean)

@@ -9,9 +9,10 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.windows import Border, Size, Windows, beside, largest, suits_numpy
+from nbgpu._augment.geometry.windows import Border, Size, Windows, largest
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
+from nbgpu._augment.tensors import beside, suits_numpy
 
 Placing = tuple[Array, Array | Size]  # the top left corners of windows, and their sizes
 

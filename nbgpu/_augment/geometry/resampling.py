@@ -7,24 +7,17 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import embedding_bag, interpolate
+from torch.nn.functional import embedding_bag, grid_sample, interpolate
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.scratch import in_chunks, rounded
-from nbgpu._augment.geometry.windows import (
-    Interpolation,
-    Size,
-    Windows,
-    all_beside,
-    beside,
-    largest,
-)
+from nbgpu._augment.geometry.windows import Interpolation, Size, Windows, largest
 from nbgpu._augment.images import Layer, layer_of, windows_on
+from nbgpu._augment.tensors import all_beside, beside, write_in_chunks
 from nbgpu._compact import OnDevice
 
 Rule = Literal["pillow", "exact", "torch", "opencv"]  # for finding the nearest pixel
-_STEPS = 2048  # entries for each pixel's width, in the table of kernels
+_BITS = 32  # of a place's fraction of a pixel
 _LOOP_FROM = 48 * 48  # pixels: from here, torch's kernel for one image is the quickest on a CPU
 
 
@@ -84,22 +77,24 @@ def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -
 def _smoothly(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Layer:
     size = largest(sizes)
     area = int(np.prod(np.maximum(windows.largest, size)))
-    if windows.memory.is_cpu and area >= _LOOP_FROM:
-        return _one_by_one(windows, sizes, is_cubic, filter)
+    batch = windows.memory.new_empty(len(windows), windows.channels, *size)
 
     def some(rows: slice) -> Tensor:
         return _all_at_once(windows[rows], sizes[rows], size, is_cubic[rows], filter)
 
-    return layer_of(in_chunks(windows, area * (windows.channels + 2), some), sizes)
+    if batch.is_cpu and area >= _LOOP_FROM:
+        _one_by_one(windows, sizes, is_cubic, filter, batch.numpy())
+    else:
+        write_in_chunks(batch, area * (windows.channels + 2), some)
+    return layer_of(batch, sizes)
 
 
-def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Layer:
+def _one_by_one(
+    windows: Windows, sizes: Array, is_cubic: Array, filter: Filter, out: Array
+) -> None:
     """torch's kernel for bytes is quick only with channels last, and with no flip."""
-    batch = windows.memory.new_empty(len(windows), windows.channels, *largest(sizes))
     each = windows.arrays(), np.where(windows.strides < 0, -1, 1).tolist(), sizes.tolist(), is_cubic
-    for flipped, (down, across), (height, width), cubic, target in zip(
-        *each, batch.numpy(), strict=True
-    ):
+    for flipped, (down, across), (height, width), cubic, target in zip(*each, out, strict=True):
         array = flipped[:, ::down, ::across]
         is_interleaved = array.strides[2] == windows.channels * array.itemsize
         pixels = array.transpose(1, 2, 0) if is_interleaved else np.stack(list(array), 2)
@@ -108,10 +103,9 @@ def _one_by_one(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter)
             image = image.float()
         mode = "bicubic" if cubic else "bilinear"
         image = interpolate(image, (height, width), mode=mode, antialias=filter.antialias)
-        if image.dtype != batch.dtype:
-            image = rounded(image, batch.dtype, may_overshoot=True)
+        if image.dtype != windows.memory.dtype:
+            image.clamp_(0, 255).add_(0.5)
         target[:, :height, :width] = image.numpy()[0, :, ::down, ::across]
-    return layer_of(batch, sizes)
 
 
 def _all_at_once(
@@ -119,11 +113,11 @@ def _all_at_once(
 ) -> Tensor:
     """Two passes, across and then down, in which each new line is a weighted sum of a few lines."""
     lines, weights = _taps(windows, sizes, max(size), is_cubic, filter)
-    dtype, overshoots = windows.memory.dtype, bool(is_cubic.any())
-    if windows.memory.is_cpu and dtype == torch.uint8:
-        return rounded(_by_matrices(windows, size, lines, weights, filter), dtype, overshoots)
+    is_bytes, overshoots = windows.memory.dtype == torch.uint8, bool(is_cubic.any())
+    if windows.memory.is_cpu and is_bytes:
+        return _by_matrices(windows, size, lines, weights, filter).add_(0.5).clamp_(0, 255)
     columns = windows.transposed(np.ones(len(windows), bool)).read().permute(0, 2, 3, 1)
-    half = (dtype == torch.uint8) / 2  # it passes through the sums, so that the last cast rounds
+    half = is_bytes / 2  # it passes through the sums, so that the last cast rounds
     batch = torch.add(columns, half, out=weights.new_empty(columns.shape))
     bags = torch.arange(0, lines[0].numel(), lines.shape[3], device=lines.device)
     for axis in (1, 0):
@@ -132,8 +126,8 @@ def _all_at_once(
         summed = embedding_bag(taps, table, starts, mode="sum", per_sample_weights=factors)
         batch = summed.view(len(batch), size[axis], *batch.shape[2:]).transpose(1, 2)
         if axis and overshoots and filter.clips_between:
-            batch.clamp_(half, 255 + half)
-    return rounded(batch, dtype, overshoots, up_from=1).permute(0, 3, 2, 1)
+            batch = torch.clamp(batch, half, 255 + half, out=batch.new_empty(batch.shape))
+    return (batch.clamp_(0, 255) if is_bytes and overshoots else batch).permute(0, 3, 2, 1)
 
 
 def _by_matrices(
@@ -154,41 +148,42 @@ def _taps(
     windows: Windows, sizes: Array, length: int, is_cubic: Array, filter: Filter
 ) -> tuple[Tensor, Tensor]:
     """Which of the batch's lines each new line sums, and their weights: (axis, B, length, taps)."""
-    scales = (windows.sizes / sizes).T
+    scales, cubic = (windows.sizes / sizes).T[..., None, None], is_cubic[:, None, None]
     spreads = np.maximum(scales, 1) if filter.antialias else np.ones_like(scales)
-    reaches = spreads * (1 + is_cubic)
-    firsts = np.outer(windows.largest, np.arange(len(windows)))
-    kernels = is_cubic * (1 if filter.antialias else 2) * (4 * _STEPS + 1)
-    terms = np.broadcast_arrays(
-        firsts + scales / 2 + 0.5 - reaches,
-        scales,
-        kernels + (2 + (1 - reaches) / spreads) * _STEPS + 0.5,
-        _STEPS / spreads,
-        kernels + 4 * _STEPS,
+    reaches = spreads * (1 + cubic)
+    taps = np.arange(np.ceil(2 * reaches.max()))
+    firsts = np.outer(windows.largest, np.arange(len(windows)))[..., None, None]
+    start, scale, counted, first, last = all_beside(
+        windows.memory,
+        torch.int64,
+        np.round((scales / 2 + 0.5 - reaches) * 2**_BITS) + (firsts + taps) * 2**_BITS,
+        scales * 2**_BITS,
+        np.arange(length)[:, None],
         firsts,
-        firsts + windows.sizes.T - 1,
+        firsts + windows.sizes.T[..., None, None] - 1,
     )
-    count = int(np.ceil(2 * reaches.max()))
-    arrays = np.stack(terms)[..., None, None], np.arange(max(length, count))
-    uploaded, steps = all_beside(windows.memory, torch.float64, *arrays)
-    start, scale, entry, stride, last_entry, first, last = uploaded
-    starts = start.addcmul(steps[:length, None], scale)
-    wanted = starts.floor() + steps[:count]
-    entries = entry.addcmul(wanted - starts, stride).clamp_(max=last_entry)
-    weights, lines = _KERNELS(start.device).take(entries.long()), wanted.clamp(first, last)
+    places = start.addcmul(counted, scale)
+    wanted, fractions = places >> _BITS, places[..., :1] & (2**_BITS - 1)
+    # In the table of kernels, x is half a tap's distance from the new line, and y picks the kernel.
+    xs, ys = (taps + 1 - reaches) / spreads / 2, np.where(cubic, not filter.antialias, -1)
+    origins, slopes = np.stack(np.broadcast_arrays(xs, ys)), np.stack([-0.5 / spreads, 0 * spreads])
+    origin, slope = all_beside(places, torch.float32, origins, slopes / 2**_BITS)
+    grid = origin.addcmul(fractions, slope).view(2, 1, 1, -1).permute(1, 2, 3, 0)
+    weights = grid_sample(_KERNELS(grid.device), grid, "nearest", align_corners=True)
+    weights, lines = weights.view_as(wanted), wanted.clamp(first, last)
     if filter.antialias:  # then lines beyond the edge do not count, and otherwise they repeat it
         weights.mul_(lines == wanted).div_(weights.sum(3, keepdim=True))
-    return lines.long(), weights
+    return lines, weights
 
 
 def _kernels() -> Tensor:
     """From -2 to 2: the triangle, and the cubics that are used with and without antialiasing."""
-    far = abs(np.linspace(-2, 2, 4 * _STEPS + 1))
+    far = abs(np.linspace(-2, 2, 8193))
     cubics = [
         np.where(far < 1, ((a + 2) * far - a - 3) * far**2 + 1, a * (far - 1) * (far - 2) ** 2)
         for a in (-0.5, -0.75)
     ]
-    return torch.from_numpy(np.concatenate([np.maximum(1 - far, 0), *cubics])).float()
+    return torch.from_numpy(np.array([[[np.maximum(1 - far, 0), *cubics]]])).float()
 
 
 _KERNELS = OnDevice(_kernels())

@@ -1,5 +1,6 @@
 """Warping each image of a batch by its own matrix, as Pillow, torchvision or OpenCV would."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.cubic import pillow_cubic
+from nbgpu._augment.geometry.cubic import Units, cubic_units, pillow_cubic
 from nbgpu._augment.geometry.nearest import warp_bytes
-from nbgpu._augment.geometry.scratch import in_chunks, rounded
-from nbgpu._augment.geometry.windows import Border, Interpolation, Mode, Size, Windows, all_beside
+from nbgpu._augment.geometry.windows import Border, Interpolation, Mode, Size, Windows
 from nbgpu._augment.images import Images, Layer, layer_of, windows_on
+from nbgpu._augment.tensors import all_beside, write_in_chunks
+from nbgpu._compact import OnDevice
 
+_ONE = OnDevice(torch.from_numpy(np.ones((1, 1, 1, 1), np.float32)))
 _PADDING = {
     "constant": "zeros",
     "edge": "border",
@@ -40,8 +43,19 @@ def warp(images: Images, matrices: Array, sampling: Sampling) -> Images:
     """
     pixels, *masks = images.layers
     of_masks = Sampling("tensor", "nearest", sampling.mask_fill, mode=sampling.mode)
-    own = _as_pillow(matrices, sampling.interpolation) if sampling.kind == "pil" else matrices
-    return Images(_warp(pixels, own, sampling), [_warp(m, matrices, of_masks) for m in masks])
+    return Images(_warp(pixels, matrices, sampling), [_warp(m, matrices, of_masks) for m in masks])
+
+
+def warp_in_place(
+    batch: Tensor, matrices: Array, samplings: Sequence[Sampling], chosen: Array
+) -> None:
+    """Each image has `chosen` one of the samplings, and they are sorted by that."""
+    if not batch.is_cpu and [s[:2] for s in samplings] == [("pil", "bilinear"), ("pil", "bicubic")]:
+        _warp_into(batch, batch, matrices, samplings[1], is_linear=chosen == 0)  # fewer launches
+        return
+    for number, first, count in zip(*np.unique(chosen, True, return_counts=True), strict=True):
+        rows = slice(first, first + count)
+        _warp_into(batch[rows], batch[rows], matrices[rows], samplings[number])
 
 
 def inverse_affine(
@@ -71,51 +85,63 @@ def _as_pillow(matrices: Array, interpolation: Interpolation) -> Array:
         from_centre = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
         coarse = np.floor(matrices @ from_centre * 2**16 + 0.5) / 2**16
         matrices = coarse @ np.linalg.inv(from_centre)
-    return _then(matrices, np.ones(2), np.full(2, 2**-15))
+    return _in_units(matrices, (1, 2**-15))
 
 
-def _then(matrices: Array, scales: Array, shifts: Array) -> Array:
+def _in_units(matrices: Array, units: Units) -> Array:
     """The matrices, with x and y scaled and shifted afterwards."""
+    scales, shifts = (np.reshape(each, (-1, 1)) for each in units)
     divisors = matrices[:, 2:] if matrices.shape[1] == 3 else np.array([0, 0, 1])
-    moved = matrices[:, :2] * scales[:, None] + shifts[:, None] * divisors
-    return np.concatenate([moved, matrices[:, 2:]], 1)
+    return np.concatenate([matrices[:, :2] * scales + shifts * divisors, matrices[:, 2:]], 1)
 
 
 def _warp(layer: Layer, matrices: Array, sampling: Sampling) -> Layer:
     windows = windows_on(layer)
-    if windows.memory.is_cpu and not windows.is_even:  # so that no time goes on what lies between
-        batch = windows.memory.new_empty(len(windows), windows.channels, *windows.largest)
+    batch = windows.memory.new_empty(len(windows), windows.channels, *windows.largest)
+    if batch.is_cpu and not windows.is_even:  # so that no time goes on what lies between them
         for row, (height, width) in enumerate(windows.sizes.tolist()):
             one = slice(row, row + 1)
-            batch[one, :, :height, :width] = _sample(
-                layer[one], matrices[one], (height, width), sampling
-            )
-        return layer_of(batch, windows.sizes)
-    size, lookups = windows.largest, 5 if sampling[:2] == ("pil", "bicubic") else 1
-    scratch = lookups * size[0] * size[1] * (2 * windows.channels + 4)
+            _warp_into(batch[one, :, :height, :width], layer[one], matrices[one], sampling)
+    else:
+        _warp_into(batch, layer, matrices, sampling)
+    return layer_of(batch, windows.sizes)
+
+
+def _warp_into(
+    out: Tensor, layer: Layer, matrices: Array, sampling: Sampling, is_linear: Array | bool = False
+) -> None:
+    count, channels, height, width = out.shape
+    matrices = _as_pillow(matrices, sampling.interpolation) if sampling.kind == "pil" else matrices
+    lookups, linear = 6 if sampling[:2] == ("pil", "bicubic") else 1, np.full(count, is_linear)
 
     def some(rows: slice) -> Tensor:
-        return _sample(layer[rows], matrices[rows], size, sampling)
+        return _sample(layer[rows], matrices[rows], (height, width), sampling, linear[rows])
 
-    return layer_of(in_chunks(windows, scratch, some), windows.sizes)
+    write_in_chunks(out, lookups * height * width * (2 * channels + 4), some)
 
 
-def _places(like: Tensor, matrices: Array, size: Size) -> Tensor:
-    """Where each pixel of the result lies in its image: x and y, as (B, 2, H, W)."""
-    terms = matrices.transpose(2, 0, 1)[..., None, None]
+def _places(like: Tensor, matrices: Array, size: Size, *units: Units) -> Sequence[Tensor]:
+    """Where each pixel of the result lies in its image: x and y, as (B, 2, H, W), in each unit."""
+    rows = np.concatenate([*(_in_units(matrices, u)[:, :2] for u in units), matrices[:, 2:]], 1)
+    terms = rows.transpose(2, 0, 1)[..., None, None]
     uploaded, centres = all_beside(like, torch.float32, terms, np.arange(0.5, max(size)))
     across, down, offset = uploaded.unbind()
     lefts, xs = offset.addcmul(centres[: size[0], None], down), centres[: size[1]]
     places = lefts + xs * across if like.is_cpu else lefts.addcmul(xs, across)
-    return places if places.shape[1] == 2 else places[:, :2] / places[:, 2:]
+    return (places if matrices.shape[1] == 2 else places[:, :-1] / places[:, -1:]).chunk(
+        len(units), 1
+    )
 
 
-def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Tensor:
+def _sample(
+    layer: Layer, matrices: Array, size: Size, sampling: Sampling, is_linear: Array
+) -> Tensor:
+    """The warped images. Bytes may come as floats, which are to be rounded down."""
     kind, interpolation, fill, _, mode = sampling
     windows, border = windows_on(layer), Border(mode, fill or (0,))
     if interpolation == "nearest" and windows.memory.dtype != torch.uint8:
         # Only bytes are sure to come back exactly from the floats below.
-        xs, ys = _places(windows.memory, matrices, size).floor_().long().unbind(1)
+        xs, ys = _places(windows.memory, matrices, size, (1, 0))[0].floor_().long().unbind(1)
         return windows.pick(ys, xs, border)
     # Pillow repeats the edge, and torchvision fades to black, before they mix in the fill.
     fills_after = kind != "array" and interpolation != "nearest"
@@ -123,10 +149,13 @@ def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Te
     batch = layer if isinstance(layer, Tensor) else layer.read(size, beyond)
     if batch.is_cpu and (interpolation, mode, matrices.shape[1]) == ("nearest", "constant", 2):
         return warp_bytes(batch, matrices, border.colour(batch))
-    grid = _places(batch, _to_grid(matrices, size, mode), size).permute(0, 2, 3, 1)
+    is_pillow_cubic = (kind, interpolation) == ("pil", "bicubic")
+    units = [_grid_units(size, mode), *(cubic_units(size) if is_pillow_cubic else ())]
+    places = _places(batch, matrices, size, *units)
+    grid = places[0].permute(0, 2, 3, 1)
     colour, is_shifted = border.colour(grid), beyond.mode == "constant" and any(beyond.fill)
-    if (kind, interpolation) == ("pil", "bicubic"):
-        values = pillow_cubic(batch, grid.permute(0, 3, 1, 2))
+    if is_pillow_cubic:
+        values = pillow_cubic(batch, places[1], places[2], is_linear)
     else:  # `grid_sample` pads only with zeros
         values = batch.to(torch.float32, copy=True).sub_(colour) if is_shifted else batch.float()
         values = grid_sample(values, grid, interpolation, _PADDING[beyond.mode], mode == "reflect")
@@ -136,8 +165,11 @@ def _sample(layer: Layer, matrices: Array, size: Size, sampling: Sampling) -> Te
         how = "nearest" if kind == "pil" else interpolation
         covered = grid_sample(_ones(windows, size), grid, how, align_corners=False)
         values = _over(colour if any(border.fill) else None, values, covered)
-    up_from = 1 if interpolation == "nearest" else 0.99 if kind == "pil" else 0.5
-    return rounded(values, batch.dtype, interpolation == "bicubic", up_from)
+    if batch.dtype != torch.uint8 or interpolation == "nearest":
+        return values
+    if not is_pillow_cubic:  # Pillow rounds down, but a flat area must keep its level
+        values += 0.01 if kind == "pil" else 0.5
+    return values.clamp_(0, 255) if interpolation == "bicubic" else values
 
 
 def _over(colour: Tensor | None, values: Tensor, opacity: Tensor) -> Tensor:
@@ -148,15 +180,15 @@ def _over(colour: Tensor | None, values: Tensor, opacity: Tensor) -> Tensor:
     return torch.lerp(colour, values, opacity)
 
 
-def _to_grid(matrices: Array, size: Size, mode: Mode) -> Array:
+def _grid_units(size: Size, mode: Mode) -> Units:
     """`grid_sample` goes from -1 to 1, between the edges or else the centres of the end pixels."""
     inset = (mode == "reflect") / 2
     scales = 2 / np.maximum(np.flip(size) - 2 * inset, 1)
-    return _then(matrices, scales, -1 - inset * scales)
+    return scales, -1 - inset * scales
 
 
 def _ones(windows: Windows, size: Size) -> Tensor:
     """One on each image, and zero beyond it."""
-    one = windows.memory.new_ones(1, 1, 1, 1, dtype=torch.float32).expand(len(windows), 1, *size)
+    one = _ONE(windows.memory.device).expand(len(windows), 1, *size)
     is_full = (windows.sizes == size).all()
     return one if is_full else Windows.of(one, windows.sizes).read(size, Border())

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from nbgpu._augment.draws import Array
-from nbgpu._machine.uploads import upload
+from nbgpu._augment.tensors import all_beside, beside, suits_numpy
 
 Size = tuple[int, int]
 Mode = Literal["constant", "edge", "reflect", "symmetric"]  # as in `numpy.pad`
@@ -162,11 +162,6 @@ class Windows:
             batch[row, :, : image.shape[1], : image.shape[2]] = image
 
 
-def suits_numpy(tensor: Tensor) -> bool:
-    """NumPy copies whole rows of bytes where torch copies them one by one."""
-    return tensor.is_cpu and tensor.dtype != torch.bfloat16
-
-
 def largest(sizes: Array) -> Size:
     height, width = sizes.max(0).tolist()
     return height, width
@@ -179,15 +174,3 @@ def _fold(places: Tensor, zero: Tensor, last: Tensor, mode: Mode) -> Tensor:
     mirror = 2 * last + (mode == "symmetric")
     places = places % (mirror + 1 if mode == "symmetric" else mirror.clamp(min=1))
     return torch.minimum(places, mirror - places)
-
-
-def beside(batch: Tensor, values: Array, dtype: torch.dtype | None = None) -> Tensor:
-    """Parameters, on a batch's device."""
-    return upload(torch.from_numpy(np.ascontiguousarray(values)).to(dtype=dtype), batch.device)
-
-
-def all_beside(batch: Tensor, dtype: torch.dtype, *arrays: Array) -> list[Tensor]:
-    """Several arrays in one upload."""
-    flat = beside(batch, np.concatenate([array.ravel() for array in arrays]), dtype)
-    parts = torch.split(flat, [array.size for array in arrays])
-    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]

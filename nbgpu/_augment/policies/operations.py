@@ -12,12 +12,13 @@ import torch
 
 from nbgpu._augment import draws
 from nbgpu._augment.colour.blends import Arithmetic, Blender
+from nbgpu._augment.colour.planes import table_entries
 from nbgpu._augment.draws import Array
-from nbgpu._augment.effects import tones
 from nbgpu._augment.effects.filtering import smooth
-from nbgpu._augment.geometry.warping import Sampling, inverse_affine, warp
-from nbgpu._augment.geometry.windows import beside
+from nbgpu._augment.geometry.warping import Sampling, inverse_affine, warp_in_place
 from nbgpu._augment.images import Images
+from nbgpu._augment.policies import curves
+from nbgpu._augment.tensors import beside, write
 
 
 class Op(IntEnum):
@@ -41,10 +42,10 @@ class Op(IntEnum):
 
 
 _CURVES = {
-    Op.POSTERIZE: tones.posterized,
-    Op.SOLARIZE: tones.solarized,
-    Op.SOLARIZE_ADD: tones.shadows_raised,
-    Op.BRIGHTNESS: tones.brightened,
+    Op.POSTERIZE: curves.posterized,
+    Op.SOLARIZE: curves.solarized,
+    Op.SOLARIZE_ADD: curves.shadows_raised,
+    Op.BRIGHTNESS: curves.brightened,
 }
 _MATRIX_ENTRIES = {
     Op.SHEAR_X: (0, 1),
@@ -55,7 +56,7 @@ _MATRIX_ENTRIES = {
 
 
 def run_layers(
-    pixels: torch.Tensor,
+    images: Images,
     ops: Array,
     amounts: Array,
     arithmetic: Arithmetic,
@@ -63,7 +64,7 @@ def run_layers(
 ) -> torch.Tensor:
     """`ops` and `amounts` are (layers, B). Each warp takes one of the `samplings` at random."""
     amounts = amounts if arithmetic == "pil" else amounts.astype(np.float32)  # as torch does
-    places = np.arange(len(pixels))  # where each image is now
+    places = np.arange(len(images))  # where each image is now
     for layer, amount in zip(ops, amounts, strict=True):
         if (layer == Op.IDENTITY).all():
             continue
@@ -71,22 +72,17 @@ def run_layers(
         warps = Op.SHEAR_X + draws.integers(0, max(1, len(samplings)), len(layer))
         keys = np.where(layer < Op.SHEAR_X, layer, warps)
         order = np.argsort(keys, kind="stable")
-        pixels, places = _taken(pixels, places[order]), np.argsort(order)
+        pixels, places = images.select(places[order]).pixels.contiguous(), np.argsort(order)
+        images = Images(pixels)
         keys, layer, amount = keys[order], layer[order], amount[order]
         if rows := _rows(keys, Op.EQUALIZE, Op.BRIGHTNESS):
             _curve(pixels[rows], layer[rows], amount[rows])
         if rows := _rows(keys, Op.COLOUR, Op.SHARPNESS):
             _blend(pixels[rows], layer[rows], amount[rows], arithmetic)
-        for key, sampling in enumerate(samplings, Op.SHEAR_X):
-            if rows := _rows(keys, key):
-                matrices = _matrices(layer[rows], amount[rows], *pixels.shape[2:])
-                pixels[rows] = warp(Images(pixels[rows]), matrices, sampling).pixels
-    return pixels if (np.diff(places) == 1).all() else _taken(pixels, places)
-
-
-def _taken(pixels: torch.Tensor, rows: Array) -> torch.Tensor:
-    """A contiguous copy."""
-    return pixels.index_select(0, beside(pixels, rows))
+        if rows := _rows(keys, Op.SHEAR_X, Op.SHEAR_X + len(samplings)):
+            matrices = _matrices(layer[rows], amount[rows], *pixels.shape[2:])
+            warp_in_place(pixels[rows], matrices, samplings, keys[rows].astype(int) - Op.SHEAR_X)
+    return (images if (np.diff(places) == 1).all() else images.select(places)).pixels
 
 
 def _rows(ops: Array, first: int, last: int | None = None) -> slice | None:
@@ -104,19 +100,17 @@ def _curve(pixels: torch.Tensor, ops: Array, amounts: Array) -> None:
         if not adaptive:
             return
         pixels, fixed = pixels[adaptive], []
-    keys, tables = tones.keys_of(pixels), pixels.new_empty((*pixels.shape[:2], 256))
+    on_host = np.zeros((*pixels.shape[:2], 256), np.uint8)
+    for curve, each in fixed:
+        on_host[each] = curve(curves.LEVELS, amounts[each, None, None])
+    entries, tables = table_entries(pixels, pixels.shape[1]), beside(pixels, on_host)
     if adaptive:
-        darkest, lightest = tones.extremes(pixels[adaptive])
-        floats = torch.empty_like(tables[adaptive], dtype=torch.float64)
+        darkest, lightest = curves.darkest_and_lightest(pixels[adaptive])
         if rows := _rows(ops, Op.EQUALIZE):
-            tones.equalize(keys[rows], lightest[rows], floats[rows])
+            curves.equalize(entries[rows], lightest[rows], tables[rows])
         if rows := _rows(ops, Op.AUTOCONTRAST):
-            tones.stretch(darkest[rows], lightest[rows], floats[rows])
-        tables[adaptive] = floats.clamp_(0, 255)
-    if fixed:
-        curves = np.concatenate([curve(tones.LEVELS, amounts[each, None]) for curve, each in fixed])
-        tables[-len(curves) :] = beside(pixels, curves[:, None])
-    torch.index_select(tables.view(-1), 0, keys.view(-1), out=pixels.view(-1))
+            curves.autocontrast(darkest[rows], lightest[rows], tables[rows])
+    torch.index_select(tables.view(-1), 0, entries.view(-1), out=pixels.view(-1))
 
 
 def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithmetic) -> None:
@@ -134,9 +128,10 @@ def _blend(pixels: torch.Tensor, ops: Array, factors: Array, arithmetic: Arithme
         smooth(base[rows])
     weights = beside(pixels, factors.reshape(-1, 1, 1, 1), torch.float32)
     if pixels.is_cpu:
-        pixels.numpy()[:] = blender.mix(pixels.float(), base, weights).clamp_(0, 255).numpy()
+        blended = blender.mix(pixels.float(), base, weights)
     else:  # fewer launches, and within a level
-        pixels.copy_(base.addcmul_(pixels - base, weights).clamp_(0, 255))
+        blended = base.addcmul_(pixels - base, weights)
+    write(pixels, blended.clamp_(0, 255))
 
 
 def _matrices(ops: Array, amounts: Array, height: int, width: int) -> Array:

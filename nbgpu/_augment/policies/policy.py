@@ -29,7 +29,7 @@ class Policy(Step):
 
     def __call__(self, images: Images) -> Images:
         ops, amounts = self.draw(len(images), *images.sizes[0].tolist())
-        pixels = run_layers(images.pixels, ops, amounts, self.arithmetic, self.samplings)
+        pixels = run_layers(Images(images.layers[0]), ops, amounts, self.arithmetic, self.samplings)
         return images.with_pixels(pixels)
 
     def draw(self, count: int, height: int, width: int) -> tuple[Array, Array]:
