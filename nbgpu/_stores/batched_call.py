@@ -54,7 +54,8 @@ class BatchedCall:
     def seconds(self) -> float:
         """For an image, in the quicker of two batches."""
         augmentation, planes = self.augmentation, as_planes(self._example)
-        count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // as_planes(augmentation.result).numel()))
+        values = max(as_planes(augmentation.result).numel(), planes.numel() // 8)
+        count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // values))
         pixels = planes.permute(1, 2, 0).contiguous()
         field = Pieces(
             pixels.view(-1), np.zeros(count, np.int64), np.tile(pixels.shape, (count, 1))
