@@ -7,21 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._augment.declining import NotBatched
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain
 from nbgpu._augment.recognising import Example, UnknownStep, recognise, run
 from nbgpu._augment.values import Value, arranged_like, as_planes
 from nbgpu._items import pipelines
+from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.pipelines import Pipeline
 from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._units import format_seconds
 
 _TIMINGS, _TIMING_SECONDS = 16, 0.05
-
-
-class NotBatched(Exception):
-    """Says why the random steps have to run for each item, in a clause."""
 
 
 class Augmentation:
@@ -88,15 +86,17 @@ class Augmentation:
         seconds = self._seconds_of_each()
         place = next(n for n, step in enumerate(self._steps) if _holds(step, unknown.step))
         name, outer = _name(unknown.step), self._steps[place]
+        owner = "your " if is_users_class(type(unknown.step)) else ""
         payer = "it" if outer is unknown.step else f"its {_name(outer)}"
         return (
-            f"{name} {unknown.why}; {payer} takes {format_seconds(seconds[place])} of their "
+            f"{owner}{name} {unknown.why}; {payer} takes {format_seconds(seconds[place])} of their "
             f"{format_seconds(sum(seconds))} an image"
         )
 
 
 def _holds(step: Any, inner: object) -> bool:
-    return step is inner or any(_holds(each, inner) for each in getattr(step, "transforms", ()))
+    parts = step if isinstance(step, torch.nn.Sequential) else getattr(step, "transforms", ())
+    return step is inner or any(_holds(each, inner) for each in parts)
 
 
 def _name(step: object) -> str:

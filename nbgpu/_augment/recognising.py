@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbgpu._augment import lambdas
 from nbgpu._augment.colour import recognising as colour
 from nbgpu._augment.effects import recognising as effects
 from nbgpu._augment.geometry import recognising as geometry
@@ -13,16 +14,18 @@ from nbgpu._augment.images import Images
 from nbgpu._augment.policies import recognising as policies
 from nbgpu._augment.policies.choices import Chain, OneOf, SomeOf, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
-from nbgpu._augment.values import Value, as_planes, copy_of, kind_of
+from nbgpu._augment.values import Value, as_planes, copy_of, described, kind_of
+from nbgpu._items.bytecode import is_users_function
 from nbgpu._items.parts import shallow_copy
 
 _TOLERANCE = 2 / 255
+_UNKNOWN = "has no batched equal"
 
 
 class UnknownStep(Exception):
     """One of the user's steps has no batched equal. `why` completes a sentence about it."""
 
-    def __init__(self, step: object, why: str = "has no batched equal") -> None:
+    def __init__(self, step: object, why: str = _UNKNOWN) -> None:
         super().__init__(step, why)
         self.step, self.why = step, why
 
@@ -67,9 +70,12 @@ def _with_its_chance(step: Any, example: Example) -> tuple[Step, Example]:
 
 
 def _always(step: Any, example: Example) -> tuple[Step, Example]:
-    library = library_of(step)
-    if library is None:
-        raise UnknownStep(step)
+    if _is_altered(step):
+        raise UnknownStep(step, "has a hook or a method of yours")
+    if type(step) is torch.nn.Sequential:
+        return recognise(list(step), example)
+    if (library := library_of(step)) is None:
+        return _single(step, example)
     match type(step).__name__, library == "albumentations":
         case "Compose" | "Sequential", _:
             return recognise(step.transforms, example)
@@ -86,6 +92,18 @@ def _always(step: Any, example: Example) -> tuple[Step, Example]:
         case "SomeOf", True if not step.replace:
             return SomeOf(_options(step, example), step.n), example
     return _single(step, example)
+
+
+def _is_altered(step: object) -> bool:
+    """Whether a library's step has been made to do something else, which no setting shows."""
+    if not (library_of(step) or type(step) is torch.nn.Sequential):
+        return False
+    own, methods = vars(step), (m for kind in type(step).__mro__ for m in vars(kind).values())
+    return (
+        any(own.get(hooks) for hooks in ("_forward_hooks", "_forward_pre_hooks"))
+        or any(callable(getattr(type(step), name, None)) and callable(own[name]) for name in own)
+        or any(is_users_function(getattr(method, "__func__", method)) for method in methods)
+    )
 
 
 def _options(parent: Any, example: Example, *, force: bool = False) -> list[Step]:
@@ -106,12 +124,12 @@ def _as_an_option(step: Any, equal: Step, before: Example, after: Example) -> St
 
 
 def _single(step: Any, example: Example) -> tuple[Step, Example]:
-    equal, form = None, example.form
-    for family in (geometry, colour, effects, policies):
-        with suppress(AttributeError):  # another version of the library
-            equal = equal or family.recognise(step, form)
+    form = example.form
+    equal = _known(step, form) or (
+        None if form.has_masks else lambdas.recognise(step, example.value)
+    )
     if equal is None:
-        raise UnknownStep(step)
+        raise UnknownStep(step, _why_unknown(step, example))
     if example.sizes_differ and not equal.takes_any_sizes:
         raise UnknownStep(step, "comes before the images have one size")
     result = run(step, example.value, by_name=library_of(step) == "albumentations", force=True)
@@ -119,6 +137,24 @@ def _single(step: Any, example: Example) -> tuple[Step, Example]:
         raise UnknownStep(step)
     sizes_differ = example.sizes_differ and not equal.evens_sizes
     return equal, example._replace(value=result, sizes_differ=sizes_differ)
+
+
+def _known(step: Any, form: Form) -> Step | None:
+    for family in (geometry.recognise, colour.recognise, effects.recognise, policies.recognise):
+        with suppress(AttributeError):  # another version of the library
+            if equal := family(step, form):
+                return equal
+    return None
+
+
+def _why_unknown(step: Any, example: Example) -> str:
+    """The docs list the step if it is known for the usual images, so then these are named."""
+    usual = example.form._replace(has_masks=False)
+    if _known(step, usual):
+        return f"{_UNKNOWN} for masks with these settings"
+    if _known(step, usual._replace(dtype=torch.uint8, channels=3, size=(224, 224))):
+        return f"{_UNKNOWN} for {described(example.value)}"
+    return _UNKNOWN
 
 
 def _agrees(equal: Step, value: Value, result: Value) -> bool:

@@ -9,6 +9,8 @@ from PIL import Image
 from nbgpu._batches import as_tensor
 
 Value = Any  # a PIL image, an array of (H, W) or (H, W, C), or a tensor of (C, H, W)
+# torch can do next to nothing with the wider unsigned types.
+_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
 
 def kind_of(value: Value) -> Literal["pil", "array", "tensor"] | None:
@@ -16,9 +18,17 @@ def kind_of(value: Value) -> Literal["pil", "array", "tensor"] | None:
     if isinstance(value, Image.Image):
         return "pil" if value.mode in ("L", "RGB") else None
     if isinstance(value, np.ndarray):
-        return "array" if value.ndim in (2, 3) and value.dtype.kind in "biuf" else None
+        return "array" if value.ndim in (2, 3) and value.dtype.name in _DTYPES else None
     is_image = isinstance(value, torch.Tensor) and type(value).__name__ in ("Tensor", "Image")
     return "tensor" if is_image and value.ndim == 3 else None
+
+
+def described(value: Value) -> str:
+    if isinstance(value, Image.Image):
+        return f"a PIL image of mode {value.mode}"
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return f"{value.dtype} values of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
 
 
 def as_planes(value: Value) -> torch.Tensor:

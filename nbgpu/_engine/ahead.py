@@ -54,7 +54,8 @@ def ahead(
                 yield made.pop()
             if steps + 1 >= _WATCHED_STEPS and not draws.are_shared() and draws.can_move:
                 break
-            if steps + 1 == _WATCHED_STEPS and draws.are_shared():
+            if steps + 1 == _WATCHED_STEPS and draws.are_shared() and not view.state.takes_turns:
+                view.state.takes_turns = True
                 warnings.warn(_TAKING_TURNS, NbgpuWarning, stacklevel=1)
         exactly = bool(draws.loading)
         background.start(as_on_this_thread(lambda: prepare(next(batches))), DEPTH)

@@ -5,7 +5,7 @@ import warnings
 
 from torch.utils.data import default_collate, get_worker_info
 
-from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.declining import NotBatched, remark
 from nbgpu._engine.cuts import Cut, earliest_cut, postponing
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
@@ -19,10 +19,10 @@ from nbgpu._items.split.advancing import advanced
 from nbgpu._items.split.base import Split
 from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.base import Batch
+from nbgpu._stores.batched.handover import Unfinished
 from nbgpu._stores.budget import CPU
 from nbgpu._stores.cache.gpu_tier import RowReader
 from nbgpu._stores.cache.store import Cached
-from nbgpu._stores.handover import Unfinished
 
 
 class AugmentPlan(Internal):
@@ -60,7 +60,7 @@ class AugmentPlan(Internal):
         elif last is None or last._is_outdated(view):
             plan = cls(view)
             if last and last.cut and not plan.cut:
-                message = f"The random steps now run for each item, on the CPU: {plan.why}."
+                message = remark(plan.why, steps="The random steps now")
                 warnings.warn(message, NbgpuWarning, stacklevel=2)
         view.state.augment = plan
         return plan

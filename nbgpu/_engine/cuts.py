@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.declining import NotBatched
 from nbgpu._batches import bytes_in, flatten
 from nbgpu._items import pipelines
 from nbgpu._items.packing import Packer, decoded
@@ -16,11 +16,16 @@ from nbgpu._items.split.advancing import advanced
 from nbgpu._items.split.base import Split
 from nbgpu._items.split.deferring import Deferred, DeferringSplit, first_random_steps
 from nbgpu._items.split.tracing import TracingSplit
-from nbgpu._stores.handover import Handover
+from nbgpu._stores.batched.handover import Handover
+from nbgpu._stores.batched.rest import FASTAI, is_fastais
 
 # With these, code gives an image and its mask the same draws, which batches would not.
-_RESEEDS = {"manual_seed", "seed", "set_random_seed", "set_rng_state", "set_state", "setstate"}
+_RESEEDS = {
+    *("manual_seed", "seed", "set_random_seed"),
+    *("fork_rng", "set_rng_state", "set_state", "setstate"),
+}
 _NO_PIPELINE = "only a Compose whose result goes into the item can run on batches"
+_UNEVEN = "the images differ in size or in channels"
 
 
 class Cut(NamedTuple):
@@ -66,6 +71,8 @@ def earliest_cut(probe: Probe, split: Split, stack: Collate, *, advances: bool) 
     sample = [ours.copy(decoded(probe.read(index, split.fixed))) for index in probe.sample]
     if not (waiting := _waiting(sample[0]) if sample else []):
         raise NotBatched(_NO_PIPELINE)
+    if is_fastais(sample[0]):
+        raise NotBatched(FASTAI)
     items, first = [*map(probe.read, probe.sample[:2])], min(leaf.start for leaf in waiting)
     composed = [
         leaf.pipeline for leaf in waiting if advances and pipelines.is_pipeline(leaf.pipeline)
@@ -75,7 +82,7 @@ def earliest_cut(probe: Probe, split: Split, stack: Collate, *, advances: bool) 
         sample = [advanced(fixed, step) for fixed in sample]
         sizes = {tuple(np.shape(leaf.value)[:3] for leaf in _waiting(fixed)) for fixed in sample}
         if len(sizes) > 1:
-            why = "the images differ in size or in channels"
+            why = _UNEVEN if advances else f"{_UNEVEN} before them (nbgpu.preload takes any sizes)"
             continue
         try:
             handover = Handover([*map(theirs.copy, sample)], items, stack)

@@ -57,6 +57,7 @@ class LoaderState(Internal):
     version: object = None  # that its persistent workers were started with
     changes: Changes | None = None  # since they were started
     has_started: bool = False
+    takes_turns: bool = False  # with the training loop, and has warned of it
     original: tuple[Any, dict[str, object]] | None = field(default=None, repr=False)
 
 

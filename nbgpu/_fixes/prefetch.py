@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import cast
 
 from nbgpu._adapters.registry import Loaders, view_of
+from nbgpu._augment.declining import refusal, remark
 from nbgpu._engine.augment_plan import AugmentPlan
 from nbgpu._engine.view import LoaderView
-from nbgpu._errors import NbgpuError, NbgpuWarning
+from nbgpu._errors import NbgpuWarning
 from nbgpu._fixes.arguments import Batches, check_batch_augment, check_batch_transform
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._stores.base import BatchTransform
@@ -49,9 +50,9 @@ def prefetch(
         feed = replace(view.feed, prefetch=True, device=place, batch_transform=transform)
         fixed.append(view.rebuild(replace(feed, batch_augment=False if fixed else batch_augment)))
     if batch_augment is not False and (
-        remark := plan_augmentation(view_of(fixed[0]), is_forced=bool(batch_augment))
+        message := plan_augmentation(view_of(fixed[0]), is_forced=bool(batch_augment))
     ):
-        warnings.warn(remark, NbgpuWarning, stacklevel=2)
+        warnings.warn(message, NbgpuWarning, stacklevel=2)
     return cast(Batches, loaders.rebuild(fixed))
 
 
@@ -62,10 +63,7 @@ def plan_augmentation(view: LoaderView, *, is_forced: bool) -> str | None:
     if isinstance(store, Preloaded) and store.data.is_unfinished:
         why = "the data is preloaded, so that is for nbgpu.preload(..., batch_augment=True)"
     if why and is_forced:
-        raise NbgpuError(
-            f"The random steps cannot run on whole batches: {why}. Leave out batch_augment=True, "
-            "and they run for each item."
-        )
+        raise refusal(why)
     if plan and plan.cut and plan.cut.obstacle:
-        return f"Some steps still run for each item, on the CPU: {plan.cut.obstacle}."
-    return f"The random steps still run for each item, on the CPU: {why}." if why else None
+        return remark(plan.cut.obstacle, steps="Some steps still")
+    return remark(why) if why else None

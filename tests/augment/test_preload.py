@@ -14,8 +14,8 @@ from torchvision import transforms as T
 import nbgpu
 from nbgpu._augment.pipeline import Augmentation
 from nbgpu._errors import NbgpuWarning
-from nbgpu._stores import augmentation
-from nbgpu._stores.batched_call import BatchedCall
+from nbgpu._stores.batched import rest
+from nbgpu._stores.batched.call import BatchedCall
 from tests.feed.helpers import Items, assert_same, pixels, seed
 
 
@@ -126,7 +126,7 @@ def test_an_unknown_step_of_albumentations_is_named(capsys):
 
 @pytest.mark.parametrize(("own", "workers", "batches"), [(9, 0, True), (3, 0, True), (3, 2, False)])
 def test_a_cpu_takes_the_quicker_way(monkeypatch, own, workers, batches):
-    monkeypatch.setattr(augmentation, "usable_cores", lambda: 2)
+    monkeypatch.setattr(rest, "usable_cores", lambda: 2)
     monkeypatch.setattr(BatchedCall, "seconds", lambda *_: 2)
     monkeypatch.setattr(Augmentation, "own_seconds", lambda _: own)
     loader = nbgpu.preload(DataLoader(Photos(crop()), 4, num_workers=workers), device="cpu")

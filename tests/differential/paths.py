@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 _METHODS = {
-    "batched steps": "nbgpu._stores.augmentation:BatchedRest.finish",
+    "batched steps": "nbgpu._stores.batched.rest:BatchedRest.finish",
     "photos": "nbgpu._stores.preload.augmented:_PhotoColumn.take",
     "windows": "nbgpu._stores.preload.windows.table:WindowColumn.take",
     "padding": "nbgpu._stores.preload.padding:Padding._gathered",

@@ -240,3 +240,11 @@ def test_a_language_model_loader_is_refused():
 
     with pytest.raises(nbgpu.NbgpuError, match="makes its items as it goes"):
         nbgpu.preload(LMDataLoader([torch.arange(50)] * 4, bs=2, seq_len=5))
+
+
+def test_item_transforms_are_spoken_of_only_if_asked_to_be_batched(paths, capsys):
+    nbgpu.preload(from_folder(paths))
+    assert capsys.readouterr().out == ""
+    for fix in (nbgpu.preload, lambda dls, **options: nbgpu.cache(dls, gpu="1MB", **options)):
+        with pytest.raises(nbgpu.NbgpuError, match="only its batch_tfms"):
+            fix(from_folder(paths), batch_augment=True)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import nbgpu
@@ -92,3 +93,23 @@ def test_lightning_trains_as_on_the_plain_loader(fix):
     plain = loader_of(Items(lambda index: (dataset[index][0], index % 2), COUNT))
     ours, theirs = (job.train(loader) for loader in (fix(plain, batch_augment=True), plain))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 1}, {"pin_memory": True}])
+def test_a_preloaded_dataset_still_suits_a_plain_loader(counts, options):
+    steps = [transforms.ToPILImage(), transforms.RandomInvert(1), transforms.PILToTensor()]
+    pipeline = transforms.Compose(steps)
+    images = torch.arange(8, dtype=torch.uint8).view(8, 1, 1, 1).repeat(1, 3, 64, 64)
+    dataset = nbgpu.preload(Items(lambda index: pipeline(images[index]), 8))
+    assert torch.equal(torch.cat([*DataLoader(dataset, 4, **options)]), 255 - images)
+    with counts() as asked:
+        batches = list(dataset.loader(4, **options))
+    assert asked.upload_bytes < images[0].nbytes
+    assert torch.equal(torch.cat(batches), 255 - images.cuda())
+
+
+def test_a_simple_function_runs_there_too(counts):
+    dataset = Pictures()
+    dataset.transform.transforms.append(transforms.Lambda(lambda x: x.mul(2).div_(2)))
+    asked = second_epoch(counts, nbgpu.preload(loader_of(dataset)))
+    assert asked.upload_bytes <= COUNT * PARAMETER_BYTES

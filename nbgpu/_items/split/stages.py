@@ -25,7 +25,7 @@ CASTS = {
 }
 VIEWS = {
     *("__getitem__", "flatten", "movedim", "permute", "reshape", "squeeze", "swapaxes"),
-    *("transpose", "unsqueeze", "view"),
+    *("expand", "transpose", "unsqueeze", "view"),
     *("np.expand_dims", "np.moveaxis", "np.squeeze", "np.swapaxes", "np.transpose"),
     *("torch.permute", "torch.squeeze", "torch.unsqueeze"),
 }
@@ -35,7 +35,7 @@ ARITHMETIC = {
     *("__floordiv__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
     *("add", "sub", "mul", "div", "clamp", "clip", "np.clip", "torch.clamp", *IN_PLACE),
 }
-OPERATIONS = CASTS | VIEWS | ARITHMETIC
+OPERATIONS = CASTS | VIEWS | ARITHMETIC | {"repeat"}
 
 
 class Steps(NamedTuple):

@@ -20,10 +20,10 @@ from nbgpu._machine.accelerator import release_memory
 from nbgpu._machine.peaks import empty_data
 from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
+from nbgpu._stores.batched.handover import Handover, Mixed, Unfinished
 from nbgpu._stores.budget import budget_on
 from nbgpu._stores.cache.options import Limit
 from nbgpu._stores.cache.tiers import TierReport
-from nbgpu._stores.handover import Handover, Mixed, Unfinished
 from nbgpu._stores.preload.table import Column, Layout, Table, Texts
 from nbgpu._units import format_bytes
 

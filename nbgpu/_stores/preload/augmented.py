@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.declining import NotBatched
 from nbgpu._augment.values import as_planes, kind_of
 from nbgpu._batches import flatten
+from nbgpu._items.parts import shallow_copy
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
-from nbgpu._stores.augmentation import BatchedRest
+from nbgpu._stores.batched.rest import BatchedRest
+from nbgpu._stores.budget import CPU, budget_on
 from nbgpu._stores.preload.fields import Field, field_of
 from nbgpu._stores.preload.ragged import RaggedColumn, RaggedField
 from nbgpu._stores.preload.table import Column, Irregular, Layout, Numbers, Rows, Table, Texts
@@ -59,6 +61,8 @@ class AugmentedTable(Table):
 class AugmentedWriter(TableWriter):
     """Stores images as they are before their first random step."""
 
+    copies_to_host = False
+
     def __init__(
         self,
         sample: list[Item],
@@ -69,6 +73,16 @@ class AugmentedWriter(TableWriter):
     ) -> None:
         self._rest = rest
         super().__init__(sample, layouts, length, device)
+
+    def finish(self) -> Table:
+        table = super().finish()
+        if self.copies_to_host and self.device != CPU and table.nbytes <= budget_on(CPU).room:
+            columns = [
+                shallow_copy(each, data=each.data.cpu()) if isinstance(each, Column) else each
+                for each in table.columns
+            ]
+            table.on_host = shallow_copy(table, columns=columns, device=CPU)
+        return table
 
     def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
         return super()._by_field([*map(self._rest.inputs, items)])

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.declining import NotBatched, refusal, remark
 from nbgpu._batches import as_tensor, bytes_in, flatten, same
-from nbgpu._errors import NbgpuError
 from nbgpu._items.packing import Packer
 from nbgpu._items.probe import SAMPLE_SIZE, Probe
 from nbgpu._items.reader import ItemReader
@@ -21,6 +20,7 @@ from nbgpu._items.split.pausing import PausingSplit
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
 from nbgpu._marks import IGNORED, marked
+from nbgpu._stores.batched.rest import is_fastais
 from nbgpu._stores.budget import budget_on
 from nbgpu._stores.preload.augmented import AugmentedWriter, rest_of
 from nbgpu._stores.preload.filling import read_all, workers_for
@@ -148,12 +148,9 @@ class ItemPlan(Plan):
             return None if wanted is False else self._batching_writer(sample)
         except NotBatched as why:
             if wanted:
-                raise NbgpuError(
-                    f"The random steps cannot run on whole batches: {why}. Leave out "
-                    "batch_augment=True, and they run for each item."
-                ) from None
-            if self.reader.cuts:
-                self.remark = f"The random steps still run for each item, on the CPU: {why}."
+                raise refusal(why) from None
+            if self.reader.cuts and not is_fastais(sample[0]):  # which has `batch_tfms` for that
+                self.remark = remark(why)
             return None
 
     def _batching_writer(self, sample: list[Item]) -> TableWriter:
@@ -175,6 +172,8 @@ class ItemPlan(Plan):
                 if is_cuda(self.device) and writer.nbytes > budget_on(self.device).room:
                     raise NotBatched(f"the images do not fit in {self.device}")
                 writer.trial()
+                # A bare dataset may yet go to a DataLoader that has workers, or pins.
+                writer.copies_to_host = source.workers is None and not (is_forced or rest.is_simple)
                 return writer
         raise NotBatched("the items differ in more than the size of their images")
 

@@ -60,6 +60,12 @@ class PreloadedData(Internal):
         return self._storage
 
     @property
+    def by_item(self) -> Storage:
+        """Where single items are read from."""
+        storage = self.storage
+        return storage.on_host or storage if isinstance(storage, Table) else storage
+
+    @property
     def is_unfinished(self) -> bool:
         """Whether each item has random steps left that run on the host."""
         return isinstance(self._storage, Packed) and bool(self.reader and self.reader.is_random)
@@ -81,7 +87,7 @@ class PreloadedData(Internal):
         return self._storage is not None and device == self.device and not differs
 
     def item(self, row: int) -> Item:
-        kept = self.storage.item(row)
+        kept = self.by_item.item(row)
         return self.reader.finish(kept, row) if self.reader and self.is_unfinished else kept
 
     def accept(self) -> None:
@@ -184,7 +190,7 @@ class Preloaded(ItemStore):
     @property
     def is_on_host(self) -> bool:
         """Whether workers can read the items: they can neither read nor pin a GPU's."""
-        return self.data.storage.device == CPU
+        return self.data.by_item.device == CPU
 
     def __len__(self) -> int:
         return self.data.length if self.rows is None else len(self.rows)

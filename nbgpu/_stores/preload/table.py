@@ -88,6 +88,8 @@ class Layout:
 class Table:
     """Storage that also makes whole batches, with no work per item."""
 
+    on_host: "Table | None" = None  # a copy that serves single items, for workers that need one
+
     def __init__(
         self, columns: Sequence[Column | Texts], item: Layout, batch: Layout, device: torch.device
     ) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from nbgpu._augment.declining import NotBatched
 from nbgpu._augment.images import Images
-from nbgpu._augment.pipeline import Augmentation, NotBatched
+from nbgpu._augment.pipeline import Augmentation
 from nbgpu._augment.recognising import Example
 from nbgpu._augment.values import Value, as_planes, copy_of, kind_of
 from nbgpu._batches import as_tensor

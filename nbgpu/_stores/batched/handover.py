@@ -12,8 +12,8 @@ from nbgpu._batches import Structure, as_tensor, flatten
 from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item
 from nbgpu._machine.uploads import to_device, upload
-from nbgpu._stores.augmentation import BatchedRest
 from nbgpu._stores.base import Batch
+from nbgpu._stores.batched.rest import BatchedRest
 from nbgpu._stores.preload.table import Irregular
 from nbgpu._stores.preload.table_writer import layouts
 

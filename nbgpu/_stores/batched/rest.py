@@ -7,23 +7,27 @@ from typing import Any
 import torch
 from PIL import Image
 
-from nbgpu._augment.pipeline import NotBatched
-from nbgpu._augment.values import as_planes, copy_of, kind_of, value_like
+from nbgpu._augment import operations
+from nbgpu._augment.declining import NotBatched
+from nbgpu._augment.values import as_planes, copy_of, described, kind_of, value_like
 from nbgpu._batches import as_tensor, flatten, unflatten
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.parts import package
+from nbgpu._items.pipelines import takes_keywords
 from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item
 from nbgpu._items.split.deferring import Deferred
-from nbgpu._items.split.stages import Stage, Steps, Values, identity, replay, stages_of
+from nbgpu._items.split.stages import Stage, Steps, Traced, Values, identity, replay, stages_of
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
-from nbgpu._stores import operations
-from nbgpu._stores.batched_call import BatchedCall, is_mask, planes_in, planes_of
+from nbgpu._stores.batched.call import BatchedCall, is_mask, planes_in, planes_of
 from nbgpu._stores.preload.table import Irregular
 
 # Roughly what fetching, collating and handing over add to an item that is finished by itself.
 _ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 5e-5, 5e-10
+_UNLIKE = "the items do not all go through the same pipeline, with the same kind of image"
+FASTAI = "they are fastai's item transforms, and only its batch_tfms run on batches"
 
 
 class BatchedRest:
@@ -36,12 +40,17 @@ class BatchedRest:
         first = flatten(sample[0])[0]
         self._examples = {n: leaf for n, leaf in enumerate(first) if isinstance(leaf, Deferred)}
         self._take_examples()
-        if not self._examples or not all(map(self._is_picture, self._examples)):
-            raise NotBatched("they do not get a grey or RGB image")
+        if is_fastais(sample[0]):
+            raise NotBatched(FASTAI)
+        if not self._examples:
+            raise NotBatched(_UNLIKE)
+        for place, example in self._examples.items():
+            if not (kind_of(example.value) or is_mask(self._chains[place][0].key, example.value)):
+                raise NotBatched(f"they get {described(example.value)}, not a grey or RGB image")
         try:
             planes = [flatten(self.inputs(item))[0] for item in sample]
         except Irregular:
-            raise NotBatched("the items are not all read in the same way") from None
+            raise NotBatched(_UNLIKE) from None
         self._uneven = {
             place: sizes_differ or len({leaves[place].shape for leaves in planes}) > 1
             for place in self._examples
@@ -60,6 +69,14 @@ class BatchedRest:
     @property
     def is_cheap(self) -> bool:
         return all(call.augmentation.is_cheap for call in self._calls)
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is only torchvision's flips, crops and the like, on images of one size."""
+        return self.is_cheap and not any(
+            self._uneven[place] or isinstance(leaf, Traced) or takes_keywords(leaf.pipeline)
+            for place, leaf in self._examples.items()
+        )
 
     def sizes_differ(self, place: int) -> bool:
         """Whether this field has images that may differ in size."""
@@ -124,10 +141,6 @@ class BatchedRest:
         if theirs / min(max(1, workers), usable_cores()) < ours:
             raise NotBatched("that measures quicker here than batches do")
 
-    def _is_picture(self, place: int) -> bool:
-        value = self._examples[place].value
-        return bool(kind_of(value)) or is_mask(self._chains[place][0].key, value)
-
     def _take_examples(self) -> None:
         self._chains = {place: stages_of(leaf, place) for place, leaf in self._examples.items()}
         self._origins = {place: _origin(leaf, place) for place, leaf in self._examples.items()}
@@ -163,6 +176,12 @@ class BatchedRest:
             if isinstance(stage.action, Steps):
                 fingerprint.add(stage.action.pipeline)
         self._changes = fingerprint.watched()
+
+
+def is_fastais(fixed: Item) -> bool:
+    """Whether fastai's item transforms are what is left to run."""
+    waiting = (leaf for leaf in flatten(fixed)[0] if isinstance(leaf, Deferred))
+    return any(package(leaf.pipeline) == "fasttransform" for leaf in waiting)
 
 
 def _call_on_results(call: BatchedCall, earlier: Values, batches: Values) -> Values:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbgpu._augment.pipeline import NotBatched
+from nbgpu._augment.declining import NotBatched
 from nbgpu._augment.values import Value, copy_of
 from nbgpu._batches import as_tensor, map_leaves, same
 from nbgpu._items.split.stages import CASTS, IN_PLACE, VIEWS, Operation, is_array
@@ -33,6 +33,8 @@ def batched(operation: Operation, example: Value) -> Batched:
             raise TypeError("PIL's methods of these names do other things.")
         elif operation.name in VIEWS:
             equal = functools.partial(_view, operation, isinstance(example, np.ndarray))
+        elif operation.name == "repeat":
+            equal = _repeat(example, result)
         else:
             equal = _arithmetic(operation, example, result)
         ours = equal(as_tensor(copy_of(example))[None])[0]
@@ -55,6 +57,13 @@ def _view(operation: Operation, is_numpy: bool, batch: torch.Tensor) -> torch.Te
         raise ValueError("It makes a copy.")
     shape, strides = (len(batch), *view.shape), (batch.stride(0), *view.stride())
     return batch.as_strided(shape, strides, int(batch.storage_offset()) + offset)
+
+
+def _repeat(example: Value, result: Value) -> Batched:
+    if not isinstance(example, torch.Tensor):
+        raise TypeError("NumPy's repeats each value, not the whole.")
+    times = [after // before for before, after in zip(example.shape, result.shape, strict=True)]
+    return lambda batch: batch.repeat(1, *times)
 
 
 def _arithmetic(operation: Operation, example: Value, result: Value) -> Batched:
