@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from nbgpu._engine.order import Order, in_batches
 from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
-from nbgpu._stores.preload.padding import Padding
-from nbgpu._stores.preload.sequences import Sequences
+from nbgpu._stores.preload.sequences.padding import Padding
+from nbgpu._stores.preload.sequences.storage import Sequences
 from nbgpu._stores.preload.store import Preloaded
 
 

@@ -15,8 +15,8 @@ from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item, Read, Source, unwrap
 from nbgpu._items.workers import WorkerInit, WorkerSettings
 from nbgpu._stores.base import Batch, BatchTransform, ItemStore, MayBeFixed
-from nbgpu._stores.preload.padding import Padding, sets_anything
-from nbgpu._stores.preload.sequences import Sequences
+from nbgpu._stores.preload.sequences.padding import Padding, sets_anything
+from nbgpu._stores.preload.sequences.storage import Sequences
 from nbgpu._stores.preload.store import Preloaded
 from nbgpu._stores.preload.table import Table
 

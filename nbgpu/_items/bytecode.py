@@ -4,6 +4,7 @@ import dis
 import functools
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeGuard
 
 from nbgpu._user_code.source import is_users_file
@@ -115,6 +116,18 @@ def nested(code: types.CodeType) -> list[types.CodeType]:
     for outer in codes:
         codes += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
     return codes
+
+
+@functools.lru_cache(maxsize=1024)
+def instructions_in(code: types.CodeType) -> frozenset[str]:
+    """Their names, in its inner functions and comprehensions too."""
+    return frozenset(step.opname for part in nested(code) for step in dis.get_instructions(part))
+
+
+def runs_any(parts: Iterable[object], instruction: str) -> bool:
+    """Whether a function of the user's, other than a constructor, has such an instruction."""
+    codes = (f.__code__ for f in filter(is_users_function, parts) if f.__name__ != "__init__")
+    return any(instruction in name for code in codes for name in instructions_in(code))
 
 
 def class_name(kind: Any) -> str:

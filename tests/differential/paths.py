@@ -8,7 +8,7 @@ _METHODS = {
     "batched steps": "nbgpu._stores.batched.rest:BatchedRest.finish",
     "photos": "nbgpu._stores.preload.augmented:_PhotoColumn.take",
     "windows": "nbgpu._stores.preload.windows.table:WindowColumn.take",
-    "padding": "nbgpu._stores.preload.padding:Padding._gathered",
+    "padding": "nbgpu._stores.preload.sequences.padding:Padding._gathered",
 }
 
 

@@ -65,7 +65,8 @@ ONLY_PADS = {
     "time first, with lengths": lambda: shuffled(pairs(), with_lengths),
     "with a mask": lambda: shuffled(pairs(), with_mask, drop_last=True),
     "on the left, to a multiple": lambda: shuffled(pairs(), on_the_left),
-    "one at a time": lambda: shuffled(pairs(), with_lengths, size=1),
+    "two at a time": lambda: shuffled(pairs(), with_lengths, size=2),
+    "with a condition": lambda: shuffled(pairs(), lambda items: pad([x for x in items if x])),
     "bare lists": lambda: shuffled([[], *TOKENS], lambda rows: padded(map(torch.LongTensor, rows))),
     "floats": lambda: shuffled([torch.tensor(ids) / 7 for ids in TOKENS], padded),
     "two lengths and a name": lambda: shuffled(
@@ -116,6 +117,10 @@ def without_rare(items):
     return ids.masked_fill(ids == RARE, 1)
 
 
+def without_ending(items):
+    return padded(ids[:-1] if ids[-1] == TOKENS[77][-1] else ids for ids, _ in items)
+
+
 def in_powers_of_two(items):
     ids = pad(items)[0]
     return torch.nn.functional.pad(ids, (0, 2 ** (ids.shape[1] - 1).bit_length() - ids.shape[1]))
@@ -126,6 +131,8 @@ DOES_MORE = {
     "truncates the one longest": lambda: lambda items: pad(items)[0][:, :50],
     "replaces one rare token": lambda: without_rare,
     "drops one rare label": lambda: lambda items: pad([x for x in items if x[1] != 2] or items),
+    "drops one length": lambda: lambda items: pad([x for x in items if len(x[0]) != 18] or items),
+    "strips a last token": lambda: without_ending,
     "seldom draws to any effect": lambda: lambda items: pad(items)[0] + (random.random() < 0.02),
     "counts its calls": Curriculum,
     "rounds otherwise": lambda: in_powers_of_two,
@@ -226,6 +233,13 @@ def test_folds_and_edits_of_batches_leave_the_storage_alone():
         batch[0].zero_(), batch[1].zero_()
     whole[5][0].zero_()
     assert_same_epochs(fold, shuffled(Subset(pairs(), rows), with_lengths))
+
+
+@pytest.mark.parametrize("odd", [{"input_ids": [1]}, None, ([1, 2], 3)], ids=repr)
+def test_a_late_item_with_other_fields_comes_back_as_it_was(odd):
+    items = records()
+    items[77] = odd
+    assert_same(list(nbgpu.preload(items, device="cpu")), items)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import nbgpu
 from nbgpu._stores.budget import Budget
-from nbgpu._stores.preload import padding
+from nbgpu._stores.preload.sequences import padding
 from tests.feed.helpers import assert_same, epochs
 from tests.feed.test_streams import LOADERS as STREAMS
 from tests.feed.test_text import DOES_MORE, ONLY_PADS, assert_same_epochs, shuffled

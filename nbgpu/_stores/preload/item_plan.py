@@ -26,7 +26,7 @@ from nbgpu._stores.preload.augmented import AugmentedWriter, rest_of
 from nbgpu._stores.preload.filling import read_all, workers_for
 from nbgpu._stores.preload.packed import PackedWriter
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, Storage, ensure_all_fit
-from nbgpu._stores.preload.sequences import SequenceWriter
+from nbgpu._stores.preload.sequences.storage import SequenceWriter
 from nbgpu._stores.preload.table import Irregular
 from nbgpu._stores.preload.table_writer import TableWriter, layouts
 
@@ -75,6 +75,12 @@ class ItemPlan(Plan):
     @property
     def stored_bytes(self) -> int:
         return self.needs[1] and (self._writer.written or self.needs[1])
+
+    @property
+    def run_length(self) -> int:
+        """How many items are read between two writes."""
+        most = min(_RUN_BYTES / self._item_bytes, _RUN_SECONDS / (self.item_seconds + 1e-9))
+        return max(1, min(int(most), _RUN_ITEMS))
 
     def fill(self) -> Storage:
         """Reads everything. An item that belies the sample joins it, and reading starts over."""
@@ -211,8 +217,6 @@ class ItemPlan(Plan):
     def _write_all(self, probe: Probe) -> None:
         length, writer = len(self.source), self._writer
         arrays = self._arrays()
-        size = _RUN_BYTES / self._item_bytes
-        size = size if arrays else min(size, _RUN_ITEMS, _RUN_SECONDS / (self.item_seconds + 1e-9))
         fixed, seconds = self.reader.kept_by(probe), 0 if arrays else self.item_seconds * length
         started = time.perf_counter()
         read_all(
@@ -220,7 +224,7 @@ class ItemPlan(Plan):
             lambda run, pack: writer.write(run.start, pack),
             probe,
             count=length,
-            step=max(1, int(size)),
+            step=max(1, int(_RUN_BYTES / self._item_bytes)) if arrays else self.run_length,
             seconds=seconds,
             unit="items",
             lends=isinstance(writer, TableWriter | PackedWriter),

@@ -1,6 +1,7 @@
 """Items that hold sequences of any length, as one flat array of a narrow dtype per field."""
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbgpu._batches import Node, Structure, same, unflatten
+from nbgpu._batches import Node, same, unflatten
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.source import Item
 from nbgpu._stores.budget import CPU, ensure_fits
 from nbgpu._stores.preload.table import Irregular, Numbers
 
 Values = np.ndarray[Any, Any]
+Container = tuple[type, Any, Any] | None  # a `Node`'s parts, which are quicker to make
 _PYTHON = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 _TORCH = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _TORCH |= {torch.float16, torch.float32, torch.float64}
@@ -43,26 +45,30 @@ class Form(NamedTuple):
         is_flat = is_numeric and value.dtype.isnative and value.ndim <= 1
         return cls(kind, value.dtype, value.ndim) if is_flat else cls()
 
+    def copy(self, value: Any) -> Any:
+        """Its numbers, which the next reading may write to. It must have this form."""
+        if type(value) is not self.kind:
+            raise Irregular
+        if self.kind in _PYTHON:
+            return value
+        value = value.numpy() if isinstance(value, torch.Tensor) else value
+        if self.kind is not list and (value.dtype != self.dtype or value.ndim != self.ndim):
+            raise Irregular
+        return value.copy()
+
     def join(self, values: Sequence[Any]) -> tuple[Values, Numbers]:
-        """The numbers end to end, and how many each value has. They must have this form."""
-        if {*map(type, values)} != {self.kind}:
-            raise Irregular
-        lengths = np.ones(len(values), np.int64)
+        """What `copy` gave, end to end, and how many numbers each value has."""
+        lengths = np.array([*map(len, values)] if self.ndim else [1] * len(values))
+        if self.kind is list:
+            values = [*itertools.chain.from_iterable(values)]
+            if any(_PYTHON.get(kind, object) != self.dtype for kind in {*map(type, values)}):
+                raise Irregular
+        elif self.kind not in _PYTHON:
+            return np.concatenate(values, axis=None), lengths
         try:
-            if self.kind is list:
-                lengths[:], entries = [*map(len, values)], [*itertools.chain.from_iterable(values)]
-                if any(_PYTHON[kind] != self.dtype for kind in {*map(type, entries)}):
-                    raise Irregular
-                return np.fromiter(entries, self.dtype, len(entries)), lengths
-            if self.kind in _PYTHON:
-                return np.array(values, self.dtype), lengths
-            arrays = [*map(torch.Tensor.numpy, values)] if self.kind is torch.Tensor else values
-        except (KeyError, OverflowError, RuntimeError, TypeError) as error:
+            return np.fromiter(values, self.dtype, len(values)), lengths
+        except OverflowError as error:
             raise Irregular from error
-        if {(array.dtype, array.ndim) for array in arrays} != {(self.dtype, self.ndim)}:
-            raise Irregular
-        lengths[:] = [array.size for array in arrays]
-        return np.concatenate(arrays, axis=None), lengths
 
     def restore(self, numbers: Values) -> Any:
         """One value, from its numbers."""
@@ -75,7 +81,7 @@ class Form(NamedTuple):
 
 
 @dataclass(eq=False)
-class Strand:
+class FlatColumn:
     """One field of every item, end to end. Fields whose lengths are equal share `offsets`."""
 
     form: Form
@@ -87,7 +93,7 @@ class Strand:
         """Whether one number stands for all, as in an attention mask."""
         return self.values.strides == (0,)
 
-    def cut(self, row: int) -> Values:
+    def numbers(self, row: int) -> Values:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
     def lengths(self, rows: Numbers) -> Numbers:
@@ -95,7 +101,7 @@ class Strand:
 
     def __reduce__(self) -> tuple[Any, ...]:
         values = self.values[:1] if self.is_constant else self.values
-        return _strand, (self.form, [values], self.offsets)
+        return _column, (self.form, [values], self.offsets)
 
 
 class Sequences:
@@ -104,31 +110,31 @@ class Sequences:
     device = CPU
     tensors: tuple[torch.Tensor, ...] = ()
 
-    def __init__(self, strands: list[Strand], structure: Structure, packer: Packer) -> None:
-        self.strands, self._structure, self._packer = strands, structure, packer
+    def __init__(self, columns: list[FlatColumn], container: Container, packer: Packer) -> None:
+        self.columns, self._container, self._packer = columns, container, packer
         # These go when the data is released, and are not pickled.
-        self.paddings: list[Any] = []
+        self.paddings: dict[tuple[int, int], Any] = {}  # by function and batch size
         self.uploads: dict[tuple[int, torch.device], torch.Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self.strands[0].offsets) - 1
+        return len(self.columns[0].offsets) - 1
 
     def item(self, row: int) -> Item:
-        return _closed(self._structure, [self.value(strand, row) for strand in self.strands])
+        return _item_of(self._container, [self.value(column, row) for column in self.columns])
 
-    def value(self, strand: Strand, row: int) -> Any:
-        if strand.form.dtype is None:
-            return self._packer.loads(strand.cut(row).data)
-        return strand.form.restore(strand.cut(row))
+    def value(self, column: FlatColumn, row: int) -> Any:
+        if column.form.dtype is None:
+            return self._packer.loads(column.numbers(row).data)
+        return column.form.restore(column.numbers(row))
 
     def holds(self, row: int, fixed: Item) -> bool:
         return same(self.item(row), fixed)
 
-    def like(self, strands: list[Strand]) -> "Sequences":
-        return Sequences(strands, self._structure, self._packer)
+    def with_columns(self, columns: list[FlatColumn]) -> "Sequences":
+        return Sequences(columns, self._container, self._packer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sequences, (self.strands, self._structure, self._packer)
+        return Sequences, (self.columns, self._container, self._packer)
 
 
 class SequenceWriter:
@@ -137,32 +143,37 @@ class SequenceWriter:
     device = CPU
 
     def __init__(self, sample: list[Item], packer: Packer, length: int) -> None:
-        leaves, self._structure = _opened(sample[0])
-        self._forms, self._packer = [*map(Form.of, leaves)], packer
+        fields, self._container = _fields_of(sample[0])
+        self._forms, self._packer = [*map(Form.of, fields)], packer
+        self._copiers = [self._pickled if f.dtype is None else f.copy for f in self._forms]
         self._packs: list[list[tuple[Values, Numbers]]] = []
         if not any(form.ndim and form.dtype is not None for form in self._forms):
             raise Irregular
         try:
-            is_same = same(_closed(self._structure, leaves), sample[0])
+            is_same = same(_item_of(self._container, fields), sample[0])
         except Exception:  # a container that is made in a way of its own
             is_same = False
         if not is_same:
             raise Irregular
-        self._allowed = self.nbytes = _bytes_in(self.pack(sample)) * length // len(sample)
+        sampled = _bytes_in(self.pack([*map(self.prepare, sample)]))
+        self._allowed = self.nbytes = sampled * length // len(sample)
         self.written = 0
 
-    def prepare(self, item: Item) -> Item:
-        """A copy, since the next reading may write to the same memory."""
-        leaves, structure = _opened(item)
-        if structure != self._structure:
-            raise Irregular
-        return _Leaves(map(self._kept, self._forms, leaves))
+    def prepare(self, item: Item) -> list[Any] | None:
+        """None for an item unlike the sample's: an error here would be blamed on the dataset."""
+        fields, container = _fields_of(item)
+        try:
+            is_alike = container == self._container
+            return [*map(operator.call, self._copiers, fields)] if is_alike else None
+        except Exception:  # packed storage serves, or says what cannot be copied
+            return None
 
-    def pack(self, items: list[Item]) -> list[tuple[Values, Numbers]]:
+    def pack(self, items: list[Any]) -> list[tuple[Values, Numbers]]:
         """The part of writing that a worker can do: each field's values and lengths."""
-        rows = (item if type(item) is _Leaves else self.prepare(item) for item in items)
+        if None in items:
+            raise Irregular
         forms = (_PICKLED if form.dtype is None else form for form in self._forms)
-        joined = map(Form.join, forms, zip(*rows, strict=True))
+        joined = map(Form.join, forms, zip(*items, strict=True))
         return [(_narrowed(values), _narrowed(lengths)) for values, lengths in joined]
 
     def write(self, start: int, pack: list[tuple[Values, Numbers]]) -> None:
@@ -175,52 +186,41 @@ class SequenceWriter:
         self._packs.append(pack)
 
     def finish(self) -> Sequences:
-        strands: list[Strand] = []
+        columns: list[FlatColumn] = []
         for form in self._forms:  # one at a time, so that only one is ever held twice
             values, lengths = zip(*(pack.pop(0) for pack in self._packs), strict=True)
             offsets = np.concatenate([[0], *lengths]).cumsum(dtype=np.int64)
-            shared = (s.offsets for s in strands if np.array_equal(s.offsets, offsets))
-            strands.append(_strand(form, values, next(shared, offsets)))
-        return Sequences(strands, self._structure, self._packer)
+            shared = (c.offsets for c in columns if np.array_equal(c.offsets, offsets))
+            columns.append(_column(form, values, next(shared, offsets)))
+        return Sequences(columns, self._container, self._packer)
 
     def discard(self) -> None:
         self._packs.clear()
 
-    def _kept(self, form: Form, leaf: Any) -> Any:
-        if form.dtype is None:
-            try:
-                return np.frombuffer(self._packer.dumps(decoded(leaf)), np.uint8)
-            except Exception as error:  # packed storage says what cannot be copied
-                raise Irregular from error
-        if type(leaf) is torch.Tensor:
-            return leaf.clone()
-        return leaf.copy() if type(leaf) in (list, np.ndarray) else leaf
-
-
-class _Leaves(list[Any]):
-    """An item that is prepared."""
+    def _pickled(self, field: Any) -> Values:
+        return np.frombuffer(self._packer.dumps(decoded(field)), np.uint8)
 
 
 _PICKLED = Form(np.ndarray, np.dtype(np.uint8))
 
 
-def _opened(item: Item) -> tuple[list[Any], Structure]:
-    """Its fields. Only the outer container is opened, and not even that if it lists numbers.
+def _fields_of(item: Item) -> tuple[list[Any], Container]:
+    """Only the outer container is opened, and not even that if it lists numbers.
 
     The container's own attributes come last, such as those behind a tokenizer's `word_ids()`.
     """
-    own = getattr(item, "__dict__", None)
+    own, kind = getattr(item, "__dict__", None), type(item)
     extra = [] if own is None else [{name: v for name, v in own.items() if name != "data"}]
-    is_numbers = type(item) is list and {*map(type, item)} <= _PYTHON.keys()
-    if isinstance(item, tuple | list) and not is_numbers:
-        return [*item, *extra], Node(type(item), None, (None,) * len(item))
+    is_numbers = kind is list and {*map(type, item)} <= _PYTHON.keys()
+    if isinstance(item, (tuple, list)) and not is_numbers:
+        return [*item, *extra], (kind, None, (None,) * len(item))
     if isinstance(item, Mapping):
-        return [*item.values(), *extra], Node(type(item), tuple(item), (None,) * len(item))
+        return [*item.values(), *extra], (kind, tuple(item), (None,) * len(item))
     return [item], None
 
 
-def _closed(structure: Structure, fields: list[Any]) -> Item:
-    item = unflatten(structure, rest := iter(fields))
+def _item_of(container: Container, fields: list[Any]) -> Item:
+    item = unflatten(container and Node(*container), rest := iter(fields))
     for attributes in rest:
         vars(item).update(attributes)
     return item
@@ -240,12 +240,14 @@ def _narrowed(values: Values) -> Values:
     return values.astype(next(fitting, np.dtype(np.int64)), copy=False)
 
 
-def _strand(form: Form, parts: Sequence[Values], offsets: Numbers) -> Strand:
+def _column(form: Form, parts: Sequence[Values], offsets: Numbers) -> FlatColumn:
     values = _narrowed(np.concatenate(parts))
     may_be_constant = form.dtype is not None and values.dtype.kind != "f"
     if may_be_constant and len(values) and values.min() == values.max():
         values = np.broadcast_to(values[:1].copy(), offsets[-1])
-    return Strand(form, values if len(values) > 1 else np.resize(values, 1 + offsets[-1]), offsets)
+    if len(values) <= 1:  # a gather needs a place to read its padding from
+        values = np.resize(values, 1 + offsets[-1])
+    return FlatColumn(form, values, offsets)
 
 
 def _bytes_in(pack: list[tuple[Values, Numbers]]) -> int:

@@ -1,0 +1,1 @@
+"""Token sequences: stored end to end, and padded on the device."""
