@@ -110,9 +110,7 @@ def measure(targets, name, make):
 
     check("plain over preloaded", "plain", "preloaded", at_least=2.5)
     check("training over the limit", "training", "limit", at_most=1.8)
-    # The other two make an item in microseconds, so storing it costs as much again.
-    most = 1.5 if make is hugging_face else 2.3
-    check("first pass over a plain epoch", "first pass", "plain", at_most=most)
+    check("first pass over a plain epoch", "first pass", "plain", at_most=1.5)
     check("an epoch of ten times the data", "preloaded", "a tenth", at_most=11)
     check("filling ten times the data", "first pass", "first pass of a tenth", at_most=11)
     kept = len(pickle.dumps(fast.dataset)) / (8 * sum(map(len, tokens(ROWS))))

@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from nbgpu._adapters.streams import StreamData
 from nbgpu._adapters.torch_source import restack
 from nbgpu._batches import is_on_host
 from nbgpu._compact import Scaled
@@ -105,8 +104,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
     """A dataset in memory."""
 
     def __init__(self, store: Preloaded) -> None:
-        stream = store.data.original if isinstance(store.data, StreamData) else None
-        super().__init__(store, stream if store.subset is None else store.subset)
+        super().__init__(store, store.data.original if store.subset is None else store.subset)
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:

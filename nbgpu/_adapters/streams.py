@@ -14,7 +14,6 @@ from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._errors import NbgpuWarning
 from nbgpu._items.changes import Allowance, Change
 from nbgpu._items.streams import RecordedPass, Stream
-from nbgpu._items.workers import with_settings
 from nbgpu._stores.budget import CPU, budget_on
 from nbgpu._stores.preload.plan import PreloadOptions
 from nbgpu._stores.preload.store import PreloadedData
@@ -23,14 +22,13 @@ from nbgpu._stores.preload.store import PreloadedData
 class RecordedBatches:
     """The batch sampler of a recorded pass, in which each worker may have had a short batch."""
 
-    sizes: list[int]
+    bounds: list[int]
 
     def __iter__(self) -> Iterator[list[int]]:
-        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        return ([*range(start, end)] for start, end in bounds)
+        return ([*range(start, end)] for start, end in itertools.pairwise(self.bounds))
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.bounds) - 1
 
 
 class StreamData(PreloadedData):
@@ -40,22 +38,14 @@ class StreamData(PreloadedData):
 
     def __init__(self, stream: Stream, device: torch.device, options: PreloadOptions) -> None:
         self.device, self.options, self.version = device, options, 0
-        self.batches = RecordedBatches()
+        self.original, self.batches = stream.dataset, RecordedBatches()
         self._record(stream)
 
-    @property
-    def original(self) -> object:
-        return None if self._recording is None else self._recording.stream.dataset
-
-    def as_indexed(self, loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
-        """The stream's loader, reading these items by their numbers."""
-        return with_settings(
-            loader,
-            dataset=dataset,
-            sampler=SequentialSampler(dataset),
-            batch_sampler=None if loader.batch_sampler is None else self.batches,
-            _dataset_kind=_DatasetKind.Map,
-        )
+    def index(self, loader: DataLoader[Any]) -> None:
+        """Makes a new copy of the stream's loader ask for these items by their numbers."""
+        batches = None if loader.batch_sampler is None else self.batches
+        vars(loader).update(_dataset_kind=_DatasetKind.Map, batch_sampler=batches)
+        vars(loader).update(sampler=SequentialSampler(loader.dataset))  # type: ignore[arg-type]
 
     def refresh(self, row: int | None = None, *, thorough: bool = False) -> None:
         recording = self._recording
@@ -81,18 +71,19 @@ class StreamData(PreloadedData):
             self._record(recording.stream)
 
     def release(self) -> None:
-        self._recording = None
+        self._recording = self.original = None
         super().release()
 
     def _record(self, stream: Stream) -> None:
         started = time.perf_counter()
         # Half of the room, since the items are held twice while they are stored.
         recording = RecordedPass(stream, budget_on(CPU).room // 2, freeze=self.options.freeze)
-        batch_seconds = (time.perf_counter() - started) / max(1, len(recording.sizes))
+        batch_seconds = (time.perf_counter() - started) / len(recording.bounds)
         try:
             source = TorchSource(recording, stream.loader)
             data = PreloadedData.of(source, self.device, self.options._replace(freeze=True))
         finally:
             recording.forget()
-        self._storage, self.length, self.batches.sizes = data.storage, data.length, recording.sizes
+        self._storage, self.length = data.storage, data.length
+        self.batches.bounds = recording.bounds
         self._recording, self._allowance = recording, Allowance.for_items(batch_seconds)

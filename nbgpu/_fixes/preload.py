@@ -11,7 +11,7 @@ from nbgpu._adapters.registry import Loaders, is_loader, view_of
 from nbgpu._adapters.streams import StreamData
 from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
-from nbgpu._engine.view import Feed, LoaderView, Loading
+from nbgpu._engine.view import LoaderView, Loading
 from nbgpu._fixes.arguments import AnyLoader, check_batch_augment, check_batch_transform
 from nbgpu._items.source import unwrap
 from nbgpu._items.streams import Stream, is_stream
@@ -79,12 +79,9 @@ def preload(
     if is_loader(source):
         loaders = Loaders(source)
         place = resolve_device(loaders.device if device is None else device)
-        first = next(iter(loaders.views), None)
-        if isinstance(first, TorchView) and is_stream(first.dataset) and not first.has_own_iter:
-            return _recorded(first, place, options, batch_transform)
         wanted = None if device is None and loaders.device is None else place
         plans = [
-            plan_for(view.source(), place, options) if kept is None else kept
+            _plan_for(view, place, options) if kept is None else kept
             for view in loaders.views
             for kept in [kept_already(view.feed.store, view.dataset, wanted, options)]
         ]
@@ -136,23 +133,12 @@ def preloaded(
     )
 
 
-def _recorded(
-    view: TorchView, device: torch.device, options: PreloadOptions, transform: BatchTransform | None
-) -> Any:
-    plain = view.as_torch(Loading())
-    store = Preloaded(data := StreamData(Stream(view.dataset, plain), device, options), transform)
-    indexed = TorchView(data.as_indexed(plain, PreloadedDataset(store)))
-    loader = indexed.rebuild(
-        replace(view.feed, store=store, device=device), dataset=indexed.dataset
-    )
-    # Assignments to the user's own loader are followed, as for any other.
-    view_of(loader).state.original = view_of(view.rebuild(Feed(device=device))).state.original
-    return _ready(loader)
-
-
-def _ready(loader: Any) -> Any:
-    _ = view_of(loader).gathers  # which learns a padding now, and takes its memory
-    return loader
+def _plan_for(view: LoaderView, device: torch.device, options: PreloadOptions) -> Plan | Preloaded:
+    """A stream has no plan, since only reading it shows its size."""
+    if isinstance(view, TorchView) and is_stream(view.dataset) and not view.has_own_iter:
+        stream = Stream(view.dataset, view.as_torch(Loading()))
+        return Preloaded(StreamData(stream, device, options))
+    return plan_for(view.source(), device, options)
 
 
 def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None) -> Any:
@@ -162,7 +148,11 @@ def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None
     store = _with_transform(store, transform)
     if store is earlier:
         return view.loader
-    return _ready(view.rebuild(replace(view.feed, store=store, device=store.data.device)))
+    loader = view.rebuild(replace(view.feed, store=store, device=store.data.device))
+    if isinstance(store.data, StreamData) and is_stream(view.dataset):
+        store.data.index(loader)
+    _ = view_of(loader).gathers  # which learns a padding now, and takes its memory
+    return loader
 
 
 def _with_transform(store: Preloaded, transform: BatchTransform | None) -> Preloaded:

@@ -1,13 +1,15 @@
 """Recording one pass of a stream, which must end, fit, and be what any other pass would be."""
 
+import bisect
 import dis
 import inspect
 import io
 import itertools
+import math
 import pickle
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
@@ -26,16 +28,17 @@ from nbgpu._items.probe import CLOCK, Advanced, Probe
 from nbgpu._items.replica import assign, value_of
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item, Source
-from nbgpu._items.workers import as_it_is, can_fork, start_worker, stop, with_settings
-from nbgpu._one_off import Progress
+from nbgpu._items.workers import can_fork, start_worker, stop, with_settings
+from nbgpu._one_off import Progress, say
 from nbgpu._units import format_bytes
 
-PATIENCE = 15.0  # seconds, for a stream that does not say how long it is
+_NOTICE_SECONDS = 15.0  # after which a stream of unknown length may be one with no end
 _COMPARED, _COMPARING_SECONDS = 256, 0.5  # of a second pass, if nothing makes it suspect
-_OVERHEAD = 50  # bytes that Python takes to hold an item's
-_SAMPLED, _MANY_PASSES = 16, 1009
+_OVERHEAD = 80  # bytes that Python takes to hold a packed batch
+_SAMPLED = 16  # items, from which the size of a stream of known length is estimated
+_MANY_PASSES = 1009  # a prime, so that it shows a count that is taken modulo something
 _USE_LESS = "Preload a part, list(itertools.islice(dataset, n)), or hide its loading with prefetch."
-Packs = list[bytes]
+Pass = Generator[tuple[int, bytes], None, None]  # each batch's size, and its items as bytes
 
 
 def is_stream(dataset: object) -> bool:
@@ -71,18 +74,11 @@ class _Settings(Internal):
 
 
 class _Differs(Exception):
-    """Another pass would not give the same items."""
+    """Another pass would not give the same items. Its argument says why."""
 
 
-class _Tokens(pickle.Pickler):
-    """For items of builtin types and tensors of token ids, many times quicker than a `Packer`."""
-
-    @classmethod
-    def dumps(cls, item: Item) -> bytes | None:
-        with suppress(RuntimeError, TypeError):
-            cls(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(item)
-            return file.getvalue()
-        return None
+class _TokenPickler(pickle.Pickler):
+    """For builtin types and tensors of token ids, many times quicker than a `Packer`."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is _token_ids:
@@ -93,109 +89,124 @@ class _Tokens(pickle.Pickler):
 
 
 def _token_ids(raw: bytes, ndim: int) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(raw, np.int64).reshape((-1,) * ndim).copy())
+    ids = np.frombuffer(bytearray(raw), np.int64)
+    return torch.from_numpy(ids if ndim else ids.reshape(()))
 
 
-class _Packing(IterableDataset[bytes]):
-    """A stream's items as bytes. It notices draws in whichever process reads it."""
+class _Guarded(IterableDataset[Item]):
+    """A replica of a stream. It notices draws in whichever process reads it."""
 
-    def __init__(self, probe: Probe, packer: Packer, *, may_draw: bool) -> None:
-        self._probe, self._packer, self._may_draw = probe, packer, may_draw
+    def __init__(self, probe: Probe, *, may_draw: bool) -> None:
+        self._probe, self._may_draw = probe, may_draw
 
-    def __iter__(self) -> Iterator[bytes]:
-        generators = self._probe.generators
-        before = generators.mark()
+    def __iter__(self) -> Iterator[Item]:
+        before = self._probe.generators.mark()
         try:
             for count, item in enumerate(self._probe.copy.read(0), 1):
-                if count.bit_count() == 1 and not self._may_draw and generators.mark() != before:
-                    raise _Differs
-                yield _Tokens.dumps(item) or self._packer.dumps(decoded(item))
+                if count.bit_count() == 1:  # ever more seldom, since a draw stays visible
+                    self._check(before)
+                yield item
         except Advanced:
-            raise _Differs from None
-        if not self._may_draw and generators.mark() != before:
-            raise _Differs
+            raise _Differs("it is used up by one pass") from None
+        self._check(before)
+
+    def _check(self, before: object) -> None:
+        if not self._may_draw and self._probe.generators.mark() != before:
+            raise _Differs("it draws random numbers")
 
 
 class RecordedPass(Internal):
-    """One pass of a stream, as a dataset, with the `sizes` of the loader's batches."""
+    """One pass of a stream, as a dataset. The loader's batches lie between its `bounds`."""
 
     def __init__(self, stream: Stream, room: int, *, freeze: bool) -> None:
-        self.stream, self._packer, self._items = stream, Packer(), Packs()
-        self.sizes: list[int] = []
+        self.stream, self.bounds = stream, [0]
         self.changes: Changes | None = None
+        self._packer, self._packs, self._opened = Packer(), list[bytes](), dict[int, Item]()
         probe = Probe(stream, spares_iterators=not freeze)
         try:
             with probe.quietly(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-                loader = self._loader(probe, stack, may_draw=freeze)
-                self._record(loader, room)
+                read = self._reader(probe, stack, may_draw=freeze)
+                self._record(read, room)
                 if not freeze:
-                    self._verify(probe, loader)
+                    self._verify(probe, read)
         except BaseException as error:
-            self._items = []  # a notebook keeps the traceback
+            self._packs = []  # a notebook keeps the traceback
             if isinstance(error, NbgpuError) or not isinstance(error, Exception):
                 raise
             raise self._refusal(error) from (None if isinstance(error, _Differs) else error)
 
     def __len__(self) -> int:
-        return len(self._items)
+        return self.bounds[-1]
 
     def __getitem__(self, index: int) -> Item:
-        return self._packer.loads(self._items[index])
+        if index not in self._opened:
+            number = bisect.bisect_right(self.bounds, index) - 1
+            items = self._packer.loads(self._packs[number])
+            self._opened = dict(enumerate(items, self.bounds[number]))
+        return self._opened.pop(index)
 
     def forget(self) -> None:
         """Keeps only the first batch, for `starts_alike`."""
-        del self._items[self.sizes[0] if self.sizes and self.changes else 0 :]
+        self._packs, self._opened = self._packs[:1] if self.changes else [], {}
 
     def starts_alike(self) -> bool | None:
         """Whether the stream still starts as it did. None if it can no longer be read."""
         probe = Probe(self.stream)
         with suppress(Exception), probe.quietly(), ExitStack() as stack:
-            return self._repeats(self._loader(probe, stack, may_draw=True), most=len(self))
+            return self._repeats(self._reader(probe, stack, may_draw=True), most=1)
         return None
 
-    def _loader(self, probe: Probe, stack: ExitStack, *, may_draw: bool) -> DataLoader[Any]:
+    def _reader(self, probe: Probe, stack: ExitStack, *, may_draw: bool) -> Callable[[], Pass]:
         for part in probe.parts:  # a replica shares open files
             if isinstance(part, io.IOBase) and not may_draw:
                 with suppress(OSError, ValueError):
                     stack.callback(part.seek, part.tell())
-        packing, own = _Packing(probe, self._packer, may_draw=may_draw), self.stream.loader
+        guarded, own = _Guarded(probe, may_draw=may_draw), self.stream.loader
         if own is None:
-            return DataLoader(packing, _SAMPLED, collate_fn=as_it_is)
+            return lambda: (self._packed([item]) for item in guarded)
         init = partial(start_worker, probe.copy.dataset, own.worker_init_fn)
-        ours = {"dataset": packing, "worker_init_fn": init, "collate_fn": as_it_is}
+        pack = self._packed if own.batch_sampler is not None else lambda item: self._packed([item])
+        ours = {"dataset": guarded, "worker_init_fn": init, "collate_fn": pack}
         ours |= {"multiprocessing_context": "fork"} if can_fork() else {}
         loader = with_settings(own, **ours, generator=None, pin_memory=False)
         stack.callback(lambda: stop(loader._iterator, persistent=True))
-        return loader
+        return partial(_pass_of, loader)
 
-    def _record(self, loader: DataLoader[Any], room: int) -> None:
+    def _packed(self, items: list[Item]) -> tuple[int, bytes]:
+        try:
+            _TokenPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(items)
+            return len(items), file.getvalue()
+        except (RuntimeError, TypeError):
+            return len(items), self._packer.dumps(decoded(items))
+
+    def _record(self, read: Callable[[], Pass], room: int) -> None:
         dataset, name, length, nbytes = self.stream.dataset, self.stream.name, 0, 0
         if _never_returns(getattr(type(dataset), "__iter__", None)):
             raise NbgpuError(f"This {name} never ends: its __iter__ loops for ever. {_USE_LESS}")
         with suppress(NotImplementedError, TypeError):
             length = len(dataset)
-        deadline, promised = time.perf_counter() + PATIENCE, length * max(1, loader.num_workers)
+        notice = time.perf_counter() + _NOTICE_SECONDS
         bar = Progress(total=length or None, desc="Reading the stream", unit=" items")
-        with bar, closing(_batches(loader)) as batches:
-            for packs in batches:
-                self._items += packs
-                self.sizes.append(len(packs))
-                bar.update(len(packs))
-                nbytes += sum(map(len, packs)) + _OVERHEAD * len(packs)
+        with bar, closing(read()) as batches:
+            for count, pack in batches:
+                self._packs.append(pack)
+                self.bounds.append(len(self) + count)
+                bar.update(count)
+                nbytes += len(pack) + _OVERHEAD
                 in_all = nbytes * length // len(self) if len(self) >= _SAMPLED else 0
                 if (needed := max(nbytes, in_all)) > room:
                     raise NbgpuError(
                         f"This {name} will not fit: reading it takes {format_bytes(needed)} or "
                         f"more, and RAM has room for {format_bytes(room)} of a stream. {_USE_LESS}"
                     )
-                if len(self) > promised and time.perf_counter() > deadline:
-                    raise NbgpuError(
-                        f"This {name} has not ended after {len(self):,} items and {PATIENCE:.0f} "
-                        "seconds, and may never. If it does end, give it a __len__ that says "
-                        f"when, or pass list(dataset). If not: {_USE_LESS}"
+                if len(self) > length and time.perf_counter() > notice:
+                    notice = math.inf
+                    say(
+                        f"This {name} is read until it ends, or takes {format_bytes(room)}. If it "
+                        f"has no end, interrupt this. {_USE_LESS}"
                     )
 
-    def _verify(self, probe: Probe, loader: DataLoader[Any]) -> None:
+    def _verify(self, probe: Probe, read: Callable[[], Pass]) -> None:
         fingerprint, stream = Fingerprint(ignored=probe.scratch(), hashing=False), self.stream
         fingerprint.call(type(stream.dataset).__iter__, stream.dataset)
         # Hugging Face notes its position, which no pass starts from.
@@ -204,26 +215,26 @@ class RecordedPass(Internal):
             time.sleep(1.01 - time.time() % 1)
         is_suspect = state or names_clock or fingerprint.may_hide_draws
         Generators().seed(1)  # which changes `initial_seed`, and that of each worker
-        if not self._repeats(loader, most=None if is_suspect else _COMPARED):
-            raise _Differs
+        if not self._repeats(read, most=None if is_suspect else _COMPARED):
+            raise _Differs("it gives other items the second time, or is used up")
         counts = [slot for slot in state if type(value_of(slot)) is int]
         for slot in counts:  # a count of passes may change nothing for a while
             assign(slot, value_of(slot) + _MANY_PASSES)
-        if counts and not self._repeats(loader, most=_COMPARED):
-            raise _Differs
+        if counts and not self._repeats(read, most=_COMPARED):
+            raise _Differs("it counts its passes")
         for path in fingerprint.paths:
             fingerprint.changes.watch_file(path)
         self.changes = fingerprint.watched()
 
-    def _repeats(self, loader: DataLoader[Any], most: int | None) -> bool:
-        """Whether a new pass is the recorded one, in whole or as it starts."""
+    def _repeats(self, read: Callable[[], Pass], most: int | None) -> bool:
+        """Whether a new pass is the recorded one, in whole or in its first `most` items."""
         deadline, loads = time.perf_counter() + _COMPARING_SECONDS, self._packer.loads
-        with closing(_batches(loader)) as batches:
-            pairs = itertools.zip_longest(self._items, itertools.chain.from_iterable(batches))
-            for old, new in itertools.islice(pairs, most):
+        with closing(read()) as batches:
+            pairs = itertools.zip_longest(self._packs, (pack for _, pack in batches))
+            for number, (old, new) in enumerate(pairs, 1):
                 if old != new and not (old and new and same(loads(old), loads(new))):
                     return False
-                if most and time.perf_counter() > deadline:
+                if most and (self.bounds[number] >= most or time.perf_counter() > deadline):
                     break
         return True
 
@@ -231,19 +242,19 @@ class RecordedPass(Internal):
         name = self.stream.name
         if not isinstance(error, _Differs):
             return NbgpuError(f"This {name} cannot be read: {type(error).__name__}: {error}")
+        why = str(error).strip().rpartition(": ")[2]  # a worker's traceback may come first
         return NbgpuError(
-            f"This {name} differs from pass to pass: it draws random numbers, keeps count, or is "
-            "used up. Keeping one pass would freeze that. Ways out:\n"
+            f"This {name} differs from pass to pass: {why}. Ways out:\n"
             "  - pass freeze=True, to keep one pass for every epoch\n"
             "  - to shuffle anew: nbgpu.preload(dataset, freeze=True).loader(n, shuffle=True)\n"
             "  - take a random step out of the stream, and pass it as batch_transform="
         )
 
 
-def _batches(loader: DataLoader[Any]) -> Any:
+def _pass_of(loader: DataLoader[Any]) -> Pass:
     batches = iter(loader)
     try:
-        yield from (batch if isinstance(batch, list) else [batch] for batch in batches)
+        yield from batches
     finally:
         stop(batches)
 

@@ -70,6 +70,7 @@ LOADERS = {
     "random collation": lambda: DataLoader(Shards(), 4, collate_fn=lambda _: torch.rand(1)),
     "whole batches": lambda: DataLoader(Of(lambda _: torch.arange(10).split(4)), None),
     "a seeded shuffle": lambda: DataLoader(Of(lambda _: random.Random(0).sample(range(9), 9)), 4),
+    "one buffer for all items": lambda: DataLoader(Of(one_buffer), 2),
     "empty": lambda: DataLoader(Of(lambda _: ()), 4),
 }
 
@@ -126,7 +127,7 @@ def test_a_stream_that_differs_is_refused_or_frozen_on_request(name):
 
 @pytest.mark.parametrize("make", [lambda _: [torch.rand(1)], lambda _: [get_worker_info().seed]])
 def test_so_is_one_that_differs_in_its_workers(make):
-    with pytest.raises(nbgpu.NbgpuError, match="differs from pass to pass"):
+    with pytest.raises(nbgpu.NbgpuError, match=r"from pass to pass: it [a-z ,]+\. Ways out"):
         nbgpu.preload(DataLoader(Of(make), num_workers=1))
 
 
@@ -158,9 +159,20 @@ def test_a_stream_that_does_not_end_or_fit_is_refused(monkeypatch):
     monkeypatch.setattr(adapter, "budget_on", lambda _: Budget(10**6, 10**6))
     with pytest.raises(nbgpu.NbgpuError, match="will not fit"):
         nbgpu.preload(Of(lambda _: itertools.repeat(torch.ones(1000))))
-    monkeypatch.setattr(streams, "PATIENCE", 0)
-    with pytest.raises(nbgpu.NbgpuError, match=r"has not ended.*__len__"):
-        nbgpu.preload(DataLoader(Of(lambda _: itertools.count()), 4, num_workers=1))
+    with pytest.raises(nbgpu.NbgpuError, match=r"will not fit.*islice"):
+        nbgpu.preload(DataLoader(Of(lambda _: itertools.count()), 512, num_workers=1))
+
+
+def test_a_slow_stream_of_unknown_length_is_read_to_its_end(monkeypatch, capsys):
+    monkeypatch.setattr(streams, "_NOTICE_SECONDS", 0)
+    assert list(nbgpu.preload(held(range(40)), device="cpu")) == [*range(40)]
+    assert capsys.readouterr().out.count("If it has no end, interrupt") == 1
+
+
+def test_items_that_are_packed_in_either_way_may_alternate():
+    ids = torch.arange(6)
+    items = [(ids[::2], "a"), (ids, torch.ones(2)), ("b" * 70_000, np.ones(2)), (ids[:0], ids[3])]
+    assert_same(list(nbgpu.preload(held(items * 2), device="cpu")), items * 2)
 
 
 def test_a_stream_that_fails_is_named():

@@ -28,6 +28,7 @@ class PreloadedData(Internal):
     """`device` is where batches go, which for storage on the host may be somewhere else."""
 
     reader: ItemReader | None = None
+    original: object = None  # the user's dataset, where there is no reader to hold it
     options = DEFAULTS
     _changes: Changes | None = None
     _seen: Change | None = None  # in the midst of an epoch, and not yet acted on
