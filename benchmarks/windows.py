@@ -98,7 +98,7 @@ def peak_while_preloading(loader):
 def main(rows=300_000):
     with Targets() as targets:
         for name, kind in KINDS.items():
-            count = rows // 10 if kind is Frames else rows  # its plain epoch is the slowest by far
+            count = rows // {Views: 1, Frames: 10}.get(kind, 3)  # fewer where plain epochs are slow
             plain = loader_of(kind, count)
             fixed = nbgpu.preload(plain)
             runs = {"plain": (epoch, plain), "fixed": (epoch, fixed), "first": (first_pass, plain)}
@@ -109,7 +109,7 @@ def main(rows=300_000):
             targets.check("memory over the series", kept_bytes(fixed) / series, at_most=1.2)
             targets.check("first pass over plain", seconds["first"] / seconds["plain"], at_most=1.5)
         print("\nTen times the rows, in a random split")
-        small, large = (loader_of(KINDS["a random split"], n) for n in (rows, 10 * rows))
+        small, large = (loader_of(KINDS["a random split"], n) for n in (rows // 2, 5 * rows))
         both = {"small": small, "large": large}
         seconds = side_by_side({n: partial(first_pass, each) for n, each in both.items()}, rounds=3)
         # The larger series no longer fits in the processor's cache.

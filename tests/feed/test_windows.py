@@ -404,6 +404,18 @@ def test_other_datasets_are_traced_once_at_most(monkeypatch):
     assert branches == [ROWS]
 
 
+def test_many_small_groups_are_traced_only_if_their_windows_would_not_fit(monkeypatch):
+    groups, branches = [TENSOR[n : n + W + 20].clone() for n in range(60)], []
+    dataset = Items(lambda i: groups[i // 20][i % 20 : i % 20 + W], 60 * 20)
+    monkeypatch.setattr(tracing, "Branch", lambda n, of=tracing.Branch: branches.append(n) or of(n))
+    fixed = preloaded_alike(dataset)
+    assert (len(branches), table_of(fixed).nbytes) == (1, bytes_served(fixed))
+    monkeypatch.setattr(
+        "nbgpu._stores.preload.windows.plan.budget_on", lambda _: budget.Budget(0, 0)
+    )
+    assert table_of(preloaded_alike(dataset)).nbytes < bytes_served(fixed) / 5
+
+
 def test_tracing_leaves_no_stand_in_among_the_users_objects():
     seen = []
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from nbgpu._batches import flatten, unflatten
+from nbgpu._batches import Structure, flatten, unflatten
 from nbgpu._items.packing import decoded
 from nbgpu._items.source import Collate, Item
 from nbgpu._stores.preload.fields import Field, field_of
 from nbgpu._stores.preload.table import Column, Irregular, Layout, Table, Texts
+
+_LEAVES = {torch.Tensor, np.ndarray, int, float, str}
 
 
 class TableWriter:
@@ -70,10 +73,7 @@ class TableWriter:
         return Table(columns, *self._layouts, self.device)
 
     def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
-        rows = [flatten(item) for item in items]
-        if any(structure != self._structure for _, structure in rows):
-            raise Irregular
-        return zip(*(leaves for leaves, _ in rows), strict=True)
+        return iter(by_field(items, self._structure))
 
     def _allocate(self, length: int) -> list[Column | Texts]:
         return [field.allocate(length, self.device) for field in self._fields]
@@ -81,6 +81,24 @@ class TableWriter:
     def _write(self, columns: list[Column | Texts], start: int, stacks: list[Any]) -> None:
         for field, column, stacked in zip(self._fields, columns, stacks, strict=True):
             field.write(column, start, stacked)
+
+
+def by_field(items: Sequence[Any], structure: Structure) -> list[Sequence[Any]]:
+    """Each leaf's values. Plain containers are opened all at once, which is much quicker."""
+    if structure and structure.kind in (tuple, list, dict):
+        kind, keys, children = structure
+        if {*map(type, items)} != {kind} or {*map(len, items)} != {len(children)}:
+            raise Irregular
+        if keys and {*map(tuple, items)} != {keys}:
+            raise Irregular
+        parts = zip(*(map(dict.values, items) if keys else items), strict=True)
+        return [leaf for pair in zip(parts, children, strict=True) for leaf in by_field(*pair)]
+    if structure is None and {*map(type, items)} <= _LEAVES:
+        return [items]
+    rows = [*map(flatten, items)]
+    if any(found != structure for _, found in rows):
+        raise Irregular
+    return [*zip(*(leaves for leaves, _ in rows), strict=True)]
 
 
 def layouts(items: list[Item], stack: Collate) -> tuple[Layout, Layout]:

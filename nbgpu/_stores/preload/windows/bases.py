@@ -19,9 +19,10 @@ _BLOCK_VALUES = 500_000
 
 @dataclass
 class _Base:
-    """The rows and the columns of a series that some cut uses, which begin at `place`."""
+    """The rows and columns of a series that cuts use, kept from `place` on in a flat tensor."""
 
     cut: Cut
+    dtype: torch.dtype
     first: int
     stop: int
     columns: Numbers
@@ -48,43 +49,31 @@ class Bases:
 
     def __init__(self, traces: list[Trace], examples: dict[int, torch.Tensor], length: int) -> None:
         self._bases: dict[tuple[object, ...], _Base] = {}
-        self._sizes, self._starts = Counter[torch.dtype](), list[Numbers]()
+        self._sizes = Counter[torch.dtype]()
         for field, example in examples.items():
             for cut in filter(None, (trace.cuts[field] for trace in traces)):
                 self._include(cut, example.dtype)
-        for (dtype, *_), base in self._bases.items():
-            assert isinstance(dtype, torch.dtype)
-            base.place = self._taken(dtype, (base.stop - base.first) * len(base.columns))
+        for base in self._bases.values():
+            base.place = self._reserve(base.dtype, (base.stop - base.first) * len(base.columns))
         self.fields = {n: self._placed(traces, n, each, length) for n, each in examples.items()}
 
     @property
     def nbytes(self) -> int:
         values = sum(size * dtype.itemsize for dtype, size in self._sizes.items())
-        return values + sum(starts.nbytes for starts in self._starts)
+        return values + sum(getattr(each.starts, "nbytes", 0) for each in self.fields.values())
 
     def columns(self, device: torch.device) -> dict[int, WindowColumn]:
         """Copies the series to the device. The rows that are read are still to be written."""
         data = {dtype: empty_data((size,), dtype, device) for dtype, size in self._sizes.items()}
-        for (dtype, *_), base in self._bases.items():
-            assert isinstance(dtype, torch.dtype)
+        for base in self._bases.values():
             place, step = base.place, max(1, _BLOCK_VALUES // base.cut.series.width)
             for row in range(base.first, base.stop, step):
                 block = base.cut.series.block(slice(row, min(row + step, base.stop)), base.columns)
                 values = as_tensor(base.cut.converted(block, base.columns)).flatten()
-                data[dtype][place : place + len(values)] = values
+                data[base.dtype][place : place + len(values)] = values
                 place += len(values)
-        starts = {
-            id(each): empty_data(each.shape, tensor.dtype, device).copy_(tensor)
-            for each in self._starts
-            for tensor in [torch.from_numpy(each)]
-        }
         return {
-            field: WindowColumn(
-                data[at.dtype],
-                at.first,
-                at.starts if isinstance(at.starts, range) else starts[id(at.starts)],
-                at.offsets,
-            )
+            field: WindowColumn(data[at.dtype], at.first, at.starts, at.offsets)
             for field, at in self.fields.items()
         }
 
@@ -92,7 +81,7 @@ class Bases:
         width, columns = cut.series.width, cut.columns
         first = int(cut.starts.min() + cut.offsets.min()) // width
         stop = int(cut.starts.max() + cut.offsets.max()) // width + 1
-        base = self._bases.setdefault(_key(cut, dtype), _Base(cut, first, stop, columns))
+        base = self._bases.setdefault(_key(cut, dtype), _Base(cut, dtype, first, stop, columns))
         base.first, base.stop = min(base.first, first), max(base.stop, stop)
         base.columns = np.union1d(base.columns, columns)
 
@@ -112,23 +101,20 @@ class Bases:
                     is_read[trace.rows] = False
         offsets = np.arange(example.numel()).reshape(example.shape) if offsets is None else offsets
         span, count = int(offsets.max()) + 1, int(is_read.sum())
-        starts[is_read] = self._taken(example.dtype, span * count) + span * np.arange(count)
+        starts[is_read] = self._reserve(example.dtype, span * count) + span * np.arange(count)
         first = int(starts.min())
-        return Placed(example.dtype, first, self._shared(starts - first), offsets, is_read)
+        return Placed(example.dtype, first, _compact(starts - first), offsets, is_read)
 
-    def _shared(self, starts: Numbers) -> Numbers | range:
-        """A range if they are evenly spaced, and else one array for all fields that have them."""
-        if (step := int(starts[-1] - starts[-2])) > 0 and (np.diff(starts) == step).all():
-            return range(0, len(starts) * step, step)
-        known = next((each for each in self._starts if np.array_equal(each, starts)), None)
-        if known is None:
-            known = starts.astype(np.int32 if starts.max() < 2**31 else np.int64)
-            self._starts.append(known)
-        return known
-
-    def _taken(self, dtype: torch.dtype, size: int) -> int:
+    def _reserve(self, dtype: torch.dtype, size: int) -> int:
+        """Where so many more values will start."""
         self._sizes[dtype] += size
         return self._sizes[dtype] - size
+
+
+def _compact(starts: Numbers) -> Numbers | range:
+    if (step := int(starts[-1] - starts[-2])) > 0 and (np.diff(starts) == step).all():
+        return range(0, len(starts) * step, step)
+    return starts.astype(np.int32 if starts.max() < 2**31 else np.int64)
 
 
 def _key(cut: Cut, dtype: torch.dtype) -> tuple[object, ...]:

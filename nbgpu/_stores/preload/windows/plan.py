@@ -1,6 +1,5 @@
 """The plan for items that overlap: keep what they are cut from."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -8,34 +7,38 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from nbgpu._batches import Structure, as_tensor, flatten, same
+from nbgpu._batches import as_tensor, flatten, same
+from nbgpu._items.bytecode import runs_any
 from nbgpu._items.probe import Probe
 from nbgpu._items.reader import RandomItemsError
 from nbgpu._marks import IGNORED, marked
+from nbgpu._stores.budget import budget_on
 from nbgpu._stores.preload.fields import field_of
 from nbgpu._stores.preload.filling import read_all
+from nbgpu._stores.preload.item_plan import ItemPlan
 from nbgpu._stores.preload.plan import Plan, Storage, ensure_all_fit
 from nbgpu._stores.preload.table import Irregular, Numbers, Texts
-from nbgpu._stores.preload.table_writer import layouts
+from nbgpu._stores.preload.table_writer import by_field, layouts
 from nbgpu._stores.preload.windows.bases import Bases
 from nbgpu._stores.preload.windows.table import WindowTable
-from nbgpu._stores.preload.windows.tracing import Trace, slices, traces_of
+from nbgpu._stores.preload.windows.tracing import Trace, traces_of
 
 _WORTHWHILE = 2 / 3  # of what the items would take
+_FREE_TRACES = 32
+_ROWS_PER_TRACE, _BYTES_PER_TRACE = 256, 250_000  # the reading or the memory that repays one
 _BYTES_PER_SECOND = 500e6  # roughly how fast a series is converted and copied
-_RUN_BYTES, _RUN_SECONDS, _RUN_ITEMS = 2_000_000, 0.2, 512
 
 
 @marked(IGNORED)
 class WindowPlan(Plan):
     """Keeps the series of which the items are windows. It reads only what no trace has proved.
 
-    If an item belies its trace, `items` serves after all.
+    If an item differs from its trace, `items` keeps every item after all.
     """
 
     way_out = "That is its series alone. Give it a smaller dtype, or preload a part of it."
 
-    def __init__(self, items: Plan, example: Any, traces: list[Trace]) -> None:
+    def __init__(self, items: ItemPlan, example: Any, traces: list[Trace]) -> None:
         super().__init__(items.probe, items.device)
         self._items, self._example, self._has_failed = items, example, False
         self.reader, self.options, self.spares_work = items.reader, items.options, items.spares_work
@@ -57,16 +60,18 @@ class WindowPlan(Plan):
         source = plan.source
         is_table = source.stack and source.is_plain and not (plan.by_item or source.reads_batches)
         is_fixed = not (plan.reader.is_random or plan.options.shrink)
-        return bool(is_table) and is_fixed and len(source) > 1 and slices(plan.probe)
+        return (
+            bool(is_table) and is_fixed and len(source) > 1 and runs_any(plan.probe.parts, "SLICE")
+        )
 
     @classmethod
-    def in_place_of(cls, items: Plan) -> Self | None:
+    def in_place_of(cls, items: ItemPlan) -> Self | None:
         """None unless the items are windows that overlap, with no random step."""
         if not cls.may_replace(items):
             return None
         with suppress(Exception), (probe := items.probe).quietly():  # `items` will always do
             leaves, structure = flatten(example := probe.read(0))
-            traces = traces_of(probe, structure, len(leaves))
+            traces = traces_of(probe, structure, len(leaves), _most_traces(items))
             if traces and all(_agrees(probe, trace) for trace in traces):
                 plan = cls(items, example, traces)
                 return plan if plan.needs[1] <= _WORTHWHILE * items.needs[1] else None
@@ -106,16 +111,14 @@ class WindowPlan(Plan):
         return table
 
     def _read_rest(self, probe: Probe, table: WindowTable) -> None:
-        seconds, item_bytes = self._items.item_seconds, self.cached_bytes / len(self.source)
-        size = min(_RUN_BYTES / item_bytes, _RUN_ITEMS, _RUN_SECONDS / (seconds + 1e-9))
         if count := len(self._to_read):
             read_all(
                 partial(self._read_run, probe),
                 lambda run, stacks: self._write(table, self._to_read[run], stacks),
                 probe,
                 count=count,
-                step=max(1, int(size)),
-                seconds=seconds * count,
+                step=self._items.run_length,
+                seconds=self._items.item_seconds * count,
                 unit="items",
                 lends=True,
             )
@@ -125,7 +128,7 @@ class WindowPlan(Plan):
         items = [*map(probe.read, self._to_read[run].tolist())]
         if probe.generators.mark() != before:
             raise Irregular
-        values = _by_field(items, self._structure)
+        values = by_field(items, self._structure)
         return [field.stack(column) for field, column in zip(self._fields, values, strict=True)]
 
     def _write(self, table: WindowTable, rows: Numbers, stacks: list[Any]) -> None:
@@ -144,22 +147,12 @@ class WindowPlan(Plan):
                 raise Irregular
 
 
-def _by_field(items: Sequence[Any], structure: Structure) -> list[Sequence[Any]]:
-    """Each leaf's values. Plain containers are opened all at once, which is much quicker."""
-    if structure is None:
-        return [items]
-    kind, keys, children = structure
-    if kind in (tuple, list, dict):
-        if {*map(type, items)} != {kind} or {*map(len, items)} != {len(children)}:
-            raise Irregular
-        if keys and {*map(tuple, items)} != {keys}:
-            raise Irregular
-        parts = zip(*(map(dict.values, items) if keys else items), strict=True)
-        return [leaf for pair in zip(parts, children, strict=True) for leaf in _by_field(*pair)]
-    rows = [*map(flatten, items)]
-    if any(found != structure for _, found in rows):
-        raise Irregular
-    return [*zip(*(leaves for leaves, _ in rows), strict=True)]
+def _most_traces(items: ItemPlan) -> int:
+    """Each group of windows takes a trace, so small ones are better read, if they fit."""
+    (device, nbytes), length = items.needs, len(items.source)
+    if nbytes > budget_on(device).room:
+        return length
+    return _FREE_TRACES + max(length // _ROWS_PER_TRACE, nbytes // _BYTES_PER_TRACE)
 
 
 def _agrees(probe: Probe, trace: Trace) -> bool:

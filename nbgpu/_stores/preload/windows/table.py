@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbgpu._machine.peaks import empty_data
 from nbgpu._stores.preload.table import Column, Numbers, Rows, Table
 
 
@@ -12,13 +13,14 @@ class WindowColumn(Column):
     """Row `n` is `data[first + starts[n] + offsets]`. Evenly spaced starts are just a step."""
 
     def __init__(
-        self, data: torch.Tensor, first: int, starts: torch.Tensor | range, offsets: Numbers
+        self, data: torch.Tensor, first: int, starts: Numbers | range, offsets: Numbers
     ) -> None:
         super().__init__(data)
-        self.starts, self._first, self._shape = starts, first, offsets.shape
+        self.starts = starts if isinstance(starts, range) else _uploaded(starts, data.device)
+        self._first, self._shape = first, offsets.shape
         self._span, self._strides = int(offsets.max()) + 1, _strides_of(offsets)
         # For columns in another order, or time reversed, which no view can show.
-        self._offsets = None if self._strides else torch.tensor(offsets, device=data.device).ravel()
+        self._offsets = None if self._strides else _uploaded(offsets.flatten(), data.device)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -50,7 +52,7 @@ class WindowColumn(Column):
 
 
 class WindowTable(Table):
-    """Its columns may share their base and their starts."""
+    """Its columns may share their base."""
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:
@@ -61,6 +63,11 @@ class WindowTable(Table):
         columns = (column for column in self.columns if isinstance(column, WindowColumn))
         held = {each for c in columns for each in (c.data, c.starts) if not isinstance(each, range)}
         return sum(tensor.nbytes for tensor in held)
+
+
+def _uploaded(numbers: Numbers, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(numbers)
+    return empty_data(tensor.shape, tensor.dtype, device).copy_(tensor)
 
 
 def _strides_of(offsets: Numbers) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

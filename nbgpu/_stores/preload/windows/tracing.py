@@ -1,19 +1,17 @@
 """Finding what every item is cut from, by reading a few with a stand-in for the index."""
 
 import builtins
-import dis
-import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbgpu._batches import Structure, flatten
 from nbgpu._errors import NbgpuError
-from nbgpu._items.bytecode import is_users_function, nested
+from nbgpu._items.bytecode import is_users_function
 from nbgpu._items.parts import Parts
 from nbgpu._items.probe import Probe
 from nbgpu._items.replica import Replica
@@ -25,7 +23,6 @@ from nbgpu._stores.preload.windows.rules import CASTS, Branch, real
 from nbgpu._stores.preload.windows.traced import Held, Traced, index_of, is_data
 
 _FIRST_TRIES = 3  # branches with no window, after which the source is taken to have none
-_ROWS_PER_TRACE, _FREE_TRACES = 8, 16
 
 
 class Trace(NamedTuple):
@@ -39,13 +36,8 @@ class Trace(NamedTuple):
     is_proved: bool
 
 
-def slices(probe: Probe) -> bool:
-    """Whether the user's code takes a slice."""
-    return any(_slices(part.__code__) for part in probe.parts if is_users_function(part))
-
-
-def traces_of(probe: Probe, structure: Structure, fields: int) -> list[Trace]:
-    """Traces that cover every row, or none if the items are not windows or are random."""
+def traces_of(probe: Probe, structure: Structure, fields: int, most: int) -> list[Trace]:
+    """Up to `most` traces that cover every row. None, for items that are random or no windows."""
     source, length = _Followed(probe.copy).root, len(probe.source)
     waiting, traces, has_windows = [np.arange(length)], list[Trace](), False
     with warnings.catch_warnings(action="ignore"):
@@ -61,8 +53,8 @@ def traces_of(probe: Probe, structure: Structure, fields: int) -> list[Trace]:
                 cut and isinstance(leaf, Traced) and cut.offsets.size > 1 and cut.overlaps
                 for leaf, cut in zip(leaves, cuts, strict=False)
             )
-            most = _FREE_TRACES + length // _ROWS_PER_TRACE if has_windows else _FIRST_TRIES
-            if len(traces) >= most or probe.generators.mark() != before:
+            is_in_vain = len(traces) >= _FIRST_TRIES and not has_windows
+            if is_in_vain or len(traces) + len(waiting) > most or probe.generators.mark() != before:
                 return []
     return traces if has_windows else []
 
@@ -104,6 +96,7 @@ def _cut_of(leaf: Any, branch: Branch) -> Cut | None:
     if not isinstance(leaf, Traced):
         return Cut.of_all(example, int(branch.kept.sum())) if branch.is_proved else None
     cut = replace(leaf._cut, starts=leaf._cut.starts[branch.kept])
+    # One value of each of a few scattered rows takes less room by itself than in its series.
     is_sparse = (
         cut.offsets.ndim == 0 and np.ptp(cut.starts) > 2 * len(cut.starts) * cut.series.width
     )
@@ -117,9 +110,3 @@ def _converts(part: Any) -> bool:
     if not callable(part) or getattr(part, "__module__", None) not in ("numpy", "torch"):
         return False
     return getattr(part, "__name__", None) in CASTS
-
-
-@functools.lru_cache(maxsize=1024)
-def _slices(code: CodeType) -> bool:
-    steps = (step for part in nested(code) for step in dis.get_instructions(part))
-    return code.co_name != "__init__" and any("SLICE" in step.opname for step in steps)
