@@ -214,10 +214,11 @@ class RecordedPass(Internal):
         if names_clock := bool(CLOCK & fingerprint.names):
             time.sleep(1.01 - time.time() % 1)
         is_suspect = state or names_clock or fingerprint.may_hide_draws
+        numbers = [(slot, value_of(slot)) for slot in state if type(value_of(slot)) is int]
         Generators().seed(1)  # which changes `initial_seed`, and that of each worker
         if not self._repeats(read, most=None if is_suspect else _COMPARED):
             raise _Differs("it gives other items the second time, or is used up")
-        counts = [slot for slot in state if type(value_of(slot)) is int]
+        counts = [slot for slot, was in numbers if value_of(slot) != was]  # a memo's stay put
         for slot in counts:  # a count of passes may change nothing for a while
             assign(slot, value_of(slot) + _MANY_PASSES)
         if counts and not self._repeats(read, most=_COMPARED):

@@ -101,6 +101,12 @@ def test_a_bare_stream_becomes_a_dataset_that_can_be_shuffled():
     assert stream.passes == 0
 
 
+def test_a_memo_of_numbers_is_no_count_of_passes():
+    stream = Of(lambda stream: [stream.ids.setdefault(word, len(stream.ids)) for word in "abac"])
+    stream.ids = {}
+    assert list(nbgpu.preload(stream, device="cpu")) == [0, 1, 0, 2]
+
+
 def held(values):
     return Of(lambda _: values)
 
