@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 Array = np.ndarray[Any, Any]
+Range = tuple[float, float]
 Shape = int | tuple[int, ...]
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nbgpu._augment.draws import Array
+from nbgpu._compact import OnDevice
 from nbgpu._machine.uploads import upload
 
 _CACHED_FLOATS = 3_500_000
@@ -23,6 +25,14 @@ def all_beside(batch: Tensor, dtype: torch.dtype, *arrays: Array) -> list[Tensor
     flat = beside(batch, np.concatenate([array.ravel() for array in arrays]), dtype)
     parts = torch.split(flat, [array.size for array in arrays])
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+
+def constant(values: ArrayLike, dtype: torch.dtype = torch.float32) -> OnDevice:
+    return OnDevice(torch.as_tensor(np.asarray(values), dtype=dtype, device="cpu"))
+
+
+def white_of(pixels: Tensor) -> int:
+    return 1 if pixels.is_floating_point() else 255
 
 
 def suits_numpy(tensor: Tensor) -> bool:

@@ -158,7 +158,7 @@ def pinned(*values):
         (A.ToGray(1), ["array"], 0),
         (A.RandomBrightnessContrast(*pinned(0.13, -0.3)), ["array", "float array"], 0.01),
         (A.RandomBrightnessContrast(*pinned(-0.2, 0.4), False), ["array", "float array"], 1),
-        (A.RandomBrightnessContrast(*pinned(0.2, 0.1), True, True), ["grey array"], 1),
+        (A.RandomBrightnessContrast(*pinned(0.2, 0.1)), ["grey array"], 1),
         (A.HueSaturationValue(*pinned(-17.3, 25.6, -12.7)), ["array"], 0),
         (A.HueSaturationValue(*pinned(8.5, -30.9, 19.2)), ["array"], 0),
         (A.HueSaturationValue(0, 0, 0), ["array"], 0),
@@ -251,6 +251,7 @@ def test_masks_get_their_own_dtype(photos):
     ("step", "kind"),
     [
         (A.ColorJitter(), "float array"),
+        (A.RandomBrightnessContrast(ensure_safe_range=True), "array"),
         (A.ToGray(method="pca"), "array"),
         (A.Normalize(normalization="image"), "array"),
         (v2.ColorJitter(0.4), "array"),

@@ -113,7 +113,7 @@ def shown_as(kind, photos):
         (v1.TrivialAugmentWide(fill=77), "L"),
         (v1.TrivialAugmentWide(interpolation=BILINEAR), "tensor"),
         (v2.TrivialAugmentWide(interpolation=BILINEAR, fill=(1, 99, 200)), "RGB"),
-        (v2.TrivialAugmentWide(interpolation=BILINEAR, fill=(1, 99, 200)), "tensor"),
+        (v2.TrivialAugmentWide(interpolation=BILINEAR, fill={"others": (1, 99, 200)}), "tensor"),
         (v2.TrivialAugmentWide(), "tensor"),
         (of_timm("rand-n1-p1-m9-mstd3-inc1", interpolation=Image.BICUBIC), "RGB"),
         (of_timm("rand-n1-p1-m20-mmax20-mstd101", interpolation=Image.BILINEAR), "RGB"),
@@ -154,7 +154,6 @@ def test_layers_run_in_order_and_each_image_keeps_its_place(photos, memory_forma
         v2.AutoAugment(),
         of_timm("rand-m9-mstd0.5-inc1"),
         of_timm("rand-m15-mmax20-mstd101-n3-p0.8"),
-        of_timm("rand-m7-tweights-n4"),
         of_timm("original-mstd0.5"),
         of_timm("v0r"),
     ],
@@ -254,6 +253,6 @@ def test_timms_training_transform_is_served_whole(photos):
 def test_what_is_not_reproduced_is_declined():
     pil, altered = Form("pil", torch.uint8, 3), of_timm("rand-m9")
     altered.ops[3].aug_fn = lambda image, *_, **__: image
-    for step in (of_timm("3a"), of_timm("rand-t3a"), altered, v2.RandAugment(fill={"others": 3})):
+    for step in (of_timm("3a"), of_timm("rand-t3a"), altered, of_timm("rand-tweights")):
         assert recognising.recognise(step, pil) is None
     assert recognising.recognise(v2.RandAugment(), Form("tensor", torch.float32, 3)) is None

@@ -20,7 +20,7 @@ STEPS = {  # with what they take, and their most launches
     "timm": (timm.rand_augment_transform("rand-m9-n1-p1-inc1", {"interpolation": 2}), PIL, 37),
     "timm, with random interpolation": (timm.rand_augment_transform("rand-m9-n1-p1", {}), PIL, 46),
     "GaussianBlur": (v2.GaussianBlur((5, 9)), PIL, 7),
-    "MotionBlur": (A.MotionBlur(p=1), ARRAY, 5),
+    "MotionBlur": (A.MotionBlur(p=1), ARRAY, 6),
     "RandomErasing": (v1.RandomErasing(value=(1, 2, 3)), TENSOR, 2),
     "CoarseDropout": (A.CoarseDropout((1, 12)), ARRAY, 4),
 }

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import constant
 
 _CACHED_VALUES = 1_000_000  # on a CPU, later passes over so many find them in the cache
 
@@ -59,16 +59,14 @@ class Normalize(Step):
 
     def __init__(self, mean: ArrayLike, std: ArrayLike, dtype: torch.dtype) -> None:
         self.mean, self.std, self.dtype = np.asarray(mean, float), np.asarray(std, float), dtype
-        self._offset, self._scale = (
-            OnDevice(torch.tensor(values, dtype=dtype, device="cpu").view(-1, 1, 1))
-            for values in (-self.mean / self.std, 1 / self.std)
-        )
+        terms = np.broadcast_arrays(-self.mean / self.std, 1 / self.std)
+        self._terms = constant(np.reshape(terms, (2, -1, 1, 1)), dtype)
 
     def __call__(self, images: Images) -> Images:
         return images.with_pixels(self.normalize(images.pixels))
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        offset, scale = self._offset(pixels.device), self._scale(pixels.device)
+        offset, scale = self._terms(pixels.device)
         result = pixels.new_empty(pixels.shape, dtype=self.dtype)
         if not pixels.is_cpu:
             return torch.addcmul(offset, pixels, scale, out=result)

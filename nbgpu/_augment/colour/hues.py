@@ -14,14 +14,14 @@ from PIL import Image
 from nbgpu._augment.colour.blends import Arithmetic
 from nbgpu._augment.colour.planes import WeightedSum, extremes, look_up
 from nbgpu._augment.draws import Array
-from nbgpu._augment.tensors import beside
+from nbgpu._augment.tensors import beside, constant
 from nbgpu._compact import OnDevice
 
 _PRIMARIES = np.array([0.0, 2, 4])[:, None]  # in sixths of a turn
 # In Pillow's steps, 255 to a turn: three hues, and how far from each its channel is the highest.
 _CYAN_GREEN_BLUE = torch.from_numpy(np.array([127.5, 85, 170], np.float32)).view(3, 1, 1)
-_NO_LACK = torch.from_numpy(np.array([85, 42.5, 42.5], np.float32)).view(3, 1, 1)
-_ONE = OnDevice(torch.from_numpy(np.ones(1, np.float32)))
+_NO_SHORTFALL = torch.from_numpy(np.array([85, 42.5, 42.5], np.float32)).view(3, 1, 1)
+_ONE = constant([1])
 _DIFFERENCES = WeightedSum([511, -510, -1], offset=255 * 512)  # red - green and green - blue
 _TOWARDS_CYAN = WeightedSum([-1, 1, 1])
 
@@ -54,11 +54,11 @@ def to_rgb(
     out: torch.Tensor,
 ) -> None:
     """`hue` may be up to a turn too large. The other two planes are written over."""
-    lacks = look_up(_tables(arithmetic).lacks, hue)
+    shortfalls = look_up(_tables(arithmetic).shortfalls, hue)
     if arithmetic == "pil":
-        torch.addcmul(value, lacks, saturation.mul_(value), value=-1 / 255, out=out).round_()
+        torch.addcmul(value, shortfalls, saturation.mul_(value), value=-1 / 255, out=out).round_()
         return
-    torch.addcmul(_ONE(out.device), lacks, saturation.mul_(1 / 255), value=-1, out=out)
+    torch.addcmul(_ONE(out.device), shortfalls, saturation.mul_(1 / 255), value=-1, out=out)
     out.mul_(value.mul_(1 / 255)).mul_(255)
     columns = _columns_rounded_down(out.shape[3])
     out[..., :columns].floor_()
@@ -72,10 +72,10 @@ def _turn_with_one_table(values: torch.Tensor, steps: torch.Tensor) -> None:
     low, high = extremes(values)
     saturation = torch.sub(high, low, out=low).mul_(255)
     saturation.div_(torch.clamp_min(high, 1, out=spare)).floor_()
-    # Green and blue are lacking far from their own hue, and red near to its opposite.
-    lacks = torch.sub(spare.copy_(hue), _CYAN_GREEN_BLUE, out=values).abs_().clamp_(42.5, 85)
-    lacks.sub_(_NO_LACK)[:, 0].neg_()
-    torch.addcmul(high, lacks, saturation.mul_(high), value=-6 / 255**2, out=values).round_()
+    # Green and blue fall short far from their own hue, and red near to its opposite.
+    shortfalls = torch.sub(spare.copy_(hue), _CYAN_GREEN_BLUE, out=values).abs_().clamp_(42.5, 85)
+    shortfalls.sub_(_NO_SHORTFALL)[:, 0].neg_()
+    torch.addcmul(high, shortfalls, saturation.mul_(high), value=-6 / 255**2, out=values).round_()
 
 
 def _turn_smoothly(values: torch.Tensor, turns: Array, *, is_bytes: bool) -> None:
@@ -99,7 +99,7 @@ def _turn_smoothly(values: torch.Tensor, turns: Array, *, is_bytes: bool) -> Non
 class _Tables(NamedTuple):
     hues: OnDevice  # by `_DIFFERENCES`
     saturations: OnDevice  # by the highest channel and the lowest
-    lacks: OnDevice  # by hue: how far each channel is on the way from the highest to the lowest
+    shortfalls: OnDevice  # by hue: each channel's place, from the highest (0) to the lowest (1)
 
 
 @functools.cache
@@ -112,9 +112,9 @@ def _tables(arithmetic: Arithmetic) -> _Tables:
     sixths: Array = np.arange(256) * 6 / 255
     if arithmetic == "opencv":
         sixths = np.arange(180, dtype=np.float32) * np.float32(6 / 180)
-    lacks = np.clip(2 - abs(abs(np.tile(sixths, 2) - _PRIMARIES) - 3), 0, 1)
-    in_bytes = OnDevice(torch.from_numpy(hues.reshape(1, -1).copy()))
-    return _Tables(in_bytes, _on_device(saturations.reshape(1, -1)), _on_device(lacks))
+    shortfalls = np.clip(2 - abs(abs(np.tile(sixths, 2) - _PRIMARIES) - 3), 0, 1)
+    in_bytes = constant(hues.reshape(1, -1).copy(), torch.uint8)
+    return _Tables(in_bytes, constant(saturations.reshape(1, -1).copy()), constant(shortfalls))
 
 
 def _library_hsv(colours: Array, arithmetic: Arithmetic) -> Array:
@@ -132,7 +132,3 @@ def _columns_rounded_down(width: int) -> int:
 
     probe = np.full((1, width, 3), (0, 1, 64), np.uint8)  # its blue is 63.75
     return int(np.sum(cv2.cvtColor(probe, cv2.COLOR_HSV2RGB)[..., 2] == 63))
-
-
-def _on_device(values: Array) -> OnDevice:
-    return OnDevice(torch.from_numpy(values.astype(np.float32)))

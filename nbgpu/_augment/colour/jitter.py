@@ -15,11 +15,10 @@ from nbgpu._augment.colour.blends import GRID, Blender
 from nbgpu._augment.draws import Array
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
-from nbgpu._augment.tensors import as_floats, as_pixels, beside
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import as_floats, as_pixels, beside, constant
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
-_HALF = OnDevice(torch.tensor([0.5], dtype=torch.float32, device="cpu"))
+_HALF = constant([0.5])
 _LARGE = 96 * 96  # from so many pixels on, a CPU blends one image at a time more quickly
 
 

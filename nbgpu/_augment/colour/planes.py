@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from nbgpu._augment.tensors import beside
+from nbgpu._augment.tensors import beside, constant
 from nbgpu._compact import OnDevice
 
 
@@ -43,8 +43,7 @@ class WeightedSum:
 
     def __init__(self, weights: Sequence[float], offset: float = 0) -> None:
         self._weights, self._offset = weights, offset
-        terms = torch.tensor([weights, [offset, 0, 0]], dtype=torch.float32, device="cpu")
-        self._terms = OnDevice(terms.view(2, 3, 1, 1))
+        self._terms = constant(np.reshape([weights, [offset, 0, 0]], (2, 3, 1, 1)))
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return self.chained(values) if values.is_cpu else self.summed(values)

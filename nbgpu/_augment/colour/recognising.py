@@ -74,15 +74,9 @@ def _albumentations_colour(step: Any, form: Form) -> Step | None:
             return Unchanged()
         case "ToGray" if is_bytes and is_rgb and step.method == "weighted_average":
             return Grey(step.num_output_channels, "opencv")
-        case "RandomBrightnessContrast" if (
-            not step.ensure_safe_range or min(step.contrast_limit) > -1
-        ):
-            return tones.BrightnessContrast(
-                step.contrast_limit,
-                step.brightness_limit,
-                by_max=step.brightness_by_max,
-                is_safe=step.ensure_safe_range,
-            )
+        case "RandomBrightnessContrast" if not step.ensure_safe_range:
+            limits = step.contrast_limit, step.brightness_limit
+            return tones.BrightnessContrast(*limits, by_max=step.brightness_by_max)
         case "HueSaturationValue" if is_bytes and is_rgb:
             shifts = [step.hue_shift_limit, step.sat_shift_limit, step.val_shift_limit]
             return tones.HsvShift(*shifts) if np.any(shifts) else Unchanged()

@@ -1,7 +1,6 @@
 """Albumentations' steps that shift and scale values, by each image's own amounts."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,26 +8,23 @@ import torch
 from nbgpu._augment import draws
 from nbgpu._augment.colour import hues
 from nbgpu._augment.colour.planes import table_entries
-from nbgpu._augment.draws import Array
+from nbgpu._augment.draws import Array, Range
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
-from nbgpu._augment.tensors import as_floats, as_pixels, beside
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import as_floats, as_pixels, beside, constant, white_of
 
-_LEVELS = OnDevice(torch.from_numpy(np.arange(256) * (1 / 255)))
+_LEVELS = constant(np.arange(256) * (1 / 255), torch.float64)
 
 
 class Tone(Step):
     """Draws an amount for each image from each of its ranges, evenly."""
 
-    def __init__(self, *ranges: Sequence[float]) -> None:
+    def __init__(self, *ranges: Range) -> None:
         self._low, self._high = np.array(ranges, float).T
 
     def __call__(self, images: Images) -> Images:
-        return images.with_pixels(self.apply(images.pixels, self.draw(len(images))))
-
-    def draw(self, count: int) -> Array:
-        return draws.uniform(self._low, self._high, (count, len(self._low)))
+        amounts = draws.uniform(self._low, self._high, (len(images), len(self._low)))
+        return images.with_pixels(self.apply(images.pixels, amounts))
 
     @abstractmethod
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor: ...
@@ -37,21 +33,16 @@ class Tone(Step):
 class BrightnessContrast(Tone):
     """A gain, and an offset as a share of white or of the image's mean."""
 
-    def __init__(
-        self, contrast: Sequence[float], brightness: Sequence[float], *, by_max: bool, is_safe: bool
-    ) -> None:
+    def __init__(self, contrast: Range, brightness: Range, *, by_max: bool) -> None:
         super().__init__(contrast, brightness)
-        self._by_max, self._is_safe = by_max, is_safe
+        self._by_max = by_max
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
-        values, white = as_floats(pixels), _white(pixels)
+        values, white = as_floats(pixels), white_of(pixels)
         terms = amounts * [1, white if self._by_max else 1] + [1, 0]
         gain, offset = _for_each_image(pixels, terms).split(1, dim=1)
         if not self._by_max:
             offset = offset * values.mean((1, 2, 3), keepdim=True)
-        if self._is_safe:
-            offset = offset.clamp(0, white)
-            gain = gain.minimum(1 - offset / white)
         return as_pixels(values.mul_(gain).add_(offset).clamp_(0, white), pixels.dtype)
 
 
@@ -59,7 +50,7 @@ class ChannelShift(Tone):
     """An offset for each channel, as a share of white."""
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
-        white = _white(pixels)
+        white = white_of(pixels)
         offsets = _for_each_image(pixels, amounts if white == 1 else np.trunc(amounts * white))
         return as_pixels(as_floats(pixels).add_(offsets).clamp_(0, white), pixels.dtype)
 
@@ -86,10 +77,6 @@ class HsvShift(Tone):
         saturation.add_(saturation.clamp_max(1).mul_(saturate)).clamp_(0, 255)
         hues.to_rgb(hue + turn, saturation, value.add_(lighten).clamp_(0, 255), "opencv", values)
         return as_pixels(values, pixels.dtype)
-
-
-def _white(pixels: torch.Tensor) -> int:
-    return 1 if pixels.is_floating_point() else 255
 
 
 def _for_each_image(pixels: torch.Tensor, amounts: Array) -> torch.Tensor:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbgpu._augment import draws
-from nbgpu._augment.draws import Array
+from nbgpu._augment.draws import Array, Range
 from nbgpu._augment.effects.filtering import Kernels, convolve, sum_lines
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 
-Range = tuple[float, float]
 _NEGLIGIBLE = 1e-6  # a weight, in a kernel that sums to 1
 
 

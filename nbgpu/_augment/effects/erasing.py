@@ -27,7 +27,7 @@ class Noise(NamedTuple):
         return values.uniform_() if like.is_floating_point() else values.random_()
 
 
-Fill = Noise | list[float]  # one value, or one for each channel
+Fill = Noise | tuple[float, ...]  # one value, or one for each channel
 
 
 @dataclass
@@ -44,9 +44,6 @@ class Erase(Step):
     def __call__(self, images: Images) -> Images:
         holes = self.draw_holes(len(images), images.sizes[0])
         holes[~draws.chance(self.p, len(images))] = 0
-        return self.apply(images, holes)
-
-    def apply(self, images: Images, holes: Array) -> Images:
         pixels, masks = _erased(images.pixels, holes, self.fill), images.masks
         if self.mask_fill is not None:
             masks = tuple(_erased(mask, holes, self.mask_fill) for mask in masks)

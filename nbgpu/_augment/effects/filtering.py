@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.crops import padded
+from nbgpu._augment.geometry.windows import Border
 from nbgpu._augment.tensors import as_floats, as_pixels, beside
 
 Kernels = list[Array]  # (B, height, width), with odd sides: one, or one across and one down
@@ -14,13 +16,8 @@ _SMOOTH = np.array([[[1, 1, 1], [1, 5, 1], [1, 1, 1]]]) / 13
 
 
 def convolve(pixels: torch.Tensor, kernels: Kernels) -> torch.Tensor:
-    planes = as_floats(pixels).flatten(0, 1)[None]
     down, across = kernels[-1].shape[1] // 2, kernels[0].shape[2] // 2
-    if down < planes.shape[2] and across < planes.shape[3]:
-        planes = functional.pad(planes, (across, across, down, down), "reflect")
-    else:  # OpenCV mirrors a small image again and again
-        for dim, reach in ((2, down), (3, across)):
-            planes = planes.index_select(dim, beside(pixels, _mirrored(planes.shape[dim], reach)))
+    planes = as_floats(padded(pixels, down, across, Border("reflect"))).flatten(0, 1)[None]
     for kernel in kernels:
         planes = _correlated(planes, kernel.repeat(pixels.shape[1], 0))
     planes = planes if pixels.is_floating_point() else planes.round_()
@@ -58,7 +55,8 @@ def _summed(lines: torch.Tensor, weights: Array, spacing: int) -> torch.Tensor:
 
 @functools.lru_cache
 def _neighbours(extent: int, taps: int, spacing: int) -> Array:
-    near = np.lib.stride_tricks.sliding_window_view(_mirrored(extent // spacing, taps // 2), taps)
+    mirrored = np.pad(np.arange(extent // spacing), taps // 2, "reflect")
+    near = np.lib.stride_tricks.sliding_window_view(mirrored, taps)
     return np.asarray(near[:, None] * spacing + np.arange(spacing)[:, None], np.int32).ravel()
 
 
@@ -67,10 +65,6 @@ def _transposed(lines: torch.Tensor) -> torch.Tensor:
     count, extent, length = lines.shape
     shuffled = functional.channel_shuffle(lines.view(count, 1, 1, -1).movedim(3, 1), extent)
     return shuffled.view(count, length, extent)
-
-
-def _mirrored(extent: int, reach: int) -> Array:
-    return np.pad(np.arange(extent), reach, "reflect")
 
 
 def smooth(levels: torch.Tensor) -> None:

@@ -6,9 +6,8 @@ Each function gives (B, K, 4) whole numbers: top, left, height and width. A hole
 import numpy as np
 
 from nbgpu._augment import draws
-from nbgpu._augment.draws import Array
+from nbgpu._augment.draws import Array, Range
 
-Range = tuple[float, float]
 _ATTEMPTS = 10  # as in torchvision and timm
 
 

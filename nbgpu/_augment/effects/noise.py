@@ -7,22 +7,23 @@ import numpy as np
 import torch
 
 from nbgpu._augment import draws
+from nbgpu._augment.draws import Range
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
-from nbgpu._augment.tensors import beside
+from nbgpu._augment.tensors import beside, white_of
 
 
 @dataclass
 class AddNoise(Step):
     """Each image draws its mean and deviation from these ranges, as fractions of white."""
 
-    means: tuple[float, float]
-    deviations: tuple[float, float]
+    means: Range
+    deviations: Range
     is_clipped: bool = True
     is_per_channel: bool = True
 
     def __call__(self, images: Images) -> Images:
-        pixels, white = images.pixels, 1 if images.pixels.is_floating_point() else 255
+        pixels, white = images.pixels, white_of(images.pixels)
         low, high = zip(self.means, self.deviations, strict=True)
         drawn = beside(pixels, white * draws.uniform(low, high, (len(images), 2)), torch.float32)
         mean, deviation = drawn.T[..., None, None, None]

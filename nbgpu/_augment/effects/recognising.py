@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from nbgpu._augment.effects import blur, holes
-from nbgpu._augment.effects.erasing import Erase, Fill, Noise
+from nbgpu._augment.effects.erasing import Erase, Noise
 from nbgpu._augment.effects.noise import AddNoise
+from nbgpu._augment.geometry.recognising import as_fill
 from nbgpu._augment.step import Form, Step, library_of
 
 _PIXEL_TYPES = (torch.uint8, torch.float32)
@@ -25,7 +26,7 @@ def recognise(step: Any, form: Form) -> Step | None:
             return _torchvision(step, form)
         case "timm" if type(step).__name__ == "RandomErasing" and form.kind == "tensor":
             is_noise = step.per_pixel or step.rand_color
-            fill = Noise(is_normal=True, is_per_pixel=step.per_pixel) if is_noise else [0.0]
+            fill = Noise(is_normal=True, is_per_pixel=step.per_pixel) if is_noise else (0.0,)
             area, counts = (step.min_area, step.max_area), (step.min_count, step.max_count)
             draw = partial(
                 holes.first_that_fit, scale=area, log_ratio=step.log_aspect_ratio, counts=counts
@@ -40,7 +41,7 @@ def _torchvision(step: Any, form: Form) -> Step | None:
     match type(step).__name__:
         case "RandomErasing" if form.kind == "tensor":
             is_noise = step.value is None or isinstance(step.value, str)
-            fill = Noise(is_normal=True, is_per_pixel=True) if is_noise else _colour(step.value)
+            fill = Noise(is_normal=True, is_per_pixel=True) if is_noise else as_fill(step.value)
             is_v2 = library_of(step) == "v2"
             ratio = step._log_ratio.tolist() if is_v2 else np.log(step.ratio).tolist()
             scale = tuple(step.scale)
@@ -78,10 +79,6 @@ def _albumentations(step: Any, form: Form) -> Step | None:
 
 
 def _dropout(step: Any, draw_holes: partial[Any]) -> Step | None:
-    fill = _RANDOM_FILLS.get(step.fill) if isinstance(step.fill, str) else _colour(step.fill)
-    mask_fill = None if step.fill_mask is None else _colour(step.fill_mask)
+    fill = _RANDOM_FILLS.get(step.fill) if isinstance(step.fill, str) else as_fill(step.fill)
+    mask_fill = None if step.fill_mask is None else as_fill(step.fill_mask)
     return None if fill is None else Erase(draw_holes, fill, step.p, mask_fill)
-
-
-def _colour(value: Any) -> Fill:
-    return [float(part) for part in np.ravel(value)]

@@ -56,7 +56,7 @@ class Flip(Step):
         return np.asarray(options & is_chosen[:, None])
 
 
-def anywhere(size: Size, padding: Array, pads_to_fit: bool, sizes: Array) -> Placing:
+def random_crop(size: Size, padding: Array, pads_to_fit: bool, sizes: Array) -> Placing:
     """torchvision's RandomCrop. `padding` is ((top, left), (bottom, right))."""
     spare = sizes + padding.sum(0) - size
     if not pads_to_fit:
@@ -65,23 +65,23 @@ def anywhere(size: Size, padding: Array, pads_to_fit: bool, sizes: Array) -> Pla
     return _between(lows, lows + abs(spare)), size
 
 
-def middle(size: Size, sizes: Array) -> Placing:
+def centre_crop(size: Size, sizes: Array) -> Placing:
     """torchvision's CenterCrop."""
     halves = (sizes - size) / 2
     return np.where(halves < 0, np.ceil(halves), halves.round()).astype(np.int64), size
 
 
-def around(padding: Array, sizes: Array) -> Placing:
+def pad(padding: Array, sizes: Array) -> Placing:
     return np.broadcast_to(-padding[0], sizes.shape), sizes + padding.sum(0)
 
 
-def at_least(size: Size, divisors: Size, position: str, sizes: Array) -> Placing:
+def pad_if_needed(size: Size, divisors: Size, position: str, sizes: Array) -> Placing:
     """Albumentations' PadIfNeeded."""
     wanted = np.maximum(-(-sizes // divisors) * divisors, size)
     return -_at(position, wanted - sizes), wanted
 
 
-def within(size: Size, position: str, pad_position: str | None, sizes: Array) -> Placing:
+def crop_or_pad(size: Size, position: str, pad_position: str | None, sizes: Array) -> Placing:
     """Albumentations' RandomCrop and CenterCrop."""
     corners = _at(position, np.maximum(sizes - size, 0))
     if pad_position:
@@ -124,23 +124,26 @@ def _crop(windows: Windows, corners: Array, sizes: Array, border: Border) -> Win
     if margin <= 0:
         return windows.cropped(corners, sizes)
     if windows.is_even:  # padding them all takes less work than testing each pixel
-        padded = _padded(windows.read(), int(margin), border)
-        return Windows.of(padded).cropped(corners + margin, sizes)
+        batch = padded(windows.read(), int(margin), int(margin), border)
+        return Windows.of(batch).cropped(corners + margin, sizes)
     height, width = largest(sizes)
     places = torch.arange(max(height, width), device=windows.memory.device)
     ys, xs = beside(places, corners.T[..., None]) + places
     return Windows.of(windows.pick(ys[:, :height, None], xs[:, None, :width], border), sizes)
 
 
-def _padded(batch: torch.Tensor, margin: int, border: Border) -> torch.Tensor:
+def padded(batch: torch.Tensor, down: int, across: int, border: Border) -> torch.Tensor:
+    """With these margins on both sides. They may be wider than the images."""
     count, channels, height, width = batch.shape
     if border.mode == "constant":
-        padded = batch.new_empty(count, channels, height + 2 * margin, width + 2 * margin)
-        padded.copy_(border.colour(batch))
-        padded[..., margin:-margin, margin:-margin] = batch
-        return padded
+        framed = batch.new_empty(count, channels, height + 2 * down, width + 2 * across)
+        framed.copy_(border.colour(batch))
+        framed[..., down : down + height, across : across + width] = batch
+        return framed
     if suits_numpy(batch):
-        widths = (0, 0), (0, 0), (margin, margin), (margin, margin)
+        widths = (0, 0), (0, 0), (down, down), (across, across)
         return torch.from_numpy(np.pad(batch.numpy(), widths, border.mode))
-    ys, xs = (beside(batch, np.pad(np.arange(n), margin, border.mode)) for n in (height, width))
-    return batch[..., ys[:, None], xs]
+    for dim, margin in (2, down), (3, across):
+        lines = np.pad(np.arange(batch.shape[dim]), margin, border.mode)
+        batch = batch.index_select(dim, beside(batch, lines))
+    return batch

@@ -12,8 +12,7 @@ from torch.nn.functional import grid_sample, pad
 
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.windows import Size
-from nbgpu._augment.tensors import all_beside, beside
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import all_beside, beside, constant
 
 Units = tuple[Array | float, Array | float]  # what x and y are multiplied by, and then moved by
 _MARGIN = 2  # pixels that repeat the edge
@@ -35,12 +34,8 @@ def pillow_cubic(batch: Tensor, grid: Tensor, steps: Tensor, is_linear: Array) -
     """
     batch = pad(batch, [_MARGIN] * 4, "replicate")
     count, channels, height, width = batch.shape
-    pixel, signs = all_beside(
-        batch,
-        torch.float32,
-        2 / np.array([[[width]], [[height]]]),
-        (-1) ** np.arange(height + width),
-    )
+    constants = 2 / np.array([[[width]], [[height]]]), (-1) ** np.arange(height + width)
+    pixel, signs = all_beside(batch, torch.float32, *constants)
     entries = steps.flatten(2).unsqueeze(2).long().bitwise_and_(_PERIOD - 1)
     if is_linear.any():
         entries += beside(batch, is_linear.reshape(-1, 1, 1, 1) * _PERIOD)
@@ -53,14 +48,14 @@ def pillow_cubic(batch: Tensor, grid: Tensor, steps: Tensor, is_linear: Array) -
     return summed.view(count, channels, *grid.shape[2:])
 
 
-def _table() -> Tensor:
+def _table() -> Array:
     """For x and y: four moves, then four weights, across two cubic pixels and two linear ones."""
     pixel, part = np.divmod((np.arange(2 * _PERIOD) + 0.5) / _STEPS, 1)
     lobe, sign = part * (1 - part) * (pixel < 2), 1 - 2 * (pixel % 2)
     total = 1 + 2 * lobe
     moves = np.stack([-lobe / total, 1 + lobe / total]) - part
     both = np.concatenate([moves, _GAIN * sign * total * np.stack([1 - part, -part])])
-    return torch.from_numpy(both[[[0, 1, 0, 1, 2, 3, 2, 3], [0, 0, 1, 1, 2, 2, 3, 3]], :]).float()
+    return both[[[0, 1, 0, 1, 2, 3, 2, 3], [0, 0, 1, 1, 2, 2, 3, 3]], :]
 
 
-_TABLE = OnDevice(_table())
+_TABLE = constant(_table())

@@ -7,17 +7,11 @@ import numpy as np
 import torch
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry import crops
+from nbgpu._augment.geometry import crops, warps
 from nbgpu._augment.geometry.crops import Borders, Crop, Flip
 from nbgpu._augment.geometry.resampling import Filter, Rule, pillow_goes_down_first
-from nbgpu._augment.geometry.resizing import Resize, any_part
+from nbgpu._augment.geometry.resizing import Resize, random_window
 from nbgpu._augment.geometry.warping import Sampling
-from nbgpu._augment.geometry.warps import (
-    AlbumentationsAffine,
-    TorchvisionAffine,
-    Warp,
-    any_perspective,
-)
 from nbgpu._augment.geometry.windows import Border, Interpolation, Mode
 from nbgpu._augment.policies.choices import Sometimes
 from nbgpu._augment.step import Form, Step, library_of
@@ -27,7 +21,7 @@ _TURNS = [(0, 0, 0), (0, 1, 1), (1, 1, 0), (1, 0, 1)]
 _MIRRORS = [(0, 1, 0), (1, 0, 0), (0, 0, 1), (1, 1, 1)]
 _OPENCV_MODES: dict[int, Mode] = {0: "constant", 1: "edge", 2: "symmetric", 4: "reflect"}
 _OPENCV_INTERPOLATIONS: dict[int, Interpolation] = {0: "nearest", 1: "bilinear", 2: "bicubic"}
-_INTERPOLATIONS: dict[int | str, Interpolation] = {  # by name, or by Pillow's number
+INTERPOLATIONS: dict[int | str, Interpolation] = {  # by name, or by Pillow's number
     "nearest": "nearest",
     "nearest-exact": "nearest",
     "bilinear": "bilinear",
@@ -67,32 +61,32 @@ def _torchvision(step: Any, form: Form) -> Step | None:
         case "RandomVerticalFlip":
             return Flip([(1, 0, 0)], step.p)
         case "CenterCrop":
-            return Crop(partial(crops.middle, _pair(step.size)), Borders(), is_random=False)
+            return Crop(partial(crops.centre_crop, _pair(step.size)), Borders(), is_random=False)
         case "RandomCrop" | "Pad":
             return _padding_crop(step, form)
         case "Resize" if step.max_size is None:
             sides = np.ravel(step.size).tolist()
             return Resize(sides[0] if len(sides) == 1 else _pair(sides), _filter(step, form))
         case "RandomResizedCrop" | "RandomResizedCropAndInterpolation":
-            place = partial(any_part, _pair(step.scale), _pair(step.ratio))
+            place = partial(random_window, _pair(step.scale), _pair(step.ratio))
             return Resize(_pair(step.size), _filter(step, form), place)
         case "RandomRotation" if not step.expand:
             low, high = step.degrees
-            rotation = TorchvisionAffine((-low, -high), step.center and _pair(step.center))
-            return Warp(rotation, _sampling(step, form))
+            rotation = warps.TorchvisionAffine((-low, -high), step.center and _pair(step.center))
+            return warps.Warp(rotation, sampling_of(step, form))
         case "RandomAffine":
             shear = [*(step.shear or ()), 0, 0, 0, 0]
-            affine = TorchvisionAffine(
+            affine = warps.TorchvisionAffine(
                 _pair(step.degrees),
                 step.center and _pair(step.center),
                 _pair(step.translate or 0),
                 _pair(step.scale or 1),
                 (_pair(shear[:2]), _pair(shear[2:4])),
             )
-            return Warp(affine, _sampling(step, form))
+            return warps.Warp(affine, sampling_of(step, form))
         case "RandomPerspective":
-            draw = partial(any_perspective, step.distortion_scale)
-            return Sometimes(Warp(draw, _sampling(step, form)), step.p)
+            draw = partial(warps.random_perspective, step.distortion_scale)
+            return Sometimes(warps.Warp(draw, sampling_of(step, form)), step.p)
     return None
 
 
@@ -107,16 +101,16 @@ def _padding_crop(step: Any, form: Form) -> Crop | None:
     if padding.min() < 0 and step.padding_mode != "constant":
         return None
     if is_pad:
-        return Crop(partial(crops.around, padding), borders, is_random=False, evens_sizes=False)
+        return Crop(partial(crops.pad, padding), borders, is_random=False, evens_sizes=False)
     if step.pad_if_needed and (padding.min() < 0 or (is_mirrored and padding.any())):
         return None
-    return Crop(partial(crops.anywhere, _pair(step.size), padding, step.pad_if_needed), borders)
+    return Crop(partial(crops.random_crop, _pair(step.size), padding, step.pad_if_needed), borders)
 
 
 def _filter(step: Any, form: Form) -> Filter:
     modes, is_pil = step.interpolation, form.kind == "pil"
     names = list(map(_name, modes if isinstance(modes, tuple | list) else [modes]))
-    interpolations = tuple(_INTERPOLATIONS[name] for name in names)
+    interpolations = tuple(INTERPOLATIONS[name] for name in names)
     is_exact = "nearest-exact" in names  # whether masks then get it too depends on the version
     if (is_exact and form.has_masks) or ("nearest" in interpolations and len(names) > 1):
         raise LookupError(names)
@@ -126,8 +120,9 @@ def _filter(step: Any, form: Form) -> Filter:
     return Filter(interpolations, antialias, rule, in_bytes, is_pil and pillow_goes_down_first())
 
 
-def _sampling(step: Any, form: Form) -> Sampling:
-    interpolation = _INTERPOLATIONS[_name(step.interpolation)]
+def sampling_of(step: Any, form: Form) -> Sampling:
+    """That of one of torchvision's warps. Raises `LookupError` if it is not reproduced."""
+    interpolation = INTERPOLATIONS[_name(step.interpolation)]
     fill, mask_fill = _fills(step, form, None if interpolation == "bilinear" else (0,))
     return Sampling(form.kind, interpolation, fill, mask_fill)
 
@@ -138,8 +133,8 @@ def _name(interpolation: Any) -> Any:
 
 def _fills(step: Any, form: Form, default: Fill | None) -> tuple[Fill | None, Fill]:
     """For the image and for masks. v2 may have one for each class, and `form` names no class."""
-    given = step.fill if isinstance(step.fill, dict) else {"others": step.fill}
-    fills = {_class(key): default if fill is None else _fill(fill) for key, fill in given.items()}
+    given = getattr(step, "_fill", {"others": step.fill})
+    fills = {_class(key): default if fill is None else as_fill(fill) for key, fill in given.items()}
     others = fills.get("others", default)
     classes = (
         ["PIL.Image", "others"] if form.kind == "pil" else ["torchvision.Image", "torch.Tensor"]
@@ -169,49 +164,44 @@ def _albumentations(step: Any, form: Form) -> Step | None:
         case "D4" | "SquareSymmetry" if can_turn:
             return Flip(_TURNS + _MIRRORS, step.p)
         case "Rotate" if not step.crop_border:
-            return _opencv_warp(step, form, AlbumentationsAffine(_pair(step.limit)))
+            return _opencv_warp(step, form, warps.AlbumentationsAffine(_pair(step.limit)))
         case "Affine" | "ShiftScaleRotate" if not step.fit_output:
             shift = step.translate_px or step.translate_percent or {"x": 0, "y": 0}
-            shift, scale, shear = (
-                (_pair(r["x"]), _pair(r["y"])) for r in (shift, step.scale, step.shear)
-            )
-            affine = AlbumentationsAffine(
+            affine = warps.AlbumentationsAffine(
                 _pair(step.rotate),
-                shift,
-                bool(step.translate_px),
-                scale,
-                step.keep_ratio,
-                step.balanced_scale,
-                shear,
+                _ranges(shift),
+                _ranges(step.scale),
+                _ranges(step.shear),
+                shifts_in_pixels=bool(step.translate_px),
+                keeps_ratio=step.keep_ratio,
+                is_balanced=step.balanced_scale,
             )
             return _opencv_warp(step, form, affine)
         case "RandomResizedCrop":
-            place = partial(any_part, _pair(step.scale), _pair(step.ratio))
+            place = partial(random_window, _pair(step.scale), _pair(step.ratio))
             return Resize(_pair(step.size), _opencv_filter(step, form), place)
         case "Resize":
             return Resize((step.height, step.width), _opencv_filter(step, form))
         case "RandomCrop" | "CenterCrop":
             pad_position = step.pad_position if getattr(step, "pad_if_needed", False) else None
             position = "random" if name == "RandomCrop" else "center"
-            within = partial(crops.within, (step.height, step.width), position, pad_position)
+            place = partial(crops.crop_or_pad, (step.height, step.width), position, pad_position)
             borders = _opencv_borders(step) if pad_position else Borders()
-            return Crop(within, borders, is_random="random" in (position, pad_position))
+            return Crop(place, borders, is_random="random" in (position, pad_position))
         case "Pad":
-            around = partial(crops.around, _padding(step.padding))
-            return Crop(around, _opencv_borders(step), is_random=False, evens_sizes=False)
+            place = partial(crops.pad, _padding(step.padding))
+            return Crop(place, _opencv_borders(step), is_random=False, evens_sizes=False)
         case "PadIfNeeded":
             least = step.min_height or 0, step.min_width or 0
             divisors = step.pad_height_divisor or 1, step.pad_width_divisor or 1
-            at_least = partial(crops.at_least, least, divisors, step.position)
-            return Crop(
-                at_least, _opencv_borders(step), step.position == "random", evens_sizes=False
-            )
+            place = partial(crops.pad_if_needed, least, divisors, step.position)
+            return Crop(place, _opencv_borders(step), step.position == "random", evens_sizes=False)
     return None
 
 
 def _opencv_borders(step: Any) -> Borders:
     mode = _OPENCV_MODES[step.border_mode]
-    return Borders(Border(mode, _fill(step.fill)), Border(mode, _fill(step.fill_mask or 0)))
+    return Borders(Border(mode, as_fill(step.fill)), Border(mode, as_fill(step.fill_mask or 0)))
 
 
 def _opencv_interpolation(step: Any, form: Form) -> Interpolation:
@@ -224,10 +214,12 @@ def _opencv_filter(step: Any, form: Form) -> Filter:
     return Filter((_opencv_interpolation(step, form),), False, "opencv", clips_between=False)
 
 
-def _opencv_warp(step: Any, form: Form, affine: AlbumentationsAffine) -> Warp:
+def _opencv_warp(step: Any, form: Form, affine: warps.AlbumentationsAffine) -> Step:
     pixels, masks = _opencv_borders(step)
     interpolation = _opencv_interpolation(step, form)
-    return Warp(affine, Sampling("array", interpolation, pixels.fill, masks.fill, pixels.mode))
+    return warps.Warp(
+        affine, Sampling("array", interpolation, pixels.fill, masks.fill, pixels.mode)
+    )
 
 
 def _padding(sides: Any) -> Array:
@@ -240,5 +232,9 @@ def _pair(values: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def _fill(values: Any) -> Fill:
+def _ranges(by_axis: dict[str, Any]) -> warps.Ranges:
+    return _pair(by_axis["x"]), _pair(by_axis["y"])
+
+
+def as_fill(values: Any) -> Fill:
     return tuple(np.ravel(values).tolist())

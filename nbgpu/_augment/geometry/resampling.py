@@ -13,8 +13,7 @@ from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.windows import Interpolation, Size, Windows, largest
 from nbgpu._augment.images import Layer, layer_of, windows_on
-from nbgpu._augment.tensors import all_beside, beside, write_in_chunks
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import all_beside, beside, constant, write_in_chunks
 
 Rule = Literal["pillow", "exact", "torch", "opencv"]  # for finding the nearest pixel
 _BITS = 32  # of a place's fraction of a pixel
@@ -39,9 +38,9 @@ def resample(windows: Windows, sizes: Array, flips: Array, filter: Filter) -> La
     # Where overshoot is cut between the passes, their order shows.
     turned = is_cubic & filter.tall_down_first & (lost[:, 0] > np.maximum(2 * lost[:, 1], 0))
     if not turned.any():
-        return _smoothly(windows, sizes, is_cubic, filter)
+        return _filtered(windows, sizes, is_cubic, filter)
     sizes = np.where(turned[:, None], sizes[:, ::-1], sizes)
-    resized = _smoothly(windows.transposed(turned), sizes, is_cubic, filter)
+    resized = _filtered(windows.transposed(turned), sizes, is_cubic, filter)
     return windows_on(resized).transposed(turned)
 
 
@@ -56,12 +55,9 @@ def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -
     """Ties are common here, and take whole lines, so each library's own arithmetic decides them."""
     height, width = largest(sizes)
     steps = np.arange(max(height, width))
-    scales = (1 / (sizes / windows.sizes) if rule == "opencv" else windows.sizes / sizes).T[
-        ..., None
-    ]
-    firsts, directions, lasts = np.stack(
-        [flips * (sizes - 1), 1 - 2 * flips, windows.sizes - 1]
-    ).transpose(0, 2, 1)[..., None]
+    ratios = 1 / (sizes / windows.sizes) if rule == "opencv" else windows.sizes / sizes
+    pairs = ratios, flips * (sizes - 1), 1 - 2 * flips, windows.sizes - 1
+    scales, firsts, directions, lasts = (pair.T[..., None] for pair in pairs)
     if rule == "pillow":  # it adds up its steps, one by one
         sums = (scales * np.where(steps, 1, 0.5)).cumsum(2)
         places = np.take_along_axis(sums, abs(firsts + directions * steps), 2)
@@ -74,7 +70,7 @@ def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -
     return layer_of(windows.pick(ys[:, :height, None], xs[:, None, :width]), sizes)
 
 
-def _smoothly(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Layer:
+def _filtered(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -> Layer:
     size = largest(sizes)
     area = int(np.prod(np.maximum(windows.largest, size)))
     batch = windows.memory.new_empty(len(windows), windows.channels, *size)
@@ -176,14 +172,14 @@ def _taps(
     return lines, weights
 
 
-def _kernels() -> Tensor:
+def _kernels() -> Array:
     """From -2 to 2: the triangle, and the cubics that are used with and without antialiasing."""
     far = abs(np.linspace(-2, 2, 8193))
     cubics = [
         np.where(far < 1, ((a + 2) * far - a - 3) * far**2 + 1, a * (far - 1) * (far - 2) ** 2)
         for a in (-0.5, -0.75)
     ]
-    return torch.from_numpy(np.array([[[np.maximum(1 - far, 0), *cubics]]])).float()
+    return np.array([[[np.maximum(1 - far, 0), *cubics]]])
 
 
-_KERNELS = OnDevice(_kernels())
+_KERNELS = constant(_kernels())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nbgpu._augment import draws
-from nbgpu._augment.draws import Array
+from nbgpu._augment.draws import Array, Range
 from nbgpu._augment.geometry.crops import Flip, Placing
 from nbgpu._augment.geometry.resampling import Filter, Rule, resample, resample_nearest
 from nbgpu._augment.geometry.windows import Size
@@ -51,7 +51,7 @@ class Resize(Step):
         return np.full(sizes.shape, self.size)
 
 
-def any_part(scale: tuple[float, float], ratio: tuple[float, float], sizes: Array) -> Placing:
+def random_window(scale: Range, ratio: Range, sizes: Array) -> Placing:
     """Windows of a random area and shape: the first attempt that fits, or else the middle."""
     count = len(sizes)
     areas = draws.uniform(*scale, (count, _ATTEMPTS)) * sizes.prod(1, keepdims=True)
@@ -60,8 +60,7 @@ def any_part(scale: tuple[float, float], ratio: tuple[float, float], sizes: Arra
     fits = (heights > 0) & (widths > 0) & (heights <= sizes[:, :1]) & (widths <= sizes[:, 1:])
     first, is_found = (np.arange(count), fits.argmax(1)), fits.any(1, keepdims=True)
     widest = np.minimum(sizes, (sizes[:, ::-1] * (1 / min(ratio), max(ratio))).round())
-    extents = np.where(is_found, np.stack([heights[first], widths[first]], 1), widest).astype(
-        np.int64
-    )
+    found = np.stack([heights[first], widths[first]], 1)
+    extents = np.where(is_found, found, widest).astype(np.int64)
     spare = sizes - extents
     return np.where(is_found, draws.integers(0, spare + 1, spare.shape), spare // 2), extents

@@ -14,16 +14,10 @@ from nbgpu._augment.geometry.cubic import Units, cubic_units, pillow_cubic
 from nbgpu._augment.geometry.nearest import warp_bytes
 from nbgpu._augment.geometry.windows import Border, Interpolation, Mode, Size, Windows
 from nbgpu._augment.images import Images, Layer, layer_of, windows_on
-from nbgpu._augment.tensors import all_beside, write_in_chunks
-from nbgpu._compact import OnDevice
+from nbgpu._augment.tensors import all_beside, constant, write_in_chunks
 
-_ONE = OnDevice(torch.from_numpy(np.ones((1, 1, 1, 1), np.float32)))
-_PADDING = {
-    "constant": "zeros",
-    "edge": "border",
-    "reflect": "reflection",
-    "symmetric": "reflection",
-}
+_ONE = constant(1)
+_PADDING = {"constant": "zeros", "edge": "border"}  # and else "reflection"
 
 
 class Sampling(NamedTuple):
@@ -128,9 +122,8 @@ def _places(like: Tensor, matrices: Array, size: Size, *units: Units) -> Sequenc
     across, down, offset = uploaded.unbind()
     lefts, xs = offset.addcmul(centres[: size[0], None], down), centres[: size[1]]
     places = lefts + xs * across if like.is_cpu else lefts.addcmul(xs, across)
-    return (places if matrices.shape[1] == 2 else places[:, :-1] / places[:, -1:]).chunk(
-        len(units), 1
-    )
+    places = places if matrices.shape[1] == 2 else places[:, :-1] / places[:, -1:]
+    return places.chunk(len(units), 1)
 
 
 def _sample(
@@ -158,7 +151,8 @@ def _sample(
         values = pillow_cubic(batch, places[1], places[2], is_linear)
     else:  # `grid_sample` pads only with zeros
         values = batch.to(torch.float32, copy=True).sub_(colour) if is_shifted else batch.float()
-        values = grid_sample(values, grid, interpolation, _PADDING[beyond.mode], mode == "reflect")
+        padding = _PADDING.get(beyond.mode, "reflection")
+        values = grid_sample(values, grid, interpolation, padding, mode == "reflect")
     if is_shifted:
         values += colour
     elif fills_after and (fill or kind == "pil"):

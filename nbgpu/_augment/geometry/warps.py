@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbgpu._augment import draws
-from nbgpu._augment.draws import Array
+from nbgpu._augment.draws import Array, Range
 from nbgpu._augment.geometry.warping import Sampling, about, inverse_affine, warp
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 
-Range = tuple[float, float]
 Ranges = tuple[Range, Range]  # for x and for y
 NONE: Ranges = (0, 0), (0, 0)
 
@@ -51,11 +50,11 @@ class TorchvisionAffine:
 class AlbumentationsAffine:
     angle: Range
     shift: Ranges = NONE
-    shifts_in_pixels: bool = False
     scale: Ranges = ((1, 1), (1, 1))
+    shear: Ranges = NONE
+    shifts_in_pixels: bool = False
     keeps_ratio: bool = False
     is_balanced: bool = False  # shrinking is as likely as growing
-    shear: Ranges = NONE
 
     def __call__(self, extents: Array) -> Array:
         count = len(extents)
@@ -80,14 +79,13 @@ class AlbumentationsAffine:
         return scales[:, [0, 0]] if self.keeps_ratio else scales
 
 
-def any_perspective(distortion: float, extents: Array) -> Array:
+def random_perspective(distortion: float, extents: Array) -> Array:
     """Each corner moves inwards, by up to `distortion` of the way to the middle."""
     is_far = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
     corners = is_far * (extents[:, None] - 1)
     limits = (distortion * (extents[:, None] // 2)).astype(np.int64)
-    return perspective(
-        corners, corners + (1 - 2 * is_far) * draws.integers(0, limits + 1, corners.shape)
-    )
+    inwards = (1 - 2 * is_far) * draws.integers(0, limits + 1, corners.shape)
+    return perspective(corners, corners + inwards)
 
 
 def perspective(corners: Array, moved: Array) -> Array:

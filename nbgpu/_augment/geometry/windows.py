@@ -59,9 +59,8 @@ class Windows:
     @staticmethod
     def packed(memory: Tensor, starts: Array, sizes: Array, channels: int) -> "Windows":
         starts, sizes = np.asarray(starts, np.int64), np.asarray(sizes, np.int64)
-        return Windows(
-            memory, starts, sizes, (sizes[:, ::-1] * (1, 0) + (0, 1)) * channels, channels
-        )
+        strides = np.column_stack([sizes[:, 1], np.ones_like(starts)]) * channels
+        return Windows(memory, starts, sizes, strides, channels)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -113,9 +112,7 @@ class Windows:
     def pick(self, ys: Tensor, xs: Tensor, border: Border | None = None) -> Tensor:
         """The pixels at whole coordinates, which broadcast to (B, H, W)."""
         layout = np.vstack([self.starts, self.strides.T, self.sizes.T - 1, 0 * self.starts])
-        starts, down, across, bottom, right, zero = beside(
-            self.memory, layout[..., None, None]
-        ).unbind()
+        starts, down, across, bottom, right, zero = beside(self.memory, layout[..., None, None])
         y, x = ys, xs
         if border:
             y, x = _fold(ys, zero, bottom, border.mode), _fold(xs, zero, right, border.mode)
@@ -133,11 +130,8 @@ class Windows:
             yield np.ndarray((self.channels, *size), memory.dtype, memory, start, strides)
 
     def _at(self, places: Tensor) -> Tensor:
-        shape = (
-            len(self),
-            self.channels,
-            len(self.memory) - (self.channels - 1) * self.channel_stride,
-        )
+        reach = len(self.memory) - (self.channels - 1) * self.channel_stride
+        shape = len(self), self.channels, reach
         planes = self.memory.as_strided(shape, (0, self.channel_stride, 1))
         batch = planes.gather(2, places.flatten(1).unsqueeze(1).expand(-1, self.channels, -1))
         return batch.view(*shape[:2], *places.shape[1:])
@@ -153,9 +147,7 @@ class Windows:
             kinds, counts = np.unique(layouts[is_safe], return_counts=True)
             for layout in kinds[counts >= _MANY]:
                 rows = np.flatnonzero(is_safe & (layouts == layout))
-                strides = (
-                    np.array([1, self.channel_stride, *self.strides[rows[0]]]) * memory.itemsize
-                )
+                strides = memory.itemsize * np.r_[1, self.channel_stride, self.strides[rows[0]]]
                 from_anywhere = as_strided(memory, (len(memory), *batch.shape[1:]), strides)
                 batch[rows], is_left[rows] = from_anywhere[self.starts[rows]], False
         for row, image in zip(np.flatnonzero(is_left), self[is_left].arrays(), strict=True):

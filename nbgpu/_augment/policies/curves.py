@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from nbgpu._augment.draws import Array
-from nbgpu._augment.tensors import write
+from nbgpu._augment.tensors import constant, write
 from nbgpu._compact import OnDevice
 
 LEVELS = np.arange(256, dtype=np.uint8)
-_UNCHANGED = OnDevice(torch.from_numpy(LEVELS.astype(np.float64)))
-_HALF = OnDevice(torch.from_numpy(np.array([0.5])))
-_ONE = OnDevice(torch.from_numpy(np.array([1], np.int32)))
+_UNCHANGED = constant(LEVELS, torch.float64)
+_HALF, _ONE = constant([0.5], torch.float64), constant([1], torch.int32)
 
 
 def posterized(levels: Array, bits: Array) -> Array:
@@ -79,4 +78,4 @@ def _stretches() -> OnDevice:
     for darkest in range(255):
         scales = 255 / np.arange(1, 256 - darkest)[:, None]
         tables[darkest, darkest + 1 :] = (LEVELS * scales - darkest * scales).clip(0, 255)
-    return OnDevice(torch.from_numpy(tables))
+    return constant(tables, torch.uint8)

@@ -43,12 +43,6 @@ def any_entries(count: int, entries: int, layers: int) -> Array:
     return draws.integers(0, entries, (layers, count))
 
 
-def distinct_entries(count: int, weights: Array, layers: int) -> Array:
-    """Without replacement: the first to ring, of exponential clocks with these rates."""
-    waits = -np.log1p(-draws.uniform(0, 1, (count, len(weights))))
-    return np.asarray(np.argsort(-weights / waits)[:, :layers].T)
-
-
-def one_run(count: int, runs: int, layers: int) -> Array:
+def sub_policy(count: int, runs: int, layers: int) -> Array:
     """AutoAugment's sub-policies, which are runs of consecutive entries."""
     return np.asarray(draws.integers(0, runs, count) * layers + np.arange(layers)[:, None])

@@ -1,5 +1,6 @@
 """Which of the libraries' steps are served here. A lone tone curve is a policy of one entry."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from nbgpu._augment import draws
 from nbgpu._augment.colour.blends import Arithmetic
 from nbgpu._augment.draws import Array
-from nbgpu._augment.geometry.warping import Sampling
+from nbgpu._augment.geometry.recognising import sampling_of
 from nbgpu._augment.policies import timm_policies, torchvision_policies
 from nbgpu._augment.policies.operations import Op
 from nbgpu._augment.policies.policy import Policy, any_entries
@@ -33,21 +34,21 @@ def recognise(step: Any, form: Form) -> Step | None:
 def _torchvision(step: Any, form: Form, arithmetic: Arithmetic) -> Step | None:
     match type(step).__name__:
         case "TrivialAugmentWide" | "RandAugment" | "AutoAugment" if not form.has_masks:
-            sampling = _sampling(step, form)
-            return sampling and torchvision_policies.read(step, arithmetic, sampling)
+            with suppress(LookupError):
+                return torchvision_policies.read(step, arithmetic, sampling_of(step, form))
         case "RandomPosterize":
-            return _alone(Op.POSTERIZE, step.p, step.bits, step.bits)
+            return _single(Op.POSTERIZE, step.p, step.bits, step.bits)
         case "RandomSolarize":
-            return _alone(Op.SOLARIZE, step.p, step.threshold, step.threshold)
+            return _single(Op.SOLARIZE, step.p, step.threshold, step.threshold)
         case "RandomInvert":
-            return _alone(Op.SOLARIZE, step.p)
+            return _single(Op.SOLARIZE, step.p)
         case "RandomAutocontrast":
-            return _alone(Op.AUTOCONTRAST, step.p)
+            return _single(Op.AUTOCONTRAST, step.p)
         case "RandomEqualize":
-            return _alone(Op.EQUALIZE, step.p)
+            return _single(Op.EQUALIZE, step.p)
         case "RandomAdjustSharpness":
             factor = step.sharpness_factor
-            return _alone(Op.SHARPNESS, step.p, factor, factor, arithmetic)
+            return _single(Op.SHARPNESS, step.p, factor, factor, arithmetic)
     return None
 
 
@@ -55,25 +56,16 @@ def _albumentations(step: Any) -> Step | None:
     match type(step).__name__:
         case "Posterize" if isinstance(step.num_bits, tuple):
             fewest, most = step.num_bits
-            return _alone(Op.POSTERIZE, step.p, fewest, most + 1)  # the fraction is dropped
+            return _single(Op.POSTERIZE, step.p, fewest, most + 1)  # the fraction is dropped
         case "Solarize":
             low, high = step.threshold_range
-            return _alone(Op.SOLARIZE, step.p, 255 * low, 255 * high)
+            return _single(Op.SOLARIZE, step.p, 255 * low, 255 * high)
         case "InvertImg":
-            return _alone(Op.SOLARIZE, step.p)
+            return _single(Op.SOLARIZE, step.p)
     return None
 
 
-def _sampling(step: Any, form: Form) -> Sampling | None:
-    mode = getattr(step.interpolation, "value", step.interpolation)
-    mode = timm_policies.PILLOW_FILTERS.get(mode, mode)
-    if mode not in timm_policies.PILLOW_FILTERS.values() or isinstance(step.fill, dict):
-        return None
-    fill = step._fill["others"] if library_of(step) == "v2" else step.fill
-    return Sampling(form.kind, mode, None if fill is None else tuple(np.ravel(fill).tolist()))
-
-
-def _alone(
+def _single(
     op: Op, p: float, low: float = 0, high: float = 0, arithmetic: Arithmetic = "pil"
 ) -> Policy:
     pick, amounts = partial(any_entries, entries=1, layers=1), partial(_between, low, high)

@@ -9,12 +9,11 @@ import numpy as np
 
 from nbgpu._augment import draws
 from nbgpu._augment.draws import Array
+from nbgpu._augment.geometry.recognising import INTERPOLATIONS
 from nbgpu._augment.geometry.warping import Sampling
-from nbgpu._augment.geometry.windows import Interpolation
 from nbgpu._augment.policies.operations import Op
-from nbgpu._augment.policies.policy import Policy, any_entries, distinct_entries, one_run
+from nbgpu._augment.policies.policy import Policy, any_entries, sub_policy
 
-PILLOW_FILTERS: dict[int, Interpolation] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _FULL_LEVEL = 10
 
 
@@ -62,13 +61,12 @@ def read(step: Any) -> Policy | None:
         entries = [entry for run in step.policy for entry in run]
         if {len(run) for run in step.policy} != {2}:
             return None
-        pick = partial(one_run, runs=len(step.policy), layers=2)
+        pick = partial(sub_policy, runs=len(step.policy), layers=2)
     elif step.choice_weights is None:
         entries = step.ops
         pick = partial(any_entries, entries=len(entries), layers=step.num_layers)
     else:
-        entries, weights = step.ops, np.array(step.choice_weights)
-        pick = partial(distinct_entries, weights=weights, layers=step.num_layers)
+        return None
     timm, samplings = sys.modules[type(step).__module__], _samplings(**entries[0].kwargs)
     rules = [
         _rules(e.hparams).get(e.name)
@@ -88,9 +86,9 @@ def read(step: Any) -> Policy | None:
 def _samplings(fillcolor: Any, resample: Any) -> list[Sampling]:
     filters = np.ravel(resample).tolist()
     # Pillow takes a lone number for the red of an RGB image.
-    if not isinstance(fillcolor, tuple) or not set(filters) <= set(PILLOW_FILTERS):
+    if not isinstance(fillcolor, tuple) or not set(filters) <= set(INTERPOLATIONS):
         return []
-    return [Sampling("pil", PILLOW_FILTERS[number], fillcolor) for number in filters]
+    return [Sampling("pil", INTERPOLATIONS[number], fillcolor) for number in filters]
 
 
 def _draw_amounts(rules: Array, levels: Array, entries: Array, height: int, width: int) -> Array:

@@ -12,7 +12,7 @@ from nbgpu._augment.colour.blends import Arithmetic
 from nbgpu._augment.draws import Array
 from nbgpu._augment.geometry.warping import Sampling
 from nbgpu._augment.policies.operations import Op
-from nbgpu._augment.policies.policy import Policy, any_entries, one_run
+from nbgpu._augment.policies.policy import Policy, any_entries, sub_policy
 from nbgpu._augment.step import library_of
 
 _OPS = {op.name.replace("_", ""): op for op in Op} | {"COLOR": Op.COLOUR, "INVERT": Op.SOLARIZE}
@@ -27,7 +27,7 @@ def read(step: Any, arithmetic: Arithmetic, sampling: Sampling) -> Policy | None
         if {len(run) for run in runs} != {2}:
             return None
         bins, entries = _AUTO_AUGMENT_BINS, [entry for run in runs for entry in run]
-        pick = partial(one_run, runs=len(runs), layers=2)
+        pick = partial(sub_policy, runs=len(runs), layers=2)
     else:
         is_trivial = type(step).__name__ == "TrivialAugmentWide"
         bins, fixed = step.num_magnitude_bins, None if is_trivial else step.magnitude
