@@ -1,5 +1,6 @@
 """`preload` for clips: the recordings go to the device, and clips are cut from them there."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from nbgpu._items.probe import Probe
 from nbgpu._items.reader import ItemReader
+from nbgpu._items.split.base import Split, Whole
 from nbgpu._machine.peaks import empty_data
 from nbgpu._stores.preload.filling import read_all
 from nbgpu._stores.preload.plan import Plan, Storage
@@ -27,8 +29,12 @@ class _ClipReader(ItemReader):
     """Splits nothing and reads nothing again: the storage cuts each clip afresh."""
 
     def __init__(self, probe: Probe, clips: "Clips") -> None:
-        super().__init__(probe, freeze=True)
+        super().__init__(probe)
+        self.can_be_checked = False
         self.is_random = clips._windows.is_random or clips.transform is not None
+
+    def _find_split(self, probe: Probe, saves_time: Callable[[Split], bool]) -> Split:
+        return Whole(probe.copy)
 
 
 class ClipPlan(Plan):

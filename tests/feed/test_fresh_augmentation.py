@@ -193,7 +193,7 @@ def test_seeded_epochs_equal_the_originals_without_the_files(paths, name):
     def loader():
         return data.DataLoader(DATASETS[name](paths), 5, shuffle=True)
 
-    expected, preloaded = epochs(loader()), nbgpu.preload(loader())
+    expected, preloaded = epochs(loader()), nbgpu.preload(loader(), batch_augment=False)
     for path in paths:
         path.unlink()
     assert_same(epochs(preloaded), expected)
@@ -307,7 +307,7 @@ def test_freeze_keeps_one_draw():
 
 def test_a_transform_swapped_between_epochs_takes_effect(paths):
     original = data.DataLoader(folder(paths, v1.ToTensor()), 6)
-    preloaded = nbgpu.preload(original)
+    preloaded = nbgpu.preload(original, batch_augment=False)
     for dataset, transform in ((preloaded.dataset, jitter()), (original.dataset, v1.PILToTensor())):
         dataset.transform = transform
         with pytest.warns(UserWarning, match="ImageFolder.transform has changed"):

@@ -19,6 +19,7 @@ import nbgpu
 from nbgpu._errors import NbgpuWarning
 from nbgpu._fixes.tuning.trials import Trials
 from nbgpu._items import changes
+from nbgpu._stores.batched.call import BatchedCall
 from tests.feed.helpers import Items, assert_same, epochs
 
 pytestmark = [
@@ -196,18 +197,21 @@ def test_methods_that_are_named_like_logging_are_part_of_the_key(tmp_path):
     [
         (transforms.RandomCrop(4), "size", (6, 6), lambda x: x.shape[-1], 6),
         (transforms.RandomHorizontalFlip(0), "p", 1.0, lambda x: int(x[0, 0, 0, 0]), 7),
-        (transforms.RandomCrop(4), "pad_if_needed", True, lambda x: x.shape[-1], 4),
+        (transforms.RandomRotation((90, 90)), "expand", True, lambda x: x.shape[-1], 8),
     ],
 )
-def test_the_settings_of_steps_that_run_on_the_device(step, name, value, look, expected):
+def test_the_settings_of_steps_that_run_on_the_device(
+    monkeypatch, step, name, value, look, expected
+):
     reads, transform = [], transforms.Compose([step])
     images = Items(lambda i: reads.append(i) or transform(torch.arange(8.0).repeat(1, 8, 1)), 40)
+    monkeypatch.setattr(BatchedCall, "seconds", lambda _: 0)
     loader = nbgpu.preload(DataLoader(images, 40))
     assert loader.dataset.tensors
     reads.clear()
     setattr(step, name, value)
     assert look(next(iter(loader))) == expected
-    assert (len(reads) >= 40) == (name == "pad_if_needed")  # which has no batched equal
+    assert (len(reads) >= 40) == (name == "expand")  # which has no batched equal
 
 
 def test_a_setting_that_only_the_random_steps_read_costs_no_reading():
