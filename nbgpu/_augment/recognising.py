@@ -98,11 +98,13 @@ def _is_altered(step: object) -> bool:
     """Whether a library's step has been made to do something else, which no setting shows."""
     if not (library_of(step) or type(step) is torch.nn.Sequential):
         return False
-    own, methods = vars(step), (m for kind in type(step).__mro__ for m in vars(kind).values())
+    own, kinds = vars(step), type(step).__mro__
+    methods = (getattr(each, "__func__", each) for kind in kinds for each in vars(kind).values())
+    homes = {kind.__module__ for kind in kinds}  # a library may lie among the user's files
     return (
         any(own.get(hooks) for hooks in ("_forward_hooks", "_forward_pre_hooks"))
         or any(callable(getattr(type(step), name, None)) and callable(own[name]) for name in own)
-        or any(is_users_function(getattr(method, "__func__", method)) for method in methods)
+        or any(is_users_function(each) and each.__module__ not in homes for each in methods)
     )
 
 
@@ -133,10 +135,11 @@ def _single(step: Any, example: Example) -> tuple[Step, Example]:
     if example.sizes_differ and not equal.takes_any_sizes:
         raise UnknownStep(step, "comes before the images have one size")
     result = run(step, example.value, by_name=library_of(step) == "albumentations", force=True)
-    if not (kind_of(result) and _agrees(equal, example.value, result)):
-        raise UnknownStep(step)
     sizes_differ = example.sizes_differ and not equal.evens_sizes
-    return equal, example._replace(value=result, sizes_differ=sizes_differ)
+    after = example._replace(value=result, sizes_differ=sizes_differ)
+    if not (kind_of(result) and _agrees(equal, example.value, after)):
+        raise UnknownStep(step)
+    return equal, after
 
 
 def _known(step: Any, form: Form) -> Step | None:
@@ -157,11 +160,12 @@ def _why_unknown(step: Any, example: Example) -> str:
     return _UNKNOWN
 
 
-def _agrees(equal: Step, value: Value, result: Value) -> bool:
+def _agrees(equal: Step, value: Value, after: Example) -> bool:
     """A guard against other versions of the libraries. Random results can only be alike."""
     ours = equal(Images(as_planes(value)[None].to("cpu", copy=True))).pixels[0]
-    theirs = as_planes(result).cpu()
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+    theirs = as_planes(after.value).cpu()
+    axes = 1 if equal.is_random and after.sizes_differ else 3  # a turn swaps height and width
+    if (ours.shape[:axes], ours.dtype) != (theirs.shape[:axes], theirs.dtype):
         return False
     top = 255 if theirs.dtype == torch.uint8 else float(theirs.abs().max())
     return equal.is_random or bool((ours.float() - theirs).abs().max() <= _TOLERANCE * top)

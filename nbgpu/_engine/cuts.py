@@ -11,6 +11,7 @@ from nbgpu._items import pipelines
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Parts, StandIn, package
 from nbgpu._items.probe import Probe
+from nbgpu._items.reader import REWINDS
 from nbgpu._items.source import Collate, Item, Source
 from nbgpu._items.split.advancing import advanced
 from nbgpu._items.split.base import Split
@@ -20,10 +21,7 @@ from nbgpu._stores.batched.handover import Handover
 from nbgpu._stores.batched.rest import FASTAI, is_fastais
 
 # With these, code gives an image and its mask the same draws, which batches would not.
-_RESEEDS = {
-    *("manual_seed", "seed", "set_random_seed"),
-    *("fork_rng", "set_rng_state", "set_state", "setstate"),
-}
+_RESEEDS = {"manual_seed", "seed", "set_random_seed", *REWINDS}
 _NO_PIPELINE = "only a Compose whose result goes into the item can run on batches"
 _UNEVEN = "the images differ in size or in channels"
 

@@ -32,6 +32,8 @@ REREADS = 200  # shows a hidden draw that changes 1 item in 100, nineteen times 
 REREAD_SECONDS = 1.0
 # Where nothing hints at a hidden draw, it may end after this time and this share of the items.
 _BRIEF_SECONDS, _BRIEF_SHARE = 0.05, 1 / 40
+# Code that puts a generator back hides the draws that it made in between.
+REWINDS = {"fork_rng", "set_rng_state", "set_state", "setstate"}
 MISSING = object()  # in place of an item that is not kept
 Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
 _FEWEST_CHECKED, _MOST_CHECKED = 2, 4  # items in an epoch; between the two, 1 in 100
@@ -221,7 +223,8 @@ class ItemReader(Internal):
         with entropy_watch() as hidden:
             probe.trim_sample()
             random = [index for index in probe.sample if probe.draws(index)]
-        self.is_suspect = bool(hidden) or probe.fingerprint.may_hide_draws
+        rewinds = REWINDS & probe.fingerprint.names
+        self.is_suspect = bool(hidden or rewinds) or probe.fingerprint.may_hide_draws
         split = self._random_split(probe, random[0], saves_time) if random else Whole(probe.copy)
         if not (random and split):
             probe.generators.seed(len(probe.source))  # unlike any item's, for `initial_seed`

@@ -112,6 +112,31 @@ def test_the_cause_is_named_where_the_docs_list_the_step(fix, make, words):
         fix(make(), batch_augment=True)
 
 
+@pytest.mark.parametrize("widen", [0, 1])
+@pytest.mark.parametrize("turn", [A.Transpose(), A.RandomRotate90(), A.D4()])
+def test_oblong_images_are_turned_before_a_resize(turn, widen):
+    pipeline = A.Compose([turn, A.Resize(4, 4, interpolation=0)], seed=0)
+    dataset = Items(lambda i: pipeline(image=pixels(i, (4, 8 + 4 * i * widen, 3)))["image"], 3)
+    for seed in range(4):  # the draws made while recognising must not decide
+        torch.manual_seed(seed)
+        loader = nbgpu.preload(DataLoader(dataset, 3), batch_augment=True)
+    ours = {image.cpu().numpy().tobytes() for _ in range(150) for image in next(iter(loader))}
+    assert ours == {dataset[index].tobytes() for _ in range(150) for index in range(3)}
+
+
+def test_a_rare_draw_that_is_wound_back_is_not_frozen():
+    pipeline = T.Compose([T.RandomHorizontalFlip(0.03), T.ToTensor()])
+
+    def pair(index):
+        image = Image.fromarray(pixels(index))
+        with torch.random.fork_rng(devices=[]):
+            first = pipeline(image)
+        return first, pipeline(image)
+
+    with pytest.raises(nbgpu.NbgpuError, match="Ways out"):
+        nbgpu.preload(DataLoader(Items(pair, 200), 100))
+
+
 def test_taking_turns_is_said_once():
     loader = nbgpu.prefetch(DataLoader(Items(lambda _: torch.rand(1), 12), 2))
     with warnings.catch_warnings(record=True) as caught:

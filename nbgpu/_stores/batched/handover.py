@@ -11,10 +11,10 @@ from torch.utils.data import default_collate
 from nbgpu._batches import Structure, as_tensor, flatten
 from nbgpu._items.parts import Internal
 from nbgpu._items.source import Collate, Item
-from nbgpu._machine.uploads import to_device, upload
+from nbgpu._machine.uploads import to_device
 from nbgpu._stores.base import Batch
 from nbgpu._stores.batched.rest import BatchedRest
-from nbgpu._stores.preload.table import Irregular
+from nbgpu._stores.preload.table import Irregular, joined
 from nbgpu._stores.preload.table_writer import layouts
 
 
@@ -70,13 +70,7 @@ class Handover(Internal):
         fields = self.rest.finish(_plain(batch.fields, device))
         if isinstance(batch, Mixed):
             others = _plain(flatten(batch.finished, self._structure or False)[0], device)
-            order = upload(torch.from_numpy(batch.order), device)
-            fields = [
-                torch.cat([own, other]).index_select(0, order)
-                if isinstance(own, torch.Tensor)
-                else np.array([*own, *other], object)[batch.order].tolist()
-                for own, other in zip(fields, others, strict=True)
-            ]
+            fields = joined(fields, others, torch.from_numpy(batch.order), device)
         return self._layout.arrange(fields)
 
 

@@ -162,17 +162,21 @@ class Table:
 
     def batch_with(self, rows: Rows, fields: list[Any], order: Rows) -> Any:
         """A batch of these rows and then the samples in `fields`, put in `order`."""
-        moved = self._moved(order)
-        joined = [
-            torch.cat([own, field]).index_select(0, moved)
-            if isinstance(own, torch.Tensor)
-            else np.array([*own, *field], object)[order.numpy()].tolist()
-            for own, field in zip(self.take(rows), fields, strict=True)
-        ]
-        return self.batch_layout.arrange(joined)
+        return self.batch_layout.arrange(joined(self.take(rows), fields, order, self.device))
 
     def _moved(self, rows: Rows) -> Rows:
         return rows.to(self.device, non_blocking=True)
+
+
+def joined(first: list[Any], second: list[Any], order: Rows, device: torch.device) -> list[Any]:
+    """The fields of two batches as those of one, with its samples put in `order`."""
+    moved = order.to(device, non_blocking=True)
+    return [
+        torch.cat([own, other]).index_select(0, moved)
+        if isinstance(own, torch.Tensor)
+        else np.array([*own, *other], object)[order.numpy()].tolist()
+        for own, other in zip(first, second, strict=True)
+    ]
 
 
 def _cast_like(leaf: Any) -> Callable[[Any], Any] | None:
