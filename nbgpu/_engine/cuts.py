@@ -36,7 +36,7 @@ class Cut(NamedTuple):
 class Postponing(NamedTuple):
     """A way to read items with some pipelines left to run."""
 
-    kind: type[DeferringSplit] | type[TracingSplit]
+    kind: type[DeferringSplit]
     pipelines: list[pipelines.Pipeline]
 
     def split(self, source: Source) -> Split:

@@ -4,7 +4,7 @@ That needs no source code, and leaves a list of steps, which a device can run fo
 """
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 from nbgpu._batches import map_leaves
 from nbgpu._items import pipelines
@@ -39,7 +39,8 @@ class DeferringSplit:
     """
 
     def __init__(self, source: Source, starts: dict[int, int], originals: Versions) -> None:
-        self._source, self._starts, self._originals = source, starts, originals
+        self._source, self._starts = source, starts
+        self._originals = {key: originals[key] for key in starts if key in originals}
 
     def fixed(self, index: int) -> Item:
         try:
@@ -53,10 +54,10 @@ class DeferringSplit:
     def saves_work(self, index: int) -> bool:
         return True
 
-    def on(self, source: Source, versions: Versions) -> "DeferringSplit":
-        moved = {key: id(versions.get(key, self._originals[key])) for key in self._starts}
-        starts = {moved[key]: start for key, start in self._starts.items()}
-        return DeferringSplit(source, starts, {moved[k]: self._originals[k] for k in moved})
+    def on(self, source: Source, versions: Versions) -> Self:
+        originals = {id(versions.get(key, part)): part for key, part in self._originals.items()}
+        starts = {id(versions.get(k, self._originals[k])): n for k, n in self._starts.items()}
+        return type(self)(source, starts, originals)
 
     @cached_property
     def _replica(self) -> Replica[Source]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -21,6 +21,7 @@ from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item, Source
 from nbgpu._items.split.base import Versions
+from nbgpu._items.split.deferring import DeferringSplit
 from nbgpu._items.split.proxy import (
     Facts,
     Proxy,
@@ -36,13 +37,14 @@ _LIBRARIES = ("torchvision.transforms.", "albumentations.", "timm.data.")
 _tape: ContextVar[Tape] = ContextVar("tape")
 
 
-class TracingSplit:
-    """Reads a replica in which random transforms give proxies. Takes what `DeferringSplit` does."""
+class TracingSplit(DeferringSplit):
+    """Defers more: in its replica, random transforms give proxies that record how they are used."""
 
     _learning: Generators | None = None
 
     def __init__(self, source: Source, starts: dict[int, int], originals: Versions) -> None:
-        self._source, self._starts, self._originals = source, starts, originals
+        super().__init__(source, starts, originals)
+        self._originals = dict(originals)  # any transform may come after a deferred one
         self._known: dict[object, Facts] = {}
 
     @classmethod
@@ -65,13 +67,8 @@ class TracingSplit:
     def rest(self, kept: Item) -> Item:
         return finished(kept)
 
-    def saves_work(self, index: int) -> bool:
-        return True
-
-    def on(self, source: Source, versions: Versions) -> "TracingSplit":
-        originals = {id(versions.get(key, part)): part for key, part in self._originals.items()}
-        starts = {id(versions.get(k, self._originals[k])): n for k, n in self._starts.items()}
-        split = TracingSplit(source, starts, originals)
+    def on(self, source: Source, versions: Versions) -> Self:
+        split = super().on(source, versions)
         split._known = self._known
         return split
 
