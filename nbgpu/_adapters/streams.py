@@ -81,6 +81,7 @@ class StreamData(PreloadedData):
         batch_seconds = (time.perf_counter() - started) / len(recording.bounds)
         try:
             source = TorchSource(recording, stream.loader)
+            source.gains_from_workers = False  # it is in memory, and only has to be unpacked
             data = PreloadedData.of(source, self.device, self.options._replace(freeze=True))
         finally:
             recording.forget()

@@ -12,6 +12,7 @@ from nbgpu._user_code.source import is_users_file
 Chain = tuple[str, ...]  # `self.config.size`
 Load = tuple[bool, Chain]  # the flag is true for a global
 
+_ASIDE = {"__init__", "__eq__", "__repr__"}  # which a dataclass has, even in a library
 _ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME"}
 _STORE = {"STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"}
@@ -125,8 +126,8 @@ def instructions_in(code: types.CodeType) -> frozenset[str]:
 
 
 def runs_any(parts: Iterable[object], instruction: str) -> bool:
-    """Whether a function of the user's, other than a constructor, has such an instruction."""
-    codes = (f.__code__ for f in filter(is_users_function, parts) if f.__name__ != "__init__")
+    """Whether the user's code among these has an instruction with this in its name."""
+    codes = (f.__code__ for f in filter(is_users_function, parts) if f.__name__ not in _ASIDE)
     return any(instruction in name for code in codes for name in instructions_in(code))
 
 

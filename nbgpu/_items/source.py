@@ -28,6 +28,7 @@ class Source(ABC):
     dataset: Any
     steps: object = None  # what the loader itself applies to each item
     reads_batches = False  # an item is cut from a batch of one, since the dataset makes batches
+    gains_from_workers = True  # when all of it is read
     is_plain = True  # whether those steps do nothing
     stack: Collate | None = None  # None unless batches are made by stacking each field
     workers: int | None = None  # None for a bare dataset, which any loader may be given

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Subset
 import nbgpu
 from nbgpu._adapters.registry import view_of
 from nbgpu._errors import NbgpuWarning
+from nbgpu._stores.preload.sequences.padding import Padding
 from tests.feed.helpers import assert_same, epochs
 from tests.feed.text import COUNT, RARE, TOKENS, pad, padded, pairs, plain_data, records, tokenizer
 
@@ -102,6 +103,16 @@ def test_padded_batches_are_gathered_and_are_the_users_own(name):
     loader = nbgpu.preload(ONLY_PADS[name](), device="cpu")
     assert_same_epochs(loader, ONLY_PADS[name]())
     assert view_of(loader).gathers
+
+
+def test_a_librarys_collator_is_not_tried_on_every_item(monkeypatch):
+    sizes, own = [], Padding._own
+    monkeypatch.setattr(
+        Padding, "_own", lambda p, some: sizes.append(len(some.rows)) or own(p, some)
+    )
+    loader = nbgpu.preload(shuffled(records() * 10, collator("DataCollatorWithPadding")))
+    assert view_of(loader).gathers
+    assert sum(sizes) < 2 * COUNT
 
 
 class Curriculum:

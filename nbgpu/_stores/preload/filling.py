@@ -22,6 +22,7 @@ _AHEAD = 2  # runs that each worker has been given
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES, _OLD_GLIBCS_MOST = 2**28, 2**25
 _PARALLEL_SECONDS = 0.5  # less work than this is done before workers have started
+_QUICK_ITEM, _COLD_FACTOR = 1e-4, 4  # a few cold readings overstate such an item's seconds
 
 
 def read_all(
@@ -64,7 +65,8 @@ def read_all(
 
 def workers_for(probe: Probe, seconds: float) -> int:
     """How many would share a reading that takes one process so long."""
-    worthwhile = seconds > _PARALLEL_SECONDS and usable_cores() > 1
+    least = _PARALLEL_SECONDS * (_COLD_FACTOR if probe.item_seconds < _QUICK_ITEM else 1)
+    worthwhile = seconds > least and usable_cores() > 1 and probe.source.gains_from_workers
     safe = can_fork() and not (probe.parts.holds_open_files() or probe.parts.holds_threads())
     return min(usable_cores(), _MAX_WORKERS) if worthwhile and safe else 0
 
