@@ -75,7 +75,7 @@ class NumberField:
             # A subclass's attributes, such as the canvas of a box, are kept once for all rows.
             if self._attributes and not all(same(vars(v), self._attributes) for v in values):
                 raise Irregular
-            return torch.stack([as_tensor(value) for value in values]).cpu()
+            return torch.stack([*map(_plain, values)]).detach().cpu()
         try:
             return torch.from_numpy(np.array(values))
         except (TypeError, ValueError) as error:  # an array of objects
@@ -100,9 +100,14 @@ def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
     column.data, column.codec = wide, None
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass answers slowly."""
+    return tensor if type(tensor) is torch.Tensor else as_tensor(tensor)
+
+
 def _form(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
-        plain = as_tensor(value)  # a subclass answers slowly
+        plain = _plain(value)
         return type(value), plain.dtype, plain.shape, plain.layout, bool(vars(value))
     if isinstance(value, np.ndarray):
         return type(value), value.dtype, value.shape
