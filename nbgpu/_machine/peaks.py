@@ -1,15 +1,13 @@
 """The model's peak use of a GPU's memory: torch's own peak, less the data that we keep there."""
 
-import ctypes
 import functools
-import mmap
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-_HUGE_PAGE = 2**21
+from nbgpu._machine.pages import in_huge_pages
 
 
 def model_needs(device: torch.device) -> int:
@@ -21,7 +19,7 @@ def model_needs(device: torch.device) -> int:
 def empty_data(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An empty tensor that counts as data, and not as the model's, for as long as it lives."""
     if device.type != "cuda":
-        return _in_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+        return in_huge_pages(torch.empty(shape, dtype=dtype, device=device))
     card = _updated_card(device)
     # Cut from a block that torch has cached for activations, it would leave them none that fits.
     torch.cuda.empty_cache()
@@ -45,16 +43,6 @@ def left_out(device: torch.device) -> Iterator[None]:
         torch.cuda.reset_peak_memory_stats(device)
         card.update()
         card.model_peak = known
-
-
-def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Asks Linux for them, as NumPy does: small ones take several times as long to fill."""
-    advice = getattr(mmap, "MADV_HUGEPAGE", None)
-    if advice and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
-        skipped = -tensor.data_ptr() % _HUGE_PAGE
-        start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
-    return tensor
 
 
 class _Card:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from nbgpu._augment.images import Images
 from nbgpu._augment.step import Step
 from nbgpu._augment.tensors import constant
+from nbgpu._machine.pages import in_huge_pages
 
 _CACHED_VALUES = 1_000_000  # on a CPU, later passes over so many find them in the cache
 
@@ -67,7 +68,7 @@ class Normalize(Step):
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         offset, scale = self._terms(pixels.device)
-        result = pixels.new_empty(pixels.shape, dtype=self.dtype)
+        result = in_huge_pages(pixels.new_empty(pixels.shape, dtype=self.dtype))
         if not pixels.is_cpu:
             return torch.addcmul(offset, pixels, scale, out=result)
         rows = max(1, _CACHED_VALUES // pixels.shape[1:].numel())
