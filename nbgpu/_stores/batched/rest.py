@@ -25,7 +25,7 @@ from nbgpu._stores.batched.call import BatchedCall, is_mask, planes_in, planes_o
 from nbgpu._stores.preload.table import Irregular
 
 # Roughly what fetching, collating and handing over add to an item that is finished by itself.
-_ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 5e-5, 5e-10
+_ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 1e-4, 1.3e-9
 _UNLIKE = "the items do not all go through the same pipeline, with the same kind of image"
 FASTAI = "they are fastai's item transforms, and only its batch_tfms run on batches"
 
@@ -131,14 +131,12 @@ class BatchedRest:
             return
         if device.type != "cpu":
             raise NotBatched(f"batched steps have not been tried on {device.type}")
-        theirs = sum(
-            each.own_seconds()
-            + _ITEM_SECONDS
-            + as_planes(each.result).nbytes * _ITEM_SECONDS_PER_BYTE
-            for each in (call.augmentation for call in self._calls)
-        )
-        ours = sum(call.seconds() for call in self._calls)
-        if theirs / min(max(1, workers), usable_cores()) < ours:
+        augmentations = [call.augmentation for call in self._calls]
+        own = sum(each.own_seconds() for each in augmentations)
+        nbytes = sum(as_planes(each.result).nbytes for each in augmentations)
+        handling = _ITEM_SECONDS + nbytes * _ITEM_SECONDS_PER_BYTE
+        theirs = own / min(max(1, workers), usable_cores()) + handling
+        if theirs < sum(call.seconds() for call in self._calls):
             raise NotBatched("that measures quicker here than batches do")
 
     def _take_examples(self) -> None:
