@@ -58,7 +58,7 @@ def compare(targets, workload):
     model, loaders = network(), {**rivals, **ours, "the limit": limit}
     epochs = {name: partial(epoch, model, loader) for name, loader in loaders.items()}
     side_by_side(epochs, rounds=1)  # starts the workers
-    seconds, images = side_by_side(epochs), sum(len(y) for _, y in limit)
+    seconds, images = side_by_side(epochs, rounds=3), sum(len(y) for _, y in limit)
     for name, time in seconds.items():
         over = time / seconds["the limit"]
         print(f"       {name:24} {images / time:9,.0f} images/s {over:7.2f}× the limit")

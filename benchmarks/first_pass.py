@@ -1,7 +1,7 @@
 """What `preload` costs once, in plain epochs of the same loader with two workers."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import albumentations as A
@@ -68,6 +68,16 @@ def plain_and_first(dataset, **options):
     return side_by_side(contenders, rounds=3)
 
 
+def by_hand(paths, length):
+    """The floor for large photos: two threads decode them into a list, and nothing is checked."""
+    files = [str(paths[index % len(paths)]) for index in range(length)]
+    loader = DataLoader(WithOpenCV(paths, length), 8, shuffle=True, num_workers=2)
+    with ThreadPoolExecutor(2) as pool:
+        ways = {"plain": partial(epoch, loader), "list": lambda: [*pool.map(cv2.imread, files)]}
+        seconds = side_by_side(ways, rounds=3)
+    return seconds["list"] / seconds["plain"]
+
+
 def with_fastai():
     from fastai.vision import all as vision
 
@@ -100,6 +110,7 @@ def main():
         "2,000 photos, no random step": plain_and_first(WithPillow(photos, 2000, VALIDATION)),
         "70,000 PNGs, fastai": with_fastai(),
     }
+    floor = by_hand(large, 400)
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
@@ -108,6 +119,7 @@ def main():
         for name, seconds in rows.items():
             times = ", ".join(f"{way} {value:.2f} s" for way, value in seconds.items())
             targets.check(f"{name} ({times})", seconds["first"] / seconds["plain"], at_most=1.5)
+        print(f"       400 large photos, only decoded into a list: {floor:.2f}")
         targets.check("time for ten times the photos", big[0] / small[0], at_most=11)
         for _, peak, decoded in (small, big):
             label = f"peak less 150 MB, over {decoded / 1e6:.0f} MB of pixels"

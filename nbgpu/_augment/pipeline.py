@@ -40,6 +40,7 @@ class Augmentation:
         if after.sizes_differ:
             raise NotBatched("the images never come to have one size")
         self.result: Value = after.value
+        self.nbytes = as_planes(example.value).nbytes + as_planes(self.result).nbytes  # in and out
         self.is_cheap = self._chain.is_cheap
         self.sizes_differ = example.sizes_differ
         steps = self._chain.steps

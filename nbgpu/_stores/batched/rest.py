@@ -9,7 +9,7 @@ from PIL import Image
 
 from nbgpu._augment import operations
 from nbgpu._augment.declining import NotBatched
-from nbgpu._augment.values import as_planes, copy_of, described, kind_of, value_like
+from nbgpu._augment.values import copy_of, described, kind_of, value_like
 from nbgpu._batches import as_tensor, flatten, unflatten
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import package
@@ -25,7 +25,7 @@ from nbgpu._stores.batched.call import BatchedCall, is_mask, planes_in, planes_o
 from nbgpu._stores.preload.table import Irregular
 
 # Roughly what fetching, collating and handing over add to an item that is finished by itself.
-_ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 1e-4, 1.3e-9
+_ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 1e-4, 8e-10
 _UNLIKE = "the items do not all go through the same pipeline, with the same kind of image"
 FASTAI = "they are fastai's item transforms, and only its batch_tfms run on batches"
 
@@ -133,7 +133,7 @@ class BatchedRest:
             raise NotBatched(f"batched steps have not been tried on {device.type}")
         augmentations = [call.augmentation for call in self._calls]
         own = sum(each.own_seconds() for each in augmentations)
-        nbytes = sum(as_planes(each.result).nbytes for each in augmentations)
+        nbytes = sum(each.nbytes for each in augmentations)
         handling = _ITEM_SECONDS + nbytes * _ITEM_SECONDS_PER_BYTE
         theirs = own / min(max(1, workers), usable_cores()) + handling
         if theirs < sum(call.seconds() for call in self._calls):

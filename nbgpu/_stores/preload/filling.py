@@ -65,7 +65,8 @@ def read_all(
 
 def workers_for(probe: Probe, seconds: float) -> int:
     """How many would share a reading that takes one process so long."""
-    least = _PARALLEL_SECONDS * (_COLD_FACTOR if probe.item_seconds < _QUICK_ITEM else 1)
+    are_quick = seconds < _QUICK_ITEM * len(probe.source)
+    least = _PARALLEL_SECONDS * (_COLD_FACTOR if are_quick else 1)
     worthwhile = seconds > least and usable_cores() > 1 and probe.source.gains_from_workers
     safe = can_fork() and not (probe.parts.holds_open_files() or probe.parts.holds_threads())
     return min(usable_cores(), _MAX_WORKERS) if worthwhile and safe else 0

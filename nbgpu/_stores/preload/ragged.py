@@ -64,8 +64,9 @@ class RaggedField:
     def stack(self, values: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Numbers]:
         if any((value.dtype, value.ndim) != (self._dtype, self._ndim) for value in values):
             raise Irregular
-        joined = torch.cat([value.reshape(-1) for value in values]).cpu()
-        return joined, np.array([value.shape for value in values])
+        flat = [value.reshape(-1) for value in values]
+        joined = flat[0] if len(flat) == 1 else torch.cat(flat)  # a large photo is a run by itself
+        return joined.cpu(), np.array([value.shape for value in values])
 
     def write(
         self, column: RaggedColumn, start: int, stacked: tuple[torch.Tensor, Numbers]
