@@ -15,7 +15,7 @@ import nbgpu
 from benchmarks.common import FASHION_MNIST, Targets
 from benchmarks.rivals import Items
 
-IMAGES, EPOCHS, SEEDS = 6000, 4, 5
+IMAGES, EPOCHS, SEEDS = 6000, 4, 15
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = [
     T.RandomResizedCrop(28, scale=(0.6, 1)),

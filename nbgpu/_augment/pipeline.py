@@ -1,12 +1,11 @@
 """The random end of one of the user's pipelines, for whole batches."""
 
-import math
 import time
 from typing import Any
 
-import numpy as np
 import torch
 
+from nbgpu._augment.chunks import in_chunks
 from nbgpu._augment.declining import NotBatched
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies.choices import Chain
@@ -44,9 +43,8 @@ class Augmentation:
         self.is_cheap = self._chain.is_cheap
         self.sizes_differ = example.sizes_differ
         steps = self._chain.steps
-        stop = max(
-            (n + 1 for n, s in enumerate(steps) if s.evens_sizes or not s.is_cheap), default=0
-        )
+        stops = [n + 1 for n, step in enumerate(steps) if step.evens_sizes or not step.is_cheap]
+        stop = max(stops, default=0)
         self._costly, self._finishing = Chain(steps[:stop]), Chain(steps[stop:])
 
     def __call__(self, images: Images) -> Images:
@@ -54,10 +52,7 @@ class Augmentation:
         size = max(1, values // as_planes(self.result).numel())
         if self.is_cheap or images.device.type != "cpu" or len(images) <= size:
             return self._chain(images)
-        rows = np.array_split(np.arange(len(images)), math.ceil(len(images) / size))
-        chunks = [self._costly(images.select(each)) for each in rows]
-        masks = [torch.cat(each) for each in zip(*(chunk.masks for chunk in chunks), strict=True)]
-        return self._finishing(Images(torch.cat([chunk.pixels for chunk in chunks]), masks))
+        return self._finishing(in_chunks(self._costly, images, size))
 
     def arranged(self, images: Images) -> torch.Tensor:
         """The pixels, as collating the user's own results would give them."""

@@ -37,7 +37,7 @@ class Step(ABC):
     takes_any_sizes = False  # the images that it gets may differ in size
     evens_sizes = False  # those that it gives never do
     has_own_chance = False  # it honours the `p` of an Albumentations step by itself
-    chunk_values = 1_000_000  # how many a CPU should give it at once: what stays in the cache
+    chunk_values = 2_000_000  # how many a CPU should give it at once: what stays in the cache
 
     @abstractmethod
     def __call__(self, images: Images) -> Images: ...

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import threading
 import time
 
 import albumentations as A
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 import nbgpu
 from nbgpu._augment.pipeline import Augmentation
@@ -149,3 +151,21 @@ def test_a_changed_setting_is_followed_and_an_unknown_step_is_run(monkeypatch):
 def test_the_option_is_checked(value):
     with pytest.raises(nbgpu.NbgpuError, match="batch_augment"):
         nbgpu.preload(Photos(crop()), batch_augment=value)
+
+
+def test_a_seeded_batch_is_the_same_with_any_threads_and_leaves_none():
+    noise = [v2.RandomErasing(1, value="random"), v2.GaussianNoise()]
+    steps = T.Compose([T.RandomResizedCrop(200), T.ColorJitter(0.4), T.ToTensor(), *noise])
+    dataset = Items(lambda _: steps(Image.fromarray(pixels(0))), 40)
+    loader = nbgpu.preload(DataLoader(dataset, 40), batch_augment=True)
+    before, running, batches = torch.get_num_threads(), threading.active_count(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            seed(0)
+            batches.append(next(iter(loader)))
+            assert (torch.get_num_threads(), threading.active_count()) == (threads, running)
+    finally:
+        torch.set_num_threads(before)
+    assert_same(*batches)
+    assert len(batches[0].flatten(1)[:, :100].unique(dim=0)) == 40

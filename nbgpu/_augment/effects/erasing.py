@@ -21,10 +21,13 @@ class Noise(NamedTuple):
     is_per_pixel: bool  # or else each hole has one colour
 
     def draw(self, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+        generator = draws.generator()
         if self.is_normal:
-            return torch.randn(shape, dtype=torch.float32, device=like.device).to(like.dtype)
+            normal = like.new_empty(shape, dtype=torch.float32).normal_(generator=generator)
+            return normal.to(like.dtype)
         values = like.new_empty(shape)
-        return values.uniform_() if like.is_floating_point() else values.random_()
+        fill = values.uniform_ if like.is_floating_point() else values.random_
+        return fill(generator=generator)
 
 
 Fill = Noise | tuple[float, ...]  # one value, or one for each channel

@@ -43,7 +43,7 @@ def _standard_normal(like: torch.Tensor) -> torch.Tensor:
         bits = generator.random_raw(count // 4 + 1).view(np.uint16)[:count]
         noise = _quantiles().index_select(0, torch.from_numpy(bits.astype(np.int32)))
     else:
-        noise = torch.randn(count, dtype=torch.float32, device=like.device)
+        noise = like.new_empty(count, dtype=torch.float32).normal_(generator=draws.generator())
     if like.is_contiguous():
         return noise.view(like.shape)
     return noise.view(like.movedim(1, 3).shape).movedim(3, 1)
