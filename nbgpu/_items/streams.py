@@ -5,7 +5,6 @@ import dis
 import inspect
 import io
 import itertools
-import math
 import pickle
 import time
 import warnings
@@ -29,10 +28,10 @@ from nbgpu._items.replica import assign, value_of
 from nbgpu._items.rng import Generators
 from nbgpu._items.source import Item, Source
 from nbgpu._items.workers import can_fork, start_worker, stop, with_settings
-from nbgpu._one_off import Progress, say
+from nbgpu._one_off import Progress
 from nbgpu._units import format_bytes
 
-_NOTICE_SECONDS = 15.0  # after which a stream of unknown length may be one with no end
+_PATIENCE_SECONDS = 20  # after which a stream of unknown length is taken to have no end
 _COMPARED, _COMPARING_SECONDS = 256, 0.5  # of a second pass, if nothing makes it suspect
 _OVERHEAD = 80  # bytes that Python takes to hold a packed batch
 _SAMPLED = 16  # items, from which the size of a stream of known length is estimated
@@ -185,7 +184,7 @@ class RecordedPass(Internal):
             raise NbgpuError(f"This {name} never ends: its __iter__ loops for ever. {_USE_LESS}")
         with suppress(NotImplementedError, TypeError):
             length = len(dataset)
-        notice = time.perf_counter() + _NOTICE_SECONDS
+        deadline = time.perf_counter() + _PATIENCE_SECONDS
         bar = Progress(total=length or None, desc="Reading the stream", unit=" items")
         with bar, closing(read()) as batches:
             for count, pack in batches:
@@ -199,11 +198,11 @@ class RecordedPass(Internal):
                         f"This {name} will not fit: reading it takes {format_bytes(needed)} or "
                         f"more, and RAM has room for {format_bytes(room)} of a stream. {_USE_LESS}"
                     )
-                if len(self) > length and time.perf_counter() > notice:
-                    notice = math.inf
-                    say(
-                        f"This {name} is read until it ends, or takes {format_bytes(room)}. If it "
-                        f"has no end, interrupt this. {_USE_LESS}"
+                if len(self) > 2 * length and time.perf_counter() > deadline:
+                    raise NbgpuError(
+                        f"This {name} has not ended after {_PATIENCE_SECONDS} s and {len(self):,} "
+                        "items. If it does end, give it a __len__, even a rough one, or preload "
+                        f"list(dataset). {_USE_LESS}"
                     )
 
     def _verify(self, probe: Probe, read: Callable[[], Pass]) -> None:

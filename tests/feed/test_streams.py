@@ -169,10 +169,15 @@ def test_a_stream_that_does_not_end_or_fit_is_refused(monkeypatch):
         nbgpu.preload(DataLoader(Of(lambda _: itertools.count()), 512, num_workers=1))
 
 
-def test_a_slow_stream_of_unknown_length_is_read_to_its_end(monkeypatch, capsys):
-    monkeypatch.setattr(streams, "_NOTICE_SECONDS", 0)
-    assert list(nbgpu.preload(held(range(40)), device="cpu")) == [*range(40)]
-    assert capsys.readouterr().out.count("If it has no end, interrupt") == 1
+def test_only_a_stream_of_known_length_is_read_for_long(monkeypatch):
+    class Roughly(Of):
+        def __len__(self):
+            return 30
+
+    monkeypatch.setattr(streams, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(nbgpu.NbgpuError, match=r"has not ended.*__len__"):
+        nbgpu.preload(Of(lambda _: itertools.count()))
+    assert list(nbgpu.preload(Roughly(lambda _: iter(range(40))), device="cpu")) == [*range(40)]
 
 
 def test_items_that_are_packed_in_either_way_may_alternate():
