@@ -112,7 +112,8 @@ def _batch_assembly(feed: FeedCosts) -> Account:
     }
     message = messages[max(messages, key=lambda stage: seconds_in(sites, stage))]
     if "preload" in feed.main.fixes and not feed.main.workers:
-        message = "Putting preloaded batches together is slow beside such short steps."
+        work = "Augmenting" if feed.main.random else "Putting together"
+        message = f"{work} preloaded batches is slow beside such short steps."
     each = feed.causes["batch_assembly"] / max(1, feed.tally.batches)
     return message, f"It costs {format_seconds(each)} a batch.", culprit
 
