@@ -36,7 +36,12 @@ def run_script(script: Path, arguments: list[str], save: Path | None) -> int:
     process, run, file = os.getpid(), None, script.absolute()
     try:
         with watch as run:
-            _execute(file)
+            try:
+                _execute(file)
+            except Exception:
+                # If another rank's death caused it, SIGTERM follows, and would cut the watch short.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                raise
     except _Terminated:
         return 128 + signal.SIGTERM
     except (Exception, KeyboardInterrupt) as error:
