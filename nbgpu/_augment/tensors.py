@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nbgpu._augment.draws import Array
 from nbgpu._compact import OnDevice
+from nbgpu._machine.accelerator import card_memory, is_cuda
 from nbgpu._machine.uploads import upload
 
 _CACHED_FLOATS = 3_500_000
@@ -68,6 +69,6 @@ def write_in_chunks(pixels: Tensor, floats_each: int, work: Callable[[slice], Te
 
 
 def scratch_floats(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(_SHARE_OF_CARD * torch.cuda.get_device_properties(device).total_memory / 4)
+    if is_cuda(device):
+        return int(_SHARE_OF_CARD * card_memory(device) / 4)
     return _CACHED_FLOATS

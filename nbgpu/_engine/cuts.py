@@ -18,7 +18,7 @@ from nbgpu._items.split.base import Split
 from nbgpu._items.split.deferring import Deferred, DeferringSplit, first_random_steps
 from nbgpu._items.split.tracing import TracingSplit
 from nbgpu._stores.batched.handover import Handover
-from nbgpu._stores.batched.rest import FASTAI, is_fastais
+from nbgpu._stores.batched.rest import ensure_known_library
 
 # With these, code gives an image and its mask the same draws, which batches would not.
 _RESEEDS = {"manual_seed", "seed", "set_random_seed", *REWINDS}
@@ -69,8 +69,7 @@ def earliest_cut(probe: Probe, split: Split, stack: Collate, *, advances: bool) 
     sample = [ours.copy(decoded(probe.read(index, split.fixed))) for index in probe.sample]
     if not (waiting := _waiting(sample[0]) if sample else []):
         raise NotBatched(_NO_PIPELINE)
-    if is_fastais(sample[0]):
-        raise NotBatched(FASTAI)
+    ensure_known_library(sample[0])
     items, first = [*map(probe.read, probe.sample[:2])], min(leaf.start for leaf in waiting)
     composed = [
         leaf.pipeline for leaf in waiting if advances and pipelines.is_pipeline(leaf.pipeline)

@@ -91,6 +91,11 @@ peak_bytes = torch.cuda.max_memory_allocated
 reset_peak = torch.cuda.reset_peak_memory_stats
 
 
+def card_memory(device: torch.device) -> int:
+    """All of it, in bytes. Unlike asking what is free, this is quick enough for each batch."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
 def release_memory(device: torch.device) -> None:
     """Gives the driver back what torch has cached on this device."""
     if is_cuda(device):

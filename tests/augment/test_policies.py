@@ -18,7 +18,7 @@ from torchvision.transforms import autoaugment, v2
 import nbgpu
 from nbgpu._augment.images import Images
 from nbgpu._augment.policies import recognising
-from nbgpu._augment.policies.operations import Op, run_layers
+from nbgpu._augment.policies.operations import Op
 from nbgpu._augment.step import Form
 from nbgpu._augment.values import as_planes
 
@@ -124,7 +124,7 @@ def test_each_operation_gives_the_originals_pixels(step, kind, photos, monkeypat
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
     assert len(np.unique(ops)) >= 14
-    ours = run_layers(Images(stacked(values)), ops, amounts, policy.arithmetic, policy.samplings)
+    ours = policy.apply(Images(stacked(values)), ops, amounts)
     wrong = ((ours.int() - stacked(results)).abs() > 1).float().mean((1, 2, 3))
     has_ties = (ops[0] >= Op.SHEAR_X) & (policy.samplings[0].interpolation == "nearest")
     assert not np.any(wrong.numpy()[~has_ties]), (ops[0, wrong > 0], wrong[wrong > 0])
@@ -137,7 +137,7 @@ def test_layers_run_in_order_and_each_image_keeps_its_place(photos, memory_forma
     results, calls = watched(step, values, monkeypatch)
     policy, (ops, amounts) = recognising.recognise(step, form_of(values[0])), np.transpose(calls)
     pixels = stacked(values).contiguous(memory_format=memory_format)
-    ours = run_layers(Images(pixels), ops, amounts, policy.arithmetic, policy.samplings)
+    ours = policy.apply(Images(pixels), ops, amounts)
     wrong = (ours != stacked(results)).float().mean((1, 2, 3))
     assert not wrong[(ops < Op.SHEAR_X).all(0)].any()
     assert wrong.median() == 0

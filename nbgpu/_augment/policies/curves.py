@@ -66,16 +66,26 @@ def equalize(entries: Tensor, lightest: Tensor, tables: Tensor) -> None:
     write(tables[..., 1:], spread[..., 1:].clamp_(0, 255))
 
 
-def autocontrast(darkest: Tensor, lightest: Tensor, tables: Tensor) -> None:
-    """Stretches each channel from black to white, with Pillow's rounding."""
-    torch.ops.aten.index.Tensor_out(_stretches()(tables.device), [darkest, lightest], out=tables)
+class Autocontrast:
+    """Stretches each channel from black to white, with Pillow's rounding.
+
+    Each policy has its own, so that the GPU's copy of the tables goes when the policy does.
+    """
+
+    @functools.cached_property
+    def _stretches(self) -> OnDevice:
+        return constant(_stretches(), torch.uint8)
+
+    def __call__(self, darkest: Tensor, lightest: Tensor, tables: Tensor) -> None:
+        stretches = self._stretches(tables.device)
+        torch.ops.aten.index.Tensor_out(stretches, [darkest, lightest], out=tables)
 
 
 @functools.cache
-def _stretches() -> OnDevice:
+def _stretches() -> Array:
     """The table for each darkest and lightest level. They take 16 MB, and save four launches."""
     tables = np.tile(LEVELS, (256, 256, 1))
     for darkest in range(255):
         scales = 255 / np.arange(1, 256 - darkest)[:, None]
         tables[darkest, darkest + 1 :] = (LEVELS * scales - darkest * scales).clip(0, 255)
-    return constant(tables, torch.uint8)
+    return tables

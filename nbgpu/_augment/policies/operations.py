@@ -61,6 +61,7 @@ def run_layers(
     amounts: Array,
     arithmetic: Arithmetic,
     samplings: Sequence[Sampling],
+    autocontrast: curves.Autocontrast,
 ) -> torch.Tensor:
     """`ops` and `amounts` are (layers, B). Each warp takes one of the `samplings` at random."""
     amounts = amounts if arithmetic == "pil" else amounts.astype(np.float32)  # as torch does
@@ -76,7 +77,7 @@ def run_layers(
         images = Images(pixels)
         keys, layer, amount = keys[order], layer[order], amount[order]
         if rows := _rows(keys, Op.EQUALIZE, Op.BRIGHTNESS):
-            _curve(pixels[rows], layer[rows], amount[rows])
+            _curve(pixels[rows], layer[rows], amount[rows], autocontrast)
         if rows := _rows(keys, Op.COLOUR, Op.SHARPNESS):
             _blend(pixels[rows], layer[rows], amount[rows], arithmetic)
         if rows := _rows(keys, Op.SHEAR_X, Op.SHEAR_X + len(samplings)):
@@ -90,7 +91,9 @@ def _rows(ops: Array, first: int, last: int | None = None) -> slice | None:
     return slice(start, stop) if start < stop else None
 
 
-def _curve(pixels: torch.Tensor, ops: Array, amounts: Array) -> None:
+def _curve(
+    pixels: torch.Tensor, ops: Array, amounts: Array, autocontrast: curves.Autocontrast
+) -> None:
     fixed = [(curve, rows) for op, curve in _CURVES.items() if (rows := _rows(ops, op))]
     adaptive = _rows(ops, Op.EQUALIZE, Op.AUTOCONTRAST)
     if pixels.is_cpu:  # where arithmetic on bytes is quicker than looking them up
@@ -109,7 +112,7 @@ def _curve(pixels: torch.Tensor, ops: Array, amounts: Array) -> None:
         if rows := _rows(ops, Op.EQUALIZE):
             curves.equalize(entries[rows], lightest[rows], tables[rows])
         if rows := _rows(ops, Op.AUTOCONTRAST):
-            curves.autocontrast(darkest[rows], lightest[rows], tables[rows])
+            autocontrast(darkest[rows], lightest[rows], tables[rows])
     torch.index_select(tables.view(-1), 0, entries.view(-1), out=pixels.view(-1))
 
 

@@ -27,7 +27,6 @@ from nbgpu._stores.preload.table import Irregular
 # Roughly what fetching, collating and handing over add to an item that is finished by itself.
 _ITEM_SECONDS, _ITEM_SECONDS_PER_BYTE = 1e-4, 8e-10
 _UNLIKE = "the items do not all go through the same pipeline, with the same kind of image"
-FASTAI = "they are fastai's item transforms, and only its batch_tfms run on batches"
 
 
 class BatchedRest:
@@ -40,8 +39,7 @@ class BatchedRest:
         first = flatten(sample[0])[0]
         self._examples = {n: leaf for n, leaf in enumerate(first) if isinstance(leaf, Deferred)}
         self._take_examples()
-        if is_fastais(sample[0]):
-            raise NotBatched(FASTAI)
+        ensure_known_library(sample[0])
         if not self._examples:
             raise NotBatched(_UNLIKE)
         for place, example in self._examples.items():
@@ -180,6 +178,14 @@ def is_fastais(fixed: Item) -> bool:
     """Whether fastai's item transforms are what is left to run."""
     waiting = (leaf for leaf in flatten(fixed)[0] if isinstance(leaf, Deferred))
     return any(package(leaf.pipeline) == "fasttransform" for leaf in waiting)
+
+
+def ensure_known_library(fixed: Item) -> None:
+    """Raises `NotBatched` if the steps that are left are of a library with none batched."""
+    if is_fastais(fixed):
+        raise NotBatched(
+            "they are fastai's item transforms, and only its batch_tfms run on batches"
+        )
 
 
 def _call_on_results(call: BatchedCall, earlier: Values, batches: Values) -> Values:
