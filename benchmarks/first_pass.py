@@ -74,7 +74,7 @@ def by_hand(paths, length):
     loader = DataLoader(WithOpenCV(paths, length), 8, shuffle=True, num_workers=2)
     with ThreadPoolExecutor(2) as pool:
         ways = {"plain": partial(epoch, loader), "list": lambda: [*pool.map(cv2.imread, files)]}
-        seconds = side_by_side(ways, rounds=3)
+        seconds = side_by_side(ways, rounds=1)  # a second round would reuse the first's memory
     return seconds["list"] / seconds["plain"]
 
 

@@ -44,8 +44,8 @@ def load(view: LoaderView, workers: int | None = None) -> Iterator[Batch]:
     batches = view.open(loading)
     if not (rows and (tier := rows.store.gpu)):
         return batches
-    if plan:  # now, or `ahead` would take the shuffle for a draw that the batched steps share
-        draw_order(batches)
+    if plan and view.feed.prefetch:
+        draw_order(batches)  # now, or `ahead` would take it for a draw that the batched steps share
     return map(tier.join, batches)
 
 

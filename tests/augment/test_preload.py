@@ -169,3 +169,14 @@ def test_a_seeded_batch_is_the_same_with_any_threads_and_leaves_none():
         torch.set_num_threads(before)
     assert_same(*batches)
     assert len(batches[0].flatten(1)[:, :100].unique(dim=0)) == 40
+
+
+def test_an_unused_iterator_of_a_batching_cache_leaves_the_order_alone():
+    def order(fix):
+        generator, flip = torch.Generator().manual_seed(2), T.Compose([T.RandomHorizontalFlip()])
+        images = Items(lambda index: (index, flip(torch.ones(3, 4, 4) * index)), 12)
+        loader = fix(DataLoader(images, 12, shuffle=True, generator=generator))
+        iter(loader)
+        return next(iter(loader))[0].tolist()
+
+    assert order(lambda dl: nbgpu.cache(dl, gpu="1MB", batch_augment=True)) == order(lambda dl: dl)

@@ -274,7 +274,8 @@ def _possible_changes(case):
         "all labels": 2 * is_editable,
         "one row": 2 * is_editable,
         "all rows": 1 * is_editable,
-        "format": 4 * (not is_editable),
+        # Beside another dataset's dtype, an item's own would depend on its batch.
+        "format": 4 * (not is_editable and case.wrapper != "ConcatDataset"),
         "extra iter": 2,
         "setting": 7 * bool(case.setting),
         "files": 4 * ("file" in case.store and sees_files),
