@@ -96,7 +96,8 @@ class Reporter:
             # Beside the result, the folder is shared by every machine that shares that.
             launcher = Path(tempfile.gettempdir(), f"nbgpu-ranks-{os.getppid()}")
             self.file = RankFile(save.with_name(f"{save.name}.ranks") if save else launcher)
-            (self.file.folder / "reported").unlink(missing_ok=True)
+            for mark in ("reported", f"left-{self._rank}"):  # an earlier job's, which was killed
+                (self.file.folder / mark).unlink(missing_ok=True)
 
     def finish(self, run: Run) -> None:
         """Reports the run. What goes wrong here is said, but the exit code stays the script's."""
@@ -112,7 +113,7 @@ class Reporter:
     def _finish_rank(self, folder: Path, outcome: str) -> None:
         recordings = [each for each in read_all(folder) if each.world_size == self._world_size]
         if not recordings:
-            return  # another rank saw every rank finish, and has reported
+            return  # they could not be written, which the watch has said
         ended = sum(each.outcome != "running" for each in recordings)
         merged = Run._of(merge(recordings, final=True))
         if self._save:
@@ -124,5 +125,7 @@ class Reporter:
         if over and not (folder / "reported").exists():
             (folder / "reported").touch()
             print_above_bars(repr(merged))
-        if ended == self._world_size:
+        # A rank whose watch has ended may still be on its way to the lock, and to these files.
+        (folder / f"left-{self._rank}").touch()
+        if all((folder / f"left-{rank}").exists() for rank in range(self._world_size)):
             shutil.rmtree(folder, ignore_errors=True)

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import nbgpu
+from nbgpu._cli.script import Reporter
+from nbgpu._run.watching import Watch
 from tests import warm
 from tests.kernel import WarmKernelManager, running_kernel
 
@@ -176,6 +178,22 @@ def test_a_slow_rank_is_named_once(folder):
     assert out.count("Rank 1 holds up") == 1
     assert_rank_1_is_named(nbgpu.load_run(folder / "run.json"))
     assert not (folder / "run.json.ranks").exists()
+
+
+def test_ranks_that_end_together_report_once_and_leave_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    ended = []
+    for rank in "012":
+        monkeypatch.setenv("RANK", rank)
+        reporter = Reporter(tmp_path / "run.json")
+        with Watch("together", reporter.file) as run:
+            list(nbgpu.track(range(3)))
+        ended.append((reporter, run))
+    for reporter, run in ended:
+        reporter.finish(run)
+    assert capsys.readouterr().out.count("together: ") == 1
+    assert len(nbgpu.load_run(tmp_path / "run.json")._read().ranks) == 3
+    assert os.listdir(tmp_path) == ["run.json"]
 
 
 def test_two_machines_meet_in_a_shared_folder(folder):
