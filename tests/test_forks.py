@@ -1,9 +1,10 @@
-"""The fork guard, in a process of its own because it cannot be taken off."""
+"""Forking, in processes of their own, since neither the guard nor an import can be taken back."""
 
+import os
 import subprocess
 import sys
 
-SCRIPT = """
+GARBAGE = """
 import gc, os
 from nbgpu._machine.devices import guard_forks
 
@@ -28,12 +29,31 @@ os.wait()
 gc.collect()
 print("collecting:", gc.isenabled())
 """
+AFTER_IMPORTS = """
+import importlib, os, pkgutil, signal, torch, nbgpu
+
+for module in pkgutil.walk_packages(nbgpu.__path__, "nbgpu."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+if not os.fork():
+    signal.alarm(30)
+    print(torch.ones(1_000_000).sum().item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
 
 
 def test_a_fork_collects_only_its_own_garbage():
-    assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).splitlines() == [
+    assert subprocess.check_output([sys.executable, "-c", GARBAGE], text=True).splitlines() == [
         "own freed by child",
         "collecting: True",
         "inherited freed by parent",
         "collecting: True",
     ]
+
+
+def test_a_fork_can_compute_after_any_import():
+    """Once torch has started its OpenMP threads, a fork waits for them for ever."""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    command = [sys.executable, "-c", AFTER_IMPORTS]
+    assert subprocess.check_output(command, text=True, env=environment) == "1000000.0\n"

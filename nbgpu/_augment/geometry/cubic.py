@@ -58,4 +58,5 @@ def _table() -> Array:
     return both[[[0, 1, 0, 1, 2, 3, 2, 3], [0, 0, 1, 1, 2, 2, 3, 3]], :]
 
 
-_TABLE = constant(_table())
+# torch would start its threads to cast so much, and after that a fork hangs when it computes.
+_TABLE = constant(_table().astype(np.float32))
