@@ -193,7 +193,7 @@ def test_ranks_that_end_together_report_once_and_leave_nothing(tmp_path, monkeyp
         reporter.finish(run)
     assert capsys.readouterr().out.count("together: ") == 1
     assert len(nbgpu.load_run(tmp_path / "run.json")._read().ranks) == 3
-    assert os.listdir(tmp_path) == ["run.json"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "run.json"]
 
 
 def test_two_machines_meet_in_a_shared_folder(folder):
