@@ -24,6 +24,7 @@ from nbgpu._fixes.prefetch import plan_augmentation
 from nbgpu._items.reader import ItemReader
 from nbgpu._items.source import Source, unwrap
 from nbgpu._machine.devices import resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.cache.gpu_tier import GpuTier
 from nbgpu._stores.cache.options import DEFAULTS, Options, Size
 from nbgpu._stores.cache.shared_files import SUPPORTED
@@ -36,7 +37,8 @@ from nbgpu._stores.preload.plan import KeepsRecordings
 def cache(source: AnyLoader, **options: Any) -> AnyLoader: ...
 @overload
 def cache(source: object = None, **options: Any) -> Any: ...
-def cache(  # type: ignore[misc] # the overloads leave the options to this signature
+@marked(IGNORED)  # type: ignore[misc] # the overloads leave the options to this signature
+def cache(
     source: object = None,
     *,
     ram: Size = "auto",

@@ -8,9 +8,11 @@ from nbgpu._engine.echo_plan import EchoPlan
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._fixes.arguments import Batches
 from nbgpu._machine.devices import DeviceLike, resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.preload.store import Preloaded
 
 
+@marked(IGNORED)
 def echo(loader: Batches, *, passes: int, device: DeviceLike = None) -> Batches:
     """Serves each loaded sample `passes` times, reshuffled, while the next ones load.
 

@@ -11,10 +11,12 @@ from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuWarning
 from nbgpu._fixes.arguments import Batches, check_batch_augment, check_batch_transform
 from nbgpu._machine.devices import DeviceLike, resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.base import BatchTransform
 from nbgpu._stores.preload.store import Preloaded
 
 
+@marked(IGNORED)
 def prefetch(
     loader: Batches,
     *,

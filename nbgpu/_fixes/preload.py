@@ -16,6 +16,7 @@ from nbgpu._fixes.arguments import AnyLoader, check_batch_augment, check_batch_t
 from nbgpu._items.source import unwrap
 from nbgpu._items.streams import Stream, is_stream
 from nbgpu._machine.devices import DeviceLike, resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.base import BatchTransform, ItemStore
 from nbgpu._stores.preload.plan import Plan, PreloadOptions, ensure_all_fit
 from nbgpu._stores.preload.planning import plan_for
@@ -42,6 +43,7 @@ def preload(
     shrink: int | None = None,
     batch_augment: bool | None = None,
 ) -> Any: ...
+@marked(IGNORED)
 def preload(
     source: object,
     *,

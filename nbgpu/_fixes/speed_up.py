@@ -25,6 +25,7 @@ from nbgpu._items.probe import Probe
 from nbgpu._items.source import unwrap
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.devices import resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.budget import CPU, budget_on, place_name
 from nbgpu._stores.cache.options import DEFAULTS
 from nbgpu._stores.preload.plan import KeepsRecordings, Plan, PreloadOptions
@@ -35,6 +36,7 @@ from nbgpu._units import format_bytes
 _TUNING_SECONDS = 4.0
 
 
+@marked(IGNORED)
 def speed_up(source: Batches) -> Batches:
     """Applies the best of `preload`, `cache`, `tune` and `prefetch` that keeps training the same.
 

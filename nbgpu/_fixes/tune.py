@@ -18,11 +18,13 @@ from nbgpu._fixes.tuning.trials import Step
 from nbgpu._items.probe import Probe
 from nbgpu._items.workers import WorkerSettings, rank_count
 from nbgpu._machine.devices import resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.preload.store import Preloaded
 
 SECONDS = 10.0
 
 
+@marked(IGNORED)
 def tune(loader: Batches, *, step: Step | None = None, seconds: float = SECONDS) -> Batches:
     """Tries numbers of workers, prefetch depths, persistence and pinning, and prints the results.
 

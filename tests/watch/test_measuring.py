@@ -10,7 +10,7 @@ import nbgpu
 from nbgpu._record import ledger, timeline
 from nbgpu._record.recorder import Recorder
 from nbgpu._record.recording import Point, mean_level
-from tests.watch.parts import Clock, QueuedDevice, backward, loader_of, recorded
+from tests.watch.parts import Clock, QueuedDevice, Rows, backward, burn, loader_of, recorded
 
 
 def test_wait_and_step_times_are_exact_under_an_injected_clock():
@@ -185,12 +185,29 @@ def test_preloading_inside_a_watch_is_not_training():
 
 
 def test_loading_after_a_break_is_not_part_of_the_last_step():
+    slow = loader_of(8, on_read=lambda: time.sleep(0.01))
     with nbgpu.watch(show=False) as run:
         next(iter(loader_of()))
-        nbgpu.preload(loader_of(8, on_read=lambda: time.sleep(0.01)))
+        nbgpu.preload(slow)
     recording = run._read()
     assert recording.training.step <= recording.seconds - recording.one_off_seconds
     assert not [site for site in recording.sites if "sleep" in (site.source or "")]
+
+
+class SlowToCount(Rows):
+    def __len__(self):
+        burn(0.02)
+        return super().__len__()
+
+
+@pytest.mark.parametrize("fix", ["preload", "cache", "prefetch", "echo", "tune", "speed_up"])
+def test_no_line_is_charged_with_applying_a_fix(fix):
+    loader = DataLoader(SlowToCount(8, None), 4)
+    options = {"echo": {"passes": 2}, "tune": {"seconds": 1}}.get(fix, {})
+    with nbgpu.watch(show=False) as run:
+        next(iter(loader_of()))
+        getattr(nbgpu, fix)(loader, **options)
+    assert not [site for site in run._read().sites if "thread_time" in (site.source or "")]
 
 
 def test_echoed_samples_are_reported_beside_fresh_ones():
