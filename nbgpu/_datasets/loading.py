@@ -16,6 +16,7 @@ from nbgpu._datasets.loaded import Loaded
 from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
 from nbgpu._machine.devices import DeviceLike, resolve_device
+from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 
 _READS = (
@@ -24,6 +25,7 @@ _READS = (
 )
 
 
+@marked(IGNORED)
 def load(
     name_or_path: str | os.PathLike[str],
     *,

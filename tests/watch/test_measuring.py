@@ -210,6 +210,19 @@ def test_no_line_is_charged_with_applying_a_fix(fix):
     assert not [site for site in run._read().sites if "thread_time" in (site.source or "")]
 
 
+def test_no_line_is_charged_with_loading_a_dataset(tmp_path):
+    class SlowPath:
+        def __fspath__(self):
+            burn(0.05)
+            return str(tmp_path / "rows.csv")
+
+    (tmp_path / "rows.csv").write_text("x,label\n0.5,0\n1.5,1\n")
+    with nbgpu.watch(show=False) as run:
+        next(iter(loader_of()))
+        nbgpu.load(SlowPath())
+    assert not [site for site in run._read().sites if "thread_time" in (site.source or "")]
+
+
 def test_echoed_samples_are_reported_beside_fresh_ones():
     with nbgpu.watch(show=False) as run:
         list(nbgpu.echo(nbgpu.prefetch(loader_of()), passes=4))
