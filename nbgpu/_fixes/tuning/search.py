@@ -21,7 +21,6 @@ from nbgpu._items.workers import WorkerSettings
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
 from nbgpu._machine.uploads import to_device
-from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import Progress
 from nbgpu._stores.base import Batch
 
@@ -31,7 +30,6 @@ _ROUNDS = 3
 _BAR = "Tuning {bar} {desc}"
 
 
-@marked(IGNORED)
 def search(
     view: LoaderView,
     seconds: float,
