@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from nbgpu._fixes.preload import preload
     from nbgpu._fixes.speed_up import speed_up
     from nbgpu._fixes.tune import tune
+    from nbgpu._jobs.mapping import map_gpus
     from nbgpu._run import Run, compare, load_run, runs, track, watch
     from nbgpu._steps.sizing import find_batch_size
     from nbgpu._steps.together import train_together
+    from nbgpu._steps.tuning.tune_step import tune_step
 
 __version__ = "0.1.0"
 
@@ -32,6 +34,7 @@ __all__ = [
     "find_batch_size",
     "load",
     "load_run",
+    "map_gpus",
     "prefetch",
     "preload",
     "runs",
@@ -39,6 +42,7 @@ __all__ = [
     "track",
     "train_together",
     "tune",
+    "tune_step",
     "watch",
 ]
 
@@ -54,6 +58,7 @@ _HOMES = {
     "find_batch_size": "_steps.sizing",
     "load": "_datasets",
     "load_run": "_run",
+    "map_gpus": "_jobs.mapping",
     "prefetch": "_fixes.prefetch",
     "preload": "_fixes.preload",
     "runs": "_run",
@@ -61,6 +66,7 @@ _HOMES = {
     "track": "_run",
     "train_together": "_steps.together",
     "tune": "_fixes.tune",
+    "tune_step": "_steps.tuning.tune_step",
     "watch": "_run",
 }
 

@@ -34,3 +34,13 @@ def marked(mark: str) -> Callable[[Marked], Marked]:
 def mark_on(code: CodeType) -> str | None:
     """The mark that `marked` put on this code, if any."""
     return _marks.get(code)
+
+
+def tuned_step_ran(options: tuple[str, ...], replayed: bool, updated: object | None) -> None:
+    """Does nothing. `tune_step`'s steps call it as they end, and a watch wraps it.
+
+    Args:
+        options: The names of the options in use.
+        replayed: Whether the backward pass was a CUDA graph's, which torch's hooks do not see.
+        updated: The optimizer, if its step was a graph's too.
+    """
