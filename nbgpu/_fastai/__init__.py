@@ -16,16 +16,19 @@ except ModuleNotFoundError as error:
 from nbgpu._fastai.adapter import FastaiView as view_of
 from nbgpu._fastai.adapter import regrouped
 from nbgpu._fastai.steps import WholeAccumulation as accumulation
-from nbgpu._fastai.steps import losses
+from nbgpu._fastai.steps import device_of, losses
+from nbgpu._fastai.tuning import LearnerSubject as subject
 
 __all__ = [
     "accumulation",
+    "device_of",
     "group_class",
     "learner_class",
     "loaded_dls",
     "loader_class",
     "losses",
     "regrouped",
+    "subject",
     "view_of",
 ]
 

@@ -140,5 +140,25 @@ def autocast(dtype: torch.dtype, *, enabled: bool) -> torch.autocast:
     return torch.autocast("cuda", dtype, enabled=enabled and torch.cuda.is_available())
 
 
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that a device has hardware for. Before Ampere, bfloat16 is only emulated."""
+    if is_cuda(device):
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+    has_bfloat16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if device.type == "cpu" and has_bfloat16 else None
+
+
+def uses_tf32(device: torch.device, *, convolves: bool) -> bool:
+    """Whether the device rounds float32 to TF32's ten bits in a model's products."""
+    if not is_cuda(device) or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    # The older flags raise an error once these newer ones have been set.
+    if hasattr(torch.backends.cudnn, "conv"):
+        kernels = [torch.backends.cuda.matmul] + [torch.backends.cudnn.conv] * convolves
+        return any(each.fp32_precision == "tf32" for each in kernels)
+    return torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32)
+
+
 def cuda_version() -> str | None:
     return torch.version.cuda

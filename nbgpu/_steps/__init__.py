@@ -1,1 +1,1 @@
-"""Filling a GPU that small steps leave idle: larger batches, or several models at once."""
+"""The training step: a faster way to run it, larger batches, or several models at once."""

@@ -18,7 +18,8 @@ from nbgpu._errors import NbgpuError
 from nbgpu._items.replica import Replica, quietly
 from nbgpu._items.workers import as_it_is, stop, with_settings
 
-_BATCHES, _SECONDS = 4, 2.0  # how much is read, in search of a batch of long samples
+_BATCHES = 4  # that are read in search of a batch of long samples
+_SECONDS = 2.0
 
 
 def training_loader(source: object, caller: str) -> Any:
@@ -32,14 +33,11 @@ def stated_size(loader: object) -> int | None:
 
 def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
     """A function from a size to a batch, and the loader's own size. It repeats samples."""
-    if isinstance(loader, Iterator):
-        raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
     if _collates_itself(loader):  # only its collate_fn knows how samples are laid out
         uncollated = with_settings(loader, num_workers=0, pin_memory=False, collate_fn=as_it_is)
         if isinstance(items := _largest(uncollated), list):
             return partial(_collated, items, loader.collate_fn), loader.batch_size
-    is_torch = isinstance(loader, DataLoader)
-    batch = _largest(with_settings(loader, persistent_workers=False) if is_torch else loader)
+    batch = _largest(loader)
     rows = _rows(batch, stated_size(loader))
     return partial(_repeated, batch, rows), stated_size(loader) or rows
 
@@ -59,19 +57,28 @@ def _collates_itself(loader: Any) -> bool:
 
 
 def _largest(loader: Any) -> Any:
+    return max(first_batches(loader, _BATCHES), key=bytes_in)
+
+
+def first_batches(loader: Any, count: int) -> list[Any]:
+    """Copies of so many batches, or of those that come in two seconds. The loader is untouched."""
+    if isinstance(loader, Iterator):
+        raise NbgpuError("Measuring would use up this iterator's batches. Pass the loader itself.")
+    if isinstance(loader, DataLoader):
+        loader = with_settings(loader, persistent_workers=False)
     deadline = time.perf_counter() + _SECONDS
     with quietly(loader), ExitStack() as undo:
         batches = iter(Replica(loader).root)
         undo.callback(stop, batches)
         read = []
-        for batch in itertools.islice(batches, _BATCHES):
+        for batch in itertools.islice(batches, count):
             with torch.no_grad():  # each is trained on many times
                 read.append(copied(batch))
             if time.perf_counter() > deadline:
                 break
     if not read:
         raise NbgpuError("The loader gave no batches. Check its dataset, and drop_last.")
-    return max(read, key=bytes_in)
+    return read
 
 
 def _rows(batch: object, stated: int | None) -> int:

@@ -1,24 +1,25 @@
 """`nbgpu.find_batch_size`."""
 
+import copy
 import math
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from nbgpu._adapters.registry import fastai, fastai_if_in_use
+from nbgpu._adapters.registry import fastai
 from nbgpu._errors import NbgpuError, is_count
-from nbgpu._items.rng import Generators
-from nbgpu._machine import accelerator, host, peaks
+from nbgpu._machine import accelerator, host
 from nbgpu._machine.devices import device_memory
 from nbgpu._marks import IGNORED, marked
-from nbgpu._one_off import one_off
+from nbgpu._steps.arguments import Training
 from nbgpu._steps.batches import counted, resizer, training_loader
-from nbgpu._steps.trials import StepTimer, Trial, TrialStep, borrowed, usual_ways
+from nbgpu._steps.borrowing import borrowed, is_lazy, memory_returned
+from nbgpu._steps.losses import usual_guesses
+from nbgpu._steps.trials import StepTimer, Trial, TrialStep
+from nbgpu._tryout import tryout
 from nbgpu._units import format_bytes, format_count, format_table
 
 _PLAIN_LOOP = """\
@@ -106,55 +107,37 @@ def find_batch_size(
     Returns:
         `batch_size`, `accumulation_steps` and `trials`. It prints as a table.
     """
-    model: Any = model_or_learner
-    is_learner = fastai_if_in_use() is not None and isinstance(model, fastai().learner_class)
-    if is_learner:
-        loader = model.dls if loader is None else loader
-        model, loss_fn = model.model, model.loss_func if loss_fn is None else loss_fn
-    _check(model, loader, loss_fn, target)
-    loader = training_loader(loader, "find_batch_size")
-    with ExitStack() as stack:
-        for context in (one_off(), torch.inference_mode(False), torch.enable_grad()):
-            stack.enter_context(context)
-        stack.callback(accelerator.empty_cache)
-        stack.enter_context(Generators().preserved())
+    model, loader, loss_fn, learner = Training.checked(
+        model_or_learner, loader, loss_fn, "find_batch_size"
+    )
+    if not (target is None or is_count(target)):
+        raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
+    # Compiling anew for each size would take minutes.
+    model, loss_fn = _shapeable(getattr(model, "_orig_mod", model)), _shapeable(loss_fn)
+    device = next(model.parameters()).device if learner is None else fastai().device_of(learner)
+    seconds = SECONDS["gpu" if accelerator.is_cuda(device) else "cpu"]
+    with tryout(seconds, None, shows_progress=False) as budget, memory_returned(device):
         make, own = resizer(loader)
-        # Compiling anew for each size would take minutes.
-        model = stack.enter_context(borrowed(getattr(model, "_orig_mod", model)))
-        if isinstance(loss_fn, nn.Module):
-            loss_fn = stack.enter_context(borrowed(loss_fn))
-        if is_learner:
-            ways = fastai().losses(model_or_learner, model, loss_fn)
-        else:
-            ways = usual_ways(make(2), loss_fn)
-        if not model.training:
-            model.train()
-        timer = StepTimer(TrialStep(model, ways), make, next(model.parameters()).device)
-        stack.enter_context(peaks.left_out(timer.device))
-        trials, safe, note = _try_sizes(timer, _sizes_to_try(loader, own, target))
+        with borrowed(model, loss_fn):
+            if learner is None:
+                guesses = usual_guesses(make(2), loss_fn)
+            else:
+                guesses = fastai().losses(learner, model, loss_fn)
+            timer = StepTimer(TrialStep(model, guesses), make, device, budget)
+            trials, safe, note = _try_sizes(timer, _sizes_to_try(loader, own, target))
     rates = {t.batch_size: t.samples_per_second or 0.0 for t in safe}
     level = [size for size, rate in rates.items() if rate >= LEVEL * max(rates.values())]
     size = target if target and target in level else min(level)
     steps = math.ceil(target / size) if target else 1
-    return Found(size, steps, trials, own, f"Measured on {timer.device}; {note}.", is_learner)
+    return Found(size, steps, trials, own, f"Measured on {device}; {note}.", learner is not None)
 
 
-def _check(model: object, loader: object, loss_fn: object, target: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise NbgpuError(f"This is a {type(model).__name__}. Pass an nn.Module or a Learner.")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise NbgpuError(
-            "Ranks would try different sizes and wait for each other. Call find_batch_size before "
-            "wrapping the model in DistributedDataParallel, and use one size on every rank."
-        )
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise NbgpuError("This model has no weights to train. Unfreeze some with requires_grad_().")
-    if loader is None:
-        raise NbgpuError("A model needs batches. Call find_batch_size(model, train_dl, loss_fn).")
-    if not (loss_fn is None or callable(loss_fn)):
-        raise NbgpuError(f"loss_fn is a {type(loss_fn).__name__}. Pass a function or a module.")
-    if not (target is None or is_count(target)):
-        raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
+def _shapeable(module: Any) -> Any:
+    """The module, or a copy if it is lazy: a first batch would shape it for good."""
+    if not (isinstance(module, nn.Module) and is_lazy(module)):
+        return module
+    lazy = {id(b): type(b)() for b in module.buffers() if nn.parameter.is_lazy(b)}
+    return copy.deepcopy(module, lazy)
 
 
 def _sizes_to_try(loader: Any, own: int, target: int | None) -> list[int]:
@@ -181,10 +164,10 @@ def _try_sizes(timer: StepTimer, sizes: list[int]) -> tuple[list[Trial], list[Tr
     if on_gpu:
         room = device_memory(timer.device).free + accelerator.allocated_bytes(timer.device)
     trials = [timer.run(sizes[0])]
-    deadline = time.perf_counter() + SECONDS["gpu" if on_gpu else "cpu"]
+    timer.tryout.restart()  # the first step may have started CUDA
     note = "larger sizes exceed the data or the target"
     for size in sizes[1:]:
-        if why := _why_stop(timer, trials, size, deadline):
+        if why := _why_stop(timer, trials, size):
             note = why
             break
         trials.append(timer.run(size))
@@ -207,7 +190,7 @@ def _try_sizes(timer: StepTimer, sizes: list[int]) -> tuple[list[Trial], list[Tr
     return trials, [t for t in safe if (t.memory or 0) <= GPU_SHARE * room] or safe[:1], note
 
 
-def _why_stop(timer: StepTimer, trials: list[Trial], size: int, deadline: float) -> str | None:
+def _why_stop(timer: StepTimer, trials: list[Trial], size: int) -> str | None:
     last, rate, _ = trials[-1]
     if rate is None:
         return "out of memory"
@@ -215,7 +198,7 @@ def _why_stop(timer: StepTimer, trials: list[Trial], size: int, deadline: float)
     far_smaller = [rate for earlier, rate in rates.items() if earlier * 4 <= last]
     if last >= 32 and max(far_smaller, default=0) >= LEVEL * max(rates.values()):
         return "throughput has levelled off"
-    if time.perf_counter() + 2 * size / rate > deadline:
+    if 2 * size / rate > timer.tryout.seconds_left:
         return "larger sizes would take too long to try"
     grown = timer.host_peaks[-1] - timer.host_peaks[0]
     if grown * size / max(1, last - trials[0].batch_size) > RAM_SHARE * host.ram().free:

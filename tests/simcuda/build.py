@@ -61,5 +61,5 @@ def _build(built, packages):
 
     compile_library(built.cuda, ["machine.cpp", "cudart.cpp", "libraries.cpp"])
     compile_library(built.nvml, ["nvml.cpp"], built.cuda)
-    torch = f"-L{packages / 'torch/lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"
+    torch = f"-L{packages / 'torch/lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"
     compile_library(built.operators, ["operators.cpp"], built.cuda, *torch)

@@ -3,7 +3,8 @@ import types
 
 import pytest
 
-from nbgpu._steps import sizing, trials
+from nbgpu import _tryout
+from nbgpu._steps import sizing
 
 
 @pytest.fixture(autouse=True)
@@ -12,7 +13,6 @@ def clock(monkeypatch):
     ticks = itertools.count()
     fake = types.SimpleNamespace(extra=0.0)
     fake.perf_counter = lambda: next(ticks) / 10 + fake.extra
-    for module in (sizing, trials):
-        monkeypatch.setattr(module, "time", fake)
+    monkeypatch.setattr(_tryout, "time", fake)
     monkeypatch.setitem(sizing.SECONDS, "cpu", 1000)
     return fake

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -16,18 +15,17 @@ from nbgpu._fixes.tuning.choices import Choices
 from nbgpu._fixes.tuning.outcome import Outcome
 from nbgpu._fixes.tuning.trials import Step, StepFailed, Trials
 from nbgpu._items.probe import Probe
-from nbgpu._items.replica import Replica, quietly
+from nbgpu._items.replica import Replica
 from nbgpu._items.workers import WorkerSettings
 from nbgpu._machine.accelerator import is_cuda
 from nbgpu._machine.host import usable_cores
 from nbgpu._machine.uploads import to_device
-from nbgpu._one_off import Progress
 from nbgpu._stores.base import Batch
+from nbgpu._tryout import Failure, Tryout, tryout
 
 NOISE = 1.06  # a smaller ratio of times is no gain
 _TRIALS = 28  # the budget is cut into this many; starting and stopping workers takes some
 _ROUNDS = 3
-_BAR = "Tuning {bar} {desc}"
 
 
 def search(
@@ -56,24 +54,19 @@ def search(
         step(view.transform(view.to_device(batch)))
 
     use = whole_step if step else partial(to_device, device=device) if choices.pins else None
-    bar = Progress(total=seconds, disable=not shows_progress, leave=False, bar_format=_BAR)
     try:
-        with quietly(view.loader), bar:
+        with tryout(seconds, view.loader, shows_progress=shows_progress) as budget:
             trials = Trials(loader, replica, use, needs_whole=step is not None)
-            _Search(trials, choices, outcome, seconds, bar).run()
+            _Search(trials, choices, outcome, budget).run()
     except StepFailed as failure:
         raise failure.args[0] from None
     return outcome
 
 
 class _Search:
-    def __init__(
-        self, trials: Trials, choices: Choices, outcome: Outcome, seconds: float, bar: Progress
-    ) -> None:
+    def __init__(self, trials: Trials, choices: Choices, outcome: Outcome, budget: Tryout) -> None:
         self._trials, self._choices, self._outcome = trials, choices, outcome
-        self._seconds, self._bar = seconds, bar
-        self._times = outcome.times
-        self._started = time.perf_counter()
+        self._tryout, self._times = budget, outcome.times
 
     def run(self) -> None:
         own = self._choices.own
@@ -125,21 +118,18 @@ class _Search:
         return best if min(self._times[own]) > margin * self._time(best) else own
 
     def _measure(self, setting: WorkerSettings) -> None:
-        self._bar.set_description_str(f"trying num_workers={setting.num_workers}")
-        try:
-            seconds = self._trials.epoch_seconds(setting, self._seconds / _TRIALS)
-            self._times.setdefault(setting, []).append(seconds)
-        except StepFailed:
-            raise
-        except Exception as error:
-            if setting == self._choices.own:
-                raise
-            self._times[setting] = [math.inf]
-            self._outcome.failures[setting] = type(error).__name__
-        self._bar.update(min(self._seconds, time.perf_counter() - self._started) - self._bar.n)
+        result = self._tryout.attempt(
+            f"num_workers={setting.num_workers}",
+            partial(self._trials.epoch_seconds, setting, self._tryout.seconds / _TRIALS),
+            survives=lambda error: setting != self._choices.own and type(error) is not StepFailed,
+        )
+        if isinstance(result, Failure):
+            self._times[setting], self._outcome.failures[setting] = [math.inf], result.kind
+        else:
+            self._times.setdefault(setting, []).append(result)
 
     def _has_time(self, share: float) -> bool:
-        return time.perf_counter() - self._started < share * self._seconds
+        return self._tryout.seconds_left > (1 - share) * self._tryout.seconds
 
     def _time(self, setting: WorkerSettings) -> float:
         return statistics.median_low(self._times.get(setting, [math.inf]))

@@ -31,7 +31,10 @@ struct LaunchConfiguration {
 };
 
 bool is_forked = false;
-std::atomic<int> open_captures = 0;
+// The capture that is under way, of which torch allows one.
+std::atomic<Stream*> capturing = nullptr;
+std::atomic<bool> binds_all_threads = false;
+thread_local bool began_capture = false;
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
@@ -50,9 +53,18 @@ bool is_usable() {
 #define REQUIRE_CUDA() \
   if (!is_usable()) return fail(cudaErrorInitializationError)
 
-#define REQUIRE_NO_CAPTURE()                                         \
-  if (open_captures && capture_mode != cudaStreamCaptureModeRelaxed) \
-  return fail(cudaErrorStreamCaptureUnsupported)
+// Whether a capture forbids this thread to wait for the card, or with `stream` for that stream.
+// Trying it all the same ruins the capture.
+bool ruins_capture(const Stream* stream = nullptr) {
+  Stream* captured = capturing;
+  bool is_bound =
+      capture_mode != cudaStreamCaptureModeRelaxed && (began_capture || binds_all_threads);
+  if (!captured || !(is_bound || stream == captured)) return false;
+  return captured->capture->is_invalid = true;
+}
+
+#define REQUIRE_NO_CAPTURE(...) \
+  if (ruins_capture(__VA_ARGS__)) return fail(cudaErrorStreamCaptureUnsupported)
 
 // The card behind each device number. Like CUDA, this reads the variable only once.
 const std::vector<int>& visible_cards() {
@@ -91,8 +103,8 @@ cudaError_t wait_until(Seconds time) {
   return machine().wait_until(time) ? cudaSuccess : fail(cudaErrorAssert);
 }
 
-cudaError_t synchronize(Seconds time) {
-  REQUIRE_NO_CAPTURE();
+cudaError_t synchronize(Seconds time, const Stream* stream = nullptr) {
+  REQUIRE_NO_CAPTURE(stream);
   ++sim_counts.syncs;
   return wait_until(time);
 }
@@ -368,7 +380,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   REQUIRE_CUDA();
-  return synchronize(machine().free_at(stream_of(stream)));
+  return synchronize(machine().free_at(stream_of(stream)), &stream_of(stream));
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
@@ -431,18 +443,23 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   REQUIRE_CUDA();
   stream_of(stream).capture = new Graph;
-  ++open_captures;
+  began_capture = mode != cudaStreamCaptureModeRelaxed;
+  binds_all_threads = mode == cudaStreamCaptureModeGlobal;
+  capturing = &stream_of(stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   REQUIRE_CUDA();
-  *graph = reinterpret_cast<cudaGraph_t>(std::exchange(stream_of(stream).capture, nullptr));
-  --open_captures;
-  return cudaSuccess;
+  capturing = nullptr;
+  began_capture = false;
+  Graph* captured = std::exchange(stream_of(stream).capture, nullptr);
+  if (!captured) return fail(cudaErrorIllegalState);
+  *graph = reinterpret_cast<cudaGraph_t>(captured->is_invalid ? nullptr : captured);
+  return *graph ? cudaSuccess : fail(cudaErrorStreamCaptureInvalidated);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {

@@ -57,6 +57,7 @@ struct Graph {
   std::vector<Work> work;
   Seconds duration = 0;
   size_t nodes = 0;
+  bool is_invalid = false;  // something was called that a capture forbids
 };
 
 struct Stream {

@@ -6,6 +6,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/empty.h>
@@ -92,6 +93,17 @@ struct BareDispatch : c10::impl::ForceDispatchKeyGuard {
             c10::DispatchKeySet(DispatchKey::BackendSelect),
             c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset) {}
 };
+
+// Where an operator's random numbers start. In a graph, each replay writes that to the card.
+using Draws = std::optional<at::PhiloxCudaState>;
+
+at::Generator host_generator(const Draws& draws) {
+  if (!draws) return {};
+  uint64_t seed = draws->captured_ ? *draws->seed_.ptr : draws->seed_.val;
+  uint64_t offset =
+      draws->captured_ ? *draws->offset_.ptr + draws->offset_intragraph_ : draws->offset_.val;
+  return at::detail::createCPUGenerator(std::hash<std::string>()(c10::str(seed, ' ', offset)));
+}
 
 struct Rehearsing : Rehearsal {
   Rehearsing() { rehearsal() = this; }
@@ -185,14 +197,14 @@ class Operator : public c10::OperatorKernel {
     auto cuda_stream = c10::cuda::getCurrentCUDAStream(device_of(arguments));
     c10::DeviceGuard on_its_card(cuda_stream.device());
     Stream& stream = stream_of(cuda_stream.stream());
-    at::Generator generator = is_random_ ? host_generator(arguments) : at::Generator();
+    Draws draws = is_random_ ? next_draws(arguments) : std::nullopt;
 
     Rehearsal rehearsed = rehearse(keys, stream, arguments, outputs);
     if (rehearsed.read_results) {
-      outputs = compute_now(stream, arguments, generator);
+      outputs = compute_now(stream, arguments, host_generator(draws));
     } else if (rehearsed.launches) {
       Machine::get().launch(stream, 0, duration(arguments, outputs));
-      if (sim_settings.compute_values) compute_later(stream, arguments, outputs, generator);
+      if (sim_settings.compute_values) compute_later(stream, arguments, outputs, draws);
     }
     stack->insert(stack->end(), outputs.begin(), outputs.end());
   }
@@ -214,16 +226,15 @@ class Operator : public c10::OperatorKernel {
     return -1;  // the current one
   }
 
-  // Its draws follow from the CUDA generator's seed and offset, which the rehearsal advances.
-  static at::Generator host_generator(const Stack& arguments) {
+  // The CUDA generator's seed and offset, which the rehearsal then advances.
+  static Draws next_draws(const Stack& arguments) {
     at::Generator source = at::detail::getCUDAHooks().getDefaultGenerator(-1);
     for (const IValue& argument : arguments) {
       if (argument.isGenerator() && argument.toGenerator().device().is_cuda()) {
         source = argument.toGenerator();
       }
     }
-    std::string state = c10::str(source.current_seed(), ' ', source.get_offset());
-    return at::detail::createCPUGenerator(std::hash<std::string>()(state));
+    return source.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
   }
 
   Rehearsal rehearse(c10::DispatchKeySet keys, Stream& stream, const Stack& arguments,
@@ -273,12 +284,10 @@ class Operator : public c10::OperatorKernel {
 
   bool is_biased() const { return matches(schema_.name(), {"*add*"}); }
 
-  Stack host_arguments(const Stack& arguments, const at::Generator& generator) const {
+  Stack host_arguments(const Stack& arguments) const {
     Stack converted;
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (is_random_ && schema_.arguments()[i].name() == "generator") {
-        converted.emplace_back(generator);
-      } else if (arguments[i].isDevice()) {
+      if (arguments[i].isDevice()) {
         converted.emplace_back(c10::Device(at::kCPU));
       } else {
         converted.push_back(map_tensors(arguments[i], kernel_view));
@@ -289,6 +298,8 @@ class Operator : public c10::OperatorKernel {
 
   // Runs the CPU's kernel, and gives its results.
   Stack compute(Stack stack, const at::Generator& generator) const {
+    auto place = schema_.argumentIndexWithName("generator");
+    if (is_random_ && place) stack[*place] = generator;
     if (!writes_arguments_ && kind_ != Kind::kGather) widen_halves(stack);
     if (kind_ == Kind::kDropout && stack[2].toOptional<bool>().value_or(true)) {
       // The CPU's would draw from the global generator, which the CUDA one leaves alone.
@@ -312,16 +323,16 @@ class Operator : public c10::OperatorKernel {
   }
 
   void compute_later(Stream& stream, const Stack& arguments, const Stack& outputs,
-                     const at::Generator& generator) const {
+                     const Draws& draws) const {
     BareDispatch bare;
-    Stack inputs = host_arguments(arguments, generator), targets;
+    Stack inputs = host_arguments(arguments), targets;
     for (size_t i = 0; i < outputs.size(); ++i) {
       bool is_in_place = is_written(schema_.returns()[i]);
       targets.push_back(is_in_place ? IValue() : map_tensors(outputs[i], kernel_view));
     }
-    Machine::get().enqueue(stream, [this, inputs, targets, generator] {
+    Machine::get().enqueue(stream, [this, inputs, targets, draws] {
       BareDispatch bare;
-      Stack results = compute(inputs, generator);
+      Stack results = compute(inputs, host_generator(draws));
       for (size_t i = 0; i < targets.size(); ++i) store(targets[i], results[i]);
     });
   }
@@ -330,7 +341,7 @@ class Operator : public c10::OperatorKernel {
   Stack compute_now(Stream& stream, const Stack& arguments, const at::Generator& generator) const {
     BareDispatch bare;
     Machine::get().catch_up(Machine::get().free_at(stream));
-    Stack inputs = host_arguments(arguments, generator);
+    Stack inputs = host_arguments(arguments);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!schema_.arguments()[i].is_out()) continue;
       inputs[i] = at::empty({0}, arguments[i].toTensor().scalar_type());

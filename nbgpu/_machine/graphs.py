@@ -1,0 +1,106 @@
+"""Capturing work on a card as CUDA graphs."""
+
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+Replay = Callable[[], None]
+
+
+class Pool:
+    """Graphs that share their memory, so what one returns lasts only until the next is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._first: torch.cuda.CUDAGraph | None = None  # which keeps the memory for the others
+
+    def capture(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
+        """Records the kernels of `work`, and runs none. Each replay fills the tensors it gave."""
+        graph = torch.cuda.CUDAGraph()
+        with ExitStack() as stack:
+            stack.enter_context(torch.cuda.device(self._device))
+            stack.enter_context(torch.cuda.stream(_capture_stream(self._device)))
+            torch.cuda.synchronize()
+            stack.enter_context(_settings_for_capture())
+            # Other threads, such as a loader's that pins memory, may go on using the card.
+            graph.capture_begin(self._first.pool() if self._first else None, "thread_local")
+            try:
+                result = work()
+            except BaseException:
+                _abandon(graph)
+                raise
+            graph.capture_end()
+        self._first = self._first or graph
+        return graph.replay, result
+
+
+class Rehearsal(Pool):
+    """A pool whose graphs only show that a capture would succeed, and are not to be replayed.
+
+    Waiting for the card ruins a capture, from which older torches do not fully recover. Here torch
+    refuses such a call before CUDA sees it. It does so on every thread, so this is for trials.
+    """
+
+    def capture(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
+        def without_waiting() -> Result:
+            torch.rand(1, device=self._device)  # torch itself may wait, at a capture's first draw
+            before = torch.cuda.get_sync_debug_mode()
+            try:
+                torch.cuda.set_sync_debug_mode("error")
+                return work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+
+        return super().capture(without_waiting)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good: cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _settings_for_capture() -> Iterator[None]:
+    with ExitStack() as undo:
+        # torch warns that its check for waits is a prototype, and that a graph is empty.
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        if gc.isenabled():  # collecting an old graph or event would call CUDA
+            undo.callback(gc.enable)
+            gc.disable()
+        # A weight's cached cast would be read by every replay, however the weight has changed.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def _abandon(graph: torch.cuda.CUDAGraph) -> None:
+    """Ends a capture whose work has failed."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # torch's generator still believes that it is being captured, until a capture ends well.
+        with suppress(RuntimeError):
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(None, "thread_local")
+            empty.capture_end()
+
+
+def forget_streams(weights: list[torch.Tensor]) -> None:
+    """Has autograd make each weight's accumulator anew, on the stream that is then current.
+
+    An old loss, as a notebook keeps, holds accumulators on the default stream, which no capture
+    may touch. torch drops them when a weight changes its type.
+    """
+    for weight in weights:
+        data = weight.data
+        try:
+            weight.data = data.new_empty(0, dtype=torch.complex128)
+        finally:
+            weight.data = data

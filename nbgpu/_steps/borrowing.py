@@ -1,0 +1,136 @@
+"""Borrowing the user's model and optimizer for trials, and giving them back as they were."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbgpu._errors import NbgpuError
+from nbgpu._items.parts import Parts
+from nbgpu._machine import accelerator, host, peaks
+from nbgpu._units import format_bytes
+
+
+class Tables:
+    """The entries of some dicts, such as modules' attributes, as they are now."""
+
+    def __init__(self, tables: Iterable[object]) -> None:
+        # TorchScript's tables of weights are no dicts.
+        self._saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+
+    @classmethod
+    def of_modules(cls, modules: Iterable[nn.Module]) -> "Tables":
+        parts = {id(part): part for module in modules for part in module.modules()}.values()
+        return cls(t for m in parts for t in (vars(m), m._parameters, m._buffers))
+
+    def tensors(self) -> list[torch.Tensor]:
+        values = (value for _, entries in self._saved for value in entries.values())
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
+    def restore(self) -> None:
+        for table, entries in self._saved:
+            table.clear()
+            table.update(entries)
+
+
+class Loan:
+    """Modules and an optimizer as they were. The values wait in RAM: a copy would crowd the GPU."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizer: Any) -> None:
+        self.modules = modules
+        self._attributes = Tables.of_modules(modules)
+        self._state = Tables(_tables_in(optimizer))
+        groups = optimizer.param_groups if optimizer is not None else []
+        weights = [weight for module in modules for weight in module.parameters()]
+        weights += [weight for group in groups for weight in group["params"]]
+        self.weights: list[torch.Tensor] = _distinct(weights)
+        buffers = [buffer for module in modules for buffer in module.buffers()]
+        tensors = [*weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
+        saved = _worth_saving(_distinct(tensors))
+        self._values = [(t, t.data, t.data.to("cpu", copy=True)) for t in saved]
+        self._grads = [weight.grad for weight in self.weights]
+
+    def rewind(self) -> None:
+        """Puts back the values and the optimizer's state. The tensors stay where they now are."""
+        self._state.restore()
+        for tensor, _, value in self._values:
+            # An expanded tensor cannot be written.
+            is_writable = tensor.layout != torch.strided or 0 not in tensor.stride()
+            if is_writable and tensor.shape == value.shape:
+                tensor.data.copy_(value)
+
+    def clear_gradients(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
+
+    def give_back(self) -> None:
+        self.clear_gradients()
+        self._attributes.restore()
+        for tensor, data, _ in self._values:
+            tensor.data = data
+        self.rewind()
+        for weight, grad in zip(self.weights, self._grads, strict=True):
+            weight.grad = grad
+
+
+@contextmanager
+def borrowed(model: nn.Module, loss_fn: object, optimizer: object = None) -> Iterator[Loan]:
+    """Lends a model for training, with the modules that the loss uses and the optimizer."""
+    others = [part for part in Parts(loss_fn) if isinstance(part, nn.Module) and not is_lazy(part)]
+    with torch.inference_mode(False), torch.enable_grad():
+        loan = Loan([model, *others], optimizer)
+        try:
+            loan.clear_gradients()
+            if not model.training:
+                model.train()
+            yield loan
+        finally:
+            loan.give_back()
+
+
+@contextmanager
+def memory_returned(device: torch.device) -> Iterator[None]:
+    """The memory that the block takes is neither kept, nor counted as the model's need."""
+    try:
+        with peaks.left_out(device):
+            yield
+    finally:
+        accelerator.empty_cache()
+
+
+def is_lazy(module: nn.Module) -> bool:
+    """Whether a first batch has yet to shape some of its weights."""
+    return any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()]))
+
+
+def _tables_in(part: object) -> Iterator[dict[Any, Any]]:
+    """The dicts in an optimizer, and in any that it wraps."""
+    if isinstance(part, dict):
+        yield part
+        part = list(part.values())
+    if isinstance(part, list):
+        for entry in part:
+            yield from _tables_in(entry)
+    elif hasattr(part, "param_groups"):
+        yield from _tables_in(vars(part))
+
+
+def _distinct(tensors: list[Any]) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _worth_saving(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors to save: all, since forward may edit any, or if RAM is short the unfrozen."""
+    unfrozen = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter)]
+    for chosen in (tensors, unfrozen):
+        # Training on the CPU adds a gradient and two moments.
+        copies = ((t, 4 if t.requires_grad and t.is_cpu else 1) for t in chosen)
+        needed = sum(t.numel() * t.itemsize * count for t, count in copies)
+        if needed <= 0.75 * host.ram().free:
+            return chosen
+    raise NbgpuError(
+        f"Trying this model and restoring its weights needs {format_bytes(needed)} of RAM, and "
+        f"{format_bytes(host.ram().free)} is free. Free some, or freeze more of the model."
+    )

@@ -1,0 +1,75 @@
+"""Notices changes to what a CUDA graph has frozen: all that Python decided during its capture."""
+
+import types
+from collections import deque
+from collections.abc import Collection
+from itertools import chain
+from operator import attrgetter, is_
+
+import torch
+
+from nbgpu._batches import is_dense
+from nbgpu._items.bytecode import is_users_class, is_users_function, is_users_module, uses
+from nbgpu._items.parts import SCALARS, SHORT, Parts, has_attributes, value_in
+from nbgpu._items.snapshots import version_of
+
+_autograd_settings = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Guard:
+    """The attributes, entries and variables that some objects lead to, and their tensors' places.
+
+    It is asked at every step, so it reads live views of them, without running any Python.
+    """
+
+    def __init__(self, roots: list[object]) -> None:
+        self.parts = list(Parts(roots))
+        self.tensors = [p for p in self.parts if isinstance(p, torch.Tensor) and is_dense(p)]
+        self._on_host = [tensor for tensor in self.tensors if tensor.is_cpu]
+        self._cells = [part for part in self.parts if isinstance(part, types.CellType)]
+        functions = filter(is_users_function, self.parts)
+        self._globals = [(f.__globals__, list(uses(f.__code__).globals)) for f in functions]
+        containers = [entries for part in self.parts if (entries := _entries(part)) is not None]
+        self._short = [entries for entries in containers if len(entries) <= SHORT]
+        self._long = [entries for entries in containers if len(entries) > SHORT]
+        self._objects, self._numbers = self._read()
+
+    def holds(self) -> bool:
+        """Whether everything is as it was."""
+        objects, numbers = self._read()
+        if numbers != self._numbers or len(objects) != len(self._objects):
+            return False
+        return all(map(is_, objects, self._objects)) or all(map(_same, objects, self._objects))
+
+    def _read(self) -> tuple[list[object], list[object]]:
+        """What must be the same objects, and what must be equal."""
+        objects: list[object] = [*chain.from_iterable(self._short), *map(value_in, self._cells)]
+        for variables, names in self._globals:
+            objects += map(variables.get, names)
+        objects += chain.from_iterable(map(_autograd_settings, self.tensors))
+        return objects, [
+            *map(torch.Tensor.data_ptr, self.tensors),
+            *map(version_of, self._on_host),  # a kernel is given these by value
+            *map(len, self._long),
+        ]
+
+
+def _entries(part: object) -> Collection[object] | None:
+    """A view of a part's entries or attributes, which follows their changes."""
+    if isinstance(part, dict):
+        return part.values()
+    if isinstance(part, list | set | deque):
+        return part
+    if isinstance(part, type):
+        is_followed = is_users_class(part)
+    elif isinstance(part, types.ModuleType):
+        is_followed = is_users_module(part)
+    else:
+        is_followed = has_attributes(part)
+    return vars(part).values() if is_followed else None
+
+
+def _same(now: object, before: object) -> bool:
+    """A schedule may set the same number again."""
+    is_scalar = type(now) is type(before) and isinstance(now, SCALARS)
+    return now is before or (is_scalar and bool(now == before))
