@@ -5,9 +5,9 @@ BIN := .venv/bin
 INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install) $(TORCH)
 
 NATIVE := $(wildcard tests/simcuda/native/*.cpp tests/simcuda/native/*.h)
-GPU_CHECKS := $(addprefix gpu-check-,fixes watch flows benchmarks)
+GPU_CHECKS := $(addprefix gpu-check-,fixes watch flows benchmarks step)
 
-.PHONY: demo lab test test-cpu test-gpu lint format benchmarks tutorials old-stack wheel
+.PHONY: demo lab models test test-cpu test-gpu lint format benchmarks tutorials old-stack wheel
 .PHONY: gpu-check $(GPU_CHECKS) has-cuda
 
 demo: .venv/base
@@ -28,6 +28,11 @@ test-cpu: .venv/dev
 # In processes of their own, since the simulated cards must be there before torch is imported.
 test-gpu: .venv/dev
 	$(PYTEST) -p tests.simcuda.plugin $(or $(ARGS),tests/gpu)
+
+# The pretrained model that a test and a benchmark train.
+models: .venv/dev
+	$(BIN)/hf download -q distilbert/distilbert-base-uncased \
+		config.json model.safetensors tokenizer.json tokenizer_config.json
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -72,6 +77,9 @@ gpu-check-flows: has-cuda
 
 gpu-check-benchmarks: has-cuda
 	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu augmentation
+
+gpu-check-step: has-cuda
+	NBGPU_OFFLINE=1 $(GPU_PYTHON) -m benchmarks gpu_step
 
 has-cuda:
 	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"

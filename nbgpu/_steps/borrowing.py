@@ -48,7 +48,7 @@ class Loan:
         self.weights: list[torch.Tensor] = _distinct(weights)
         buffers = [buffer for module in modules for buffer in module.buffers()]
         tensors = [*weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
-        saved = _worth_saving(_distinct(tensors))
+        saved = _worth_saving([t for t in _distinct(tensors) if not nn.parameter.is_lazy(t)])
         self._values = [(t, t.data, t.data.to("cpu", copy=True)) for t in saved]
         self._grads = [weight.grad for weight in self.weights]
 
@@ -78,7 +78,7 @@ class Loan:
 @contextmanager
 def borrowed(model: nn.Module, loss_fn: object, optimizer: object = None) -> Iterator[Loan]:
     """Lends a model for training, with the modules that the loss uses and the optimizer."""
-    others = [part for part in Parts(loss_fn) if isinstance(part, nn.Module) and not is_lazy(part)]
+    others = [part for part in Parts(loss_fn) if isinstance(part, nn.Module)]
     with torch.inference_mode(False), torch.enable_grad():
         loan = Loan([model, *others], optimizer)
         try:

@@ -24,6 +24,7 @@ from nbgpu._steps.tuning.subject import Step, Subject
 # Relative differences that always pass. One ReLU that flips its sign moves a gradient this much.
 _LOSS, _GRADIENTS, _UPDATE = 1e-5, 2e-3, 1e-3
 _ROUNDINGS = 8  # a larger difference passes if rounding the weights makes an eighth of it
+_SUMMED = 2e-6  # what rounding comes to in a long sum of float32
 _SETTLING = 20  # steps in which a loss scale halves until nothing overflows
 
 
@@ -118,7 +119,7 @@ class Examiner:
         convolves = any(isinstance(module, cudnns) for module in subject.model.modules())
         if accelerator.uses_tf32(subject.device, convolves=convolves):
             types.add(torch.float16)  # which has as many bits
-        return max(torch.finfo(dtype).eps for dtype in {torch.float32, *types})
+        return max(_SUMMED, *(torch.finfo(dtype).eps for dtype in types))
 
     def _settled_results(self, step: Step, recipe: Recipe, *, dropout: bool) -> Results:
         self._settle(step, recipe, dropout=dropout)

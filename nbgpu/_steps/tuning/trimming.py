@@ -21,7 +21,7 @@ class Trimming:
     ignores it is for a trial to show.
     """
 
-    structure: Structure
+    parts: object  # the batch's keys and nesting; fastai makes a tuple of a loader's list
     pads: dict[int, float]
     lengths: tuple[int, ...]  # fields that may list the rows' lengths, which no cut goes below
 
@@ -38,7 +38,7 @@ class Trimming:
         ends = _ends([leaves[place] for place in pads], list(pads.values()))
         columns = {p: t for p, t in tensors.items() if t.shape == shape[:1] and _is_integer(t)}
         lengths = (p for p, t in columns.items() if ((ends <= t) & (t <= shape[1])).all())
-        trimming = cls(structure, pads, tuple(lengths))
+        trimming = cls(structure and structure[1:], pads, tuple(lengths))
         kept = [trimming.share_kept(batch) for batch in batches]
         return trimming if sum(kept) <= (1 - _LEAST_CUT) * len(kept) else None
 
@@ -59,7 +59,8 @@ class Trimming:
 
     def _widths(self, leaves: list[Any], structure: Structure) -> tuple[int, int]:
         """The columns that are needed, and that there are: both 0 for a batch of another form."""
-        fields = [leaves[place] for place in self.pads] if structure == self.structure else []
+        is_alike = (structure and structure[1:]) == self.parts
+        fields = [leaves[place] for place in self.pads] if is_alike else []
         shapes = {field.shape[:2] if is_dense(field) and field.ndim > 1 else () for field in fields}
         if len(shapes) != 1 or not all(shapes) or not fields[0].numel():
             return 0, 0
