@@ -1,0 +1,135 @@
+"""The files in which a job gets its function and item, and gives back its result.
+
+They are `torch.save`'s, which can move tensors between devices, written with cloudpickle, which
+can copy the classes and functions of a cell. Those copies are called definitions here.
+"""
+
+import functools
+import inspect
+import os
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import torch
+
+from nbgpu._machine import cards
+
+Definitions = dict[int, Any]  # by their `id` in the notebook
+
+# `from random import shuffle` gives a method of the first, whose copy no seed would reach.
+_GENERATORS = {
+    id(pkgutil.resolve_name(name)): name
+    for name in ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+}
+
+
+def send(contents: object, path: Path) -> Definitions:
+    """Writes a parcel for a job, and returns the definitions in it."""
+    definitions: Definitions = {}
+    names: dict[str, object] = {}
+    packages: set[str] = set()
+
+    def reduce(pickler: Any, value: Any) -> Any:
+        if cards.is_other_card(value):
+            return torch.device, (value.type, 0)
+        if id(value) in _GENERATORS:
+            return pkgutil.resolve_name, (_GENERATORS[id(value)],)
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduced = cloudpickle.Pickler.reducer_override(pickler, value)
+        if reduced is not NotImplemented:
+            definitions[id(value)] = value
+            if getattr(sys.modules["__main__"], value.__name__, None) is value:
+                names[value.__name__] = value
+        elif isinstance(value, type | FunctionType | ModuleType):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            packages.add(str(home).partition(".")[0])
+        return reduced
+
+    # Pickling `contents` fills the three collections that follow it.
+    _save((contents, definitions, names, packages, list(sys.modules)), path, reduce)
+    return definitions
+
+
+def receive(path: Path) -> tuple[Any, Definitions]:
+    """Opens a parcel in the job's process."""
+    imported = set(sys.modules)
+    parcel = torch.load(path, cards.onto_own_card, weights_only=False)  # type: ignore[arg-type]
+    contents, definitions, names, packages, modules = parcel
+    path.unlink()
+    # Plain pickle finds a class by its name there: in `torch.save(model)`, or in a loader's worker.
+    sys.modules["__main__"] = ModuleType("__main__")
+    vars(sys.modules["__main__"]).update(names)
+    # Some modules add to others of their package, as fastai's add `fit_one_cycle` to `Learner`.
+    packages -= imported
+    for module in modules:
+        if module.partition(".")[0] in packages:
+            with suppress(Exception):
+                import_module(module)
+    return contents, definitions
+
+
+def send_back(result: object, path: Path, definitions: Definitions) -> None:
+    """Writes a job's result, with references in place of the definitions.
+
+    cloudpickle would write their methods over the notebook's, cutting those off from its globals.
+    """
+    keys = {id(value): key for key, value in definitions.items()}
+
+    def reduce(pickler: Any, value: Any) -> Any:
+        if id(value) in keys:
+            return _original, (keys[id(value)],)
+        return cloudpickle.Pickler.reducer_override(pickler, value)
+
+    _save(result, unfinished := path.with_suffix(".part"), reduce)
+    unfinished.replace(path)
+
+
+def receive_back(path: Path, definitions: Definitions) -> Any:
+    """Reads a result onto the CPU, since the cards belong to the jobs that are still running."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return definitions.__getitem__ if found is _original else found
+
+    module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
+    return torch.load(path, "cpu", module, weights_only=False)
+
+
+def can_send(value: object) -> bool:
+    with suppress(Exception):
+        send(value, Path(os.devnull))
+        return True
+    return False
+
+
+def unsendable_names(function: object) -> list[str]:
+    """The variables that a function uses from outside, and that cannot be pickled."""
+    if not inspect.isfunction(function):
+        return []
+    used = inspect.getclosurevars(function)
+    return [name for name, each in {**used.globals, **used.nonlocals}.items() if not can_send(each)]
+
+
+def _save(contents: object, path: Path, reduce: Callable[[Any, Any], Any]) -> None:
+    pickler = type("Pickler", (cloudpickle.Pickler,), {"reducer_override": reduce})
+    module = SimpleNamespace(__name__="cloudpickle", Pickler=pickler)
+    with path.open("wb") as file:
+        torch.save(contents, file, module, pickle.HIGHEST_PROTOCOL)
+
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> object:
+    return functools.lru_cache(**options)(function)
+
+
+def _original(key: int) -> None:
+    """Stands in a result's pickle for looking up a definition."""

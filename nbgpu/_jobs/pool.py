@@ -1,0 +1,87 @@
+"""The notebook's side of the workers: one loky executor for each card."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from joblib.externals import loky
+
+from nbgpu._jobs import worker
+from nbgpu._machine import cards, host
+
+_THREAD_LIMITS = (
+    *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")),
+    "OPENCV_FOR_THREADS_NUM",
+)
+
+
+class Worker:
+    """Runs one job at a time, in a process that starts with the first."""
+
+    def __init__(self, environment: dict[str, str], folder: Path) -> None:
+        self._environment, self._folder = environment, folder
+        self._executor: Any = None
+
+    def submit(self, job_folder: Path) -> Future[int]:
+        with _uninterrupted():
+            if self._executor:
+                with suppress(loky.BrokenProcessPool):
+                    return self._submit(job_folder)
+                self.close()
+            self._executor = loky.ProcessPoolExecutor(
+                max_workers=1,
+                initializer=worker.start,
+                initargs=(os.getpid(), sys.path, self._folder),
+                env=self._environment,
+            )
+            self._pid = self._executor.submit(os.getpid)
+            return self._submit(job_folder)
+
+    def close(self) -> None:
+        """Kills the worker, its job and all that the job has started."""
+        with _uninterrupted():
+            if self._executor:
+                self._executor.shutdown(kill_workers=True)
+                self._executor = None
+                if not self._pid.exception():
+                    worker.end_session(self._pid.result())
+
+    def _submit(self, job_folder: Path) -> Future[int]:
+        future: Future[int] = self._executor.submit(worker.run_apart, job_folder)
+        return future
+
+
+def workers_for(jobs: int, folder: Path) -> list[Worker]:
+    """A worker for each card that these jobs can use, or one for the CPU. They share the cores."""
+    own_cards = cards.environments()[:jobs] or [{}]
+    threads = max(1, min(torch.get_num_threads(), host.usable_cores() // len(own_cards)))
+    common = {
+        **dict.fromkeys(_THREAD_LIMITS, str(threads)),
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # sets in one order on all cards
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8",
+    }
+    return [Worker(common | card, folder) for card in own_cards]
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds an interrupt back, which would lose a process that is half started or half stopped."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+    previous = signal.signal(signal.SIGINT, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if received:
+            signal.raise_signal(signal.SIGINT)
