@@ -7,7 +7,7 @@ from nbgpu._errors import NbgpuError
 from nbgpu._jobs.schedule import Schedule
 from nbgpu._machine import cards
 from nbgpu._marks import IGNORED, marked
-from nbgpu._one_off import one_off, say
+from nbgpu._one_off import one_off, say, state
 from nbgpu._units import plural
 
 Key = TypeVar("Key")
@@ -37,7 +37,7 @@ def map_gpus(function: Callable[[Any], Any], items: Iterable[Any]) -> Any:
         The results in order, with their tensors on the CPU: a list, or for a dict a dict.
     """
     if not callable(function):
-        raise NbgpuError("function cannot be called. Write map_gpus(train, items), not train().")
+        raise NbgpuError("The first argument cannot be called. Write map_gpus(function, items).")
     if not isinstance(items, Iterable):
         raise NbgpuError(f"items={items!r} is no list of items. Pass one such as range(5).")
     keyed = dict(items if isinstance(items, Mapping) else enumerate(items))
@@ -49,7 +49,7 @@ vars(map_gpus)["finished"] = {}
 
 
 def _run(function: Callable[[Any], Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    schedule = Schedule(function, items)
+    schedule, before = Schedule(function, items), state.seconds
     try:
         with one_off():
             cards.make_room()
@@ -58,6 +58,8 @@ def _run(function: Callable[[Any], Any], items: dict[Any, Any]) -> dict[Any, Any
         if isinstance(error, KeyboardInterrupt) or schedule.results:
             say(f"The jobs were stopped. {_keep(schedule, items)}")
         raise
+    finally:
+        state.claimed += state.seconds - before  # or a later run would count it as its loading
     if schedule.failures:
         raise NbgpuError(f"{_about_failures(schedule, items)}\n\n{_keep(schedule, items)}")
     return {key: schedule.results[key] for key in items}

@@ -27,7 +27,8 @@ class Output:
         *lines, rest = (self._unfinished + new + b"\n" * is_last).split(b"\n")
         self._unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
         if shown := [f"[{self._label}] {text}" for text in map(_visible, lines) if text]:
-            Progress.write("\n".join(shown), file=getattr(sys, self._path.name))
+            Progress.write("\n".join(shown), file=(stream := getattr(sys, self._path.name)))
+            stream.flush()
         self.status = _BAR.sub("", _visible(rest.replace(b"\x1b[A", b""))).strip()
 
 

@@ -6,6 +6,7 @@ can copy the classes and functions of a cell. Those copies are called definition
 
 import functools
 import inspect
+import marshal
 import os
 import pickle
 import pkgutil
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
@@ -40,18 +41,23 @@ def send(contents: object, path: Path) -> Definitions:
     def reduce(pickler: Any, value: Any) -> Any:
         if cards.is_other_card(value):
             return torch.device, (value.type, 0)
+        if isinstance(value, CodeType):  # cloudpickle drops its file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if id(value) in _GENERATORS:
             return pkgutil.resolve_name, (_GENERATORS[id(value)],)
         if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, ModuleType):
+            packages.add(value.__name__.partition(".")[0])
+            if type(value) is not ModuleType:  # cloudpickle fails on `torch.backends.cudnn`
+                return import_module, (value.__name__,)
         reduced = cloudpickle.Pickler.reducer_override(pickler, value)
         if reduced is not NotImplemented:
             definitions[id(value)] = value
-            if getattr(sys.modules["__main__"], value.__name__, None) is value:
-                names[value.__name__] = value
-        elif isinstance(value, type | FunctionType | ModuleType):
-            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            packages.add(str(home).partition(".")[0])
+            if getattr(sys.modules["__main__"], name := getattr(value, "__name__", ""), 0) is value:
+                names[name] = value
+        elif isinstance(value, type | FunctionType):
+            packages.add(str(value.__module__).partition(".")[0])
         return reduced
 
     # Pickling `contents` fills the three collections that follow it.

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from joblib.externals import loky
 from nbgpu._jobs import worker
 from nbgpu._machine import cards, host
 
+_REFRESH_SECONDS = 0.2
 _THREAD_LIMITS = (
     *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")),
     "OPENCV_FOR_THREADS_NUM",
@@ -69,6 +70,12 @@ def workers_for(jobs: int, folder: Path) -> list[Worker]:
         "PYTHONIOENCODING": "utf-8",
     }
     return [Worker(common | card, folder) for card in own_cards]
+
+
+def ended_among(exit_codes: list[Future[int]]) -> set[Future[int]]:
+    """Waits for a job to end, but only until it is time to pass on their output."""
+    with _uninterrupted():  # or a lock that loky needs could stay held
+        return wait(exit_codes, _REFRESH_SECONDS, FIRST_COMPLETED).done
 
 
 @contextmanager

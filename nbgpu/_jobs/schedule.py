@@ -4,7 +4,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +15,9 @@ from nbgpu._errors import NbgpuError
 from nbgpu._items.rng import draw_seed
 from nbgpu._jobs import job, parcels
 from nbgpu._jobs.output import Output
-from nbgpu._jobs.pool import Worker, workers_for
+from nbgpu._jobs.pool import Worker, ended_among, workers_for
 from nbgpu._jobs.settings import Settings
 from nbgpu._one_off import Progress
-
-_REFRESH_SECONDS = 0.2
 
 
 class _Running(NamedTuple):
@@ -51,8 +49,7 @@ class Schedule:
             for worker in workers:
                 self._start_next(worker, folder)
             while self._running:
-                exit_codes = [running.exit_code for running in self._running.values()]
-                ended = wait(exit_codes, _REFRESH_SECONDS, FIRST_COMPLETED).done
+                ended = ended_among([running.exit_code for running in self._running.values()])
                 for worker, running in list(self._running.items()):
                     if running.exit_code in ended:
                         self._collect(worker)
@@ -114,11 +111,9 @@ class Schedule:
 
     def _fail(self, key: Any, why: str) -> None:
         self.failures[key] = why
-        is_last = len(self.results) + len(self.failures) == len(self._items)
-        if not is_last and list(self.failures.values()).count(why) == 1:
-            Progress.write(f"[job {key}] failed, and the others go on.\n{why}")
-        elif not is_last:
-            Progress.write(f"[job {key}] failed in the same way.")
+        if len(self.results) + len(self.failures) < len(self._items):  # else the error is next
+            is_new = list(self.failures.values()).count(why) == 1
+            Progress.write(f"[job {key}] failed" + (f":\n{why}" if is_new else " in the same way."))
 
     def _show(self, bar: Progress) -> None:
         states = []
