@@ -1,6 +1,8 @@
 """What happens in a job's own process."""
 
+import builtins
 import os
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -12,8 +14,10 @@ import tqdm
 from nbgpu._items.rng import Generators
 from nbgpu._jobs import parcels
 
-PARCEL, RESULT, FAILURE = "parcel", "result", "failure"  # files in the job's folder
-STREAMS = {"stdout": 1, "stderr": 2}  # and these
+# The files in a job's folder.
+SETTINGS, PARCEL, RESULT, FAILURE = "settings", "parcel", "result", "failure"
+STREAMS = {"stdout": 1, "stderr": 2}
+
 RESULT_ADVICE = "Return tensors, arrays, numbers or a state_dict."
 
 
@@ -21,14 +25,15 @@ def run(folder: Path) -> None:
     """Runs the job in this folder, leaves its result or its failure there, and ends the process."""
     for name, descriptor in STREAMS.items():
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), descriptor)
-    _draw_bars_as_text()
+    _show_as_text()
     advice = (
         "Its function or item could not be rebuilt in a new process. Create what is named above "
         "inside the function."
     )
     try:
-        (function, item, settings, seed), definitions = parcels.receive(folder / PARCEL)
-        settings.apply()
+        # First, since a preloaded dataset is read again as it is unpickled.
+        pickle.loads((folder / SETTINGS).read_bytes()).apply()
+        (function, item, seed), definitions = parcels.receive(folder / PARCEL)
         Generators(gpus=False).seed(seed)
         torch.manual_seed(seed)  # reaches the card without starting CUDA
         advice = ""
@@ -44,8 +49,9 @@ def run(folder: Path) -> None:
     os._exit(0)  # or it would wait for any thread or pool that the job has left
 
 
-def _draw_bars_as_text() -> None:
-    """Replaces `tqdm.notebook`, whose widgets only a kernel can show."""
+def _show_as_text() -> None:
+    """Replaces `display` and `tqdm.notebook`, which need a kernel."""
+    vars(builtins)["display"] = print
     module = sys.modules["tqdm.notebook"] = vars(tqdm)["notebook"] = ModuleType("tqdm.notebook")
     vars(module).update(dict.fromkeys(("tqdm", "tqdm_notebook"), tqdm.tqdm))
     vars(module).update(dict.fromkeys(("trange", "tnrange"), tqdm.trange))

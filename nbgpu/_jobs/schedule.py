@@ -1,5 +1,6 @@
 """Gives each free worker the next job, and collects how the jobs end."""
 
+import pickle
 import shutil
 import signal
 import tempfile
@@ -34,7 +35,7 @@ class Schedule:
     def __init__(self, function: Callable[[Any], Any], items: dict[Any, Any]) -> None:
         self.results: dict[Any, Any] = {}
         self.failures: dict[Any, str] = {}
-        self._function, self._items, self._settings = function, items, Settings()
+        self._function, self._items, self._settings = function, items, pickle.dumps(Settings())
         self._waiting = enumerate(items, start=draw_seed(torch.default_generator))  # seed, key
         self._running: dict[Worker, _Running] = {}
 
@@ -60,8 +61,8 @@ class Schedule:
         for seed, key in self._waiting:
             folder, item = Path(tempfile.mkdtemp(dir=parent)), self._items[key]
             try:
-                contents = self._function, item, self._settings, seed
-                definitions = parcels.send(contents, folder / job.PARCEL)
+                (folder / job.SETTINGS).write_bytes(self._settings)
+                definitions = parcels.send((self._function, item, seed), folder / job.PARCEL)
             except Exception as error:
                 self._refuse(key, error)
                 continue

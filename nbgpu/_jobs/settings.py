@@ -4,6 +4,7 @@ import linecache
 import logging
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -14,7 +15,7 @@ class Settings:
     """Read in the notebook, and applied in each job."""
 
     def __init__(self) -> None:
-        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
+        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device().type
         self._determinism = torch.get_deterministic_debug_mode()
         self._cudnn = {name: getattr(torch.backends.cudnn, name) for name in _CUDNN}
         self._precision = "highest"
@@ -25,12 +26,16 @@ class Settings:
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         heard = [log for log in loggers if isinstance(log, logging.Logger) and log.hasHandlers()]
         self._levels = {log.name: log.level for log in heard if log.level}
-        # The cells' source, for tracebacks and `inspect`. It has no time of modification.
-        self._cells = {name: e for name, e in linecache.cache.copy().items() if e[1:2] == (None,)}
+        # The cells' source, for tracebacks and `inspect`. With no time, no check drops an entry.
+        self._cells = {
+            name: (entry[0], None, entry[2], name)
+            for name, entry in linecache.cache.copy().items()
+            if len(entry) == 4 and not Path(name).exists()
+        }
 
     def apply(self) -> None:
         torch.set_default_dtype(self._dtype)
-        if self._device != torch.get_default_device():  # any default device slows each call
+        if self._device != "cpu":  # any default device slows each call
             torch.set_default_device(self._device)
         if self._determinism:
             torch.set_deterministic_debug_mode(self._determinism)

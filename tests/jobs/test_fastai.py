@@ -18,9 +18,9 @@ def train(rate):
     dls = DataLoaders.from_dsets(rows[8:], rows[:8], bs=8, num_workers=2)
     learn = Learner(dls, nn.Linear(2, 1), loss_func=MSELossFlat())
     learn.fit_one_cycle(2, rate)
-    return learn
+    return learn, [row[1] for row in learn.recorder.values]
 
-[learn] = nbgpu.map_gpus(train, [0.1])
+[(learn, losses)] = nbgpu.map_gpus(train, [0.1])
 """
 
 
@@ -28,8 +28,9 @@ def test_a_learner_has_the_methods_that_the_notebooks_imports_added(tmp_path):
     with kernel_with_nbgpu(tmp_path) as kernel:
         lines = [line.split()[2:] for line in kernel.run(CELL).printed.splitlines()]
         assert ["epoch", "train_loss", "valid_loss", "time"] in lines
-        losses = value_of(kernel, "[float(row[1]) for row in learn.recorder.values]")
+        losses = value_of(kernel, "losses")
         assert [line[2] for line in lines if line[:1] in (["0"], ["1"])] == [
             f"{loss:.6f}" for loss in losses
         ]
         assert len(losses) == 2
+        assert value_of(kernel, "type(learn) is Learner")

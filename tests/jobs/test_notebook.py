@@ -59,6 +59,14 @@ class Unloadable:
 def square(number):
     return number**2
 
+class Noisy(Squares):
+    def __getitem__(self, index):
+        fixed = torch.tensor(index)
+        return fixed + torch.rand(())
+
+preloaded = nbgpu.preload(DataLoader(Noisy(), 4))
+preloading = nbgpu._one_off.state.seconds
+
 def loads():
     def collate(items):
         return Batch(sum(item[0] for item in items)), items[0][1]
@@ -80,6 +88,7 @@ def prints():
     for step in tqdm(range(50), mininterval=0):
         print("a line é") if step == 20 else None
     log.info("logged")
+    display("displayed")
     warnings.warn("hushed")
     warnings.warn("warned")
     os.write(1, b"from C, unfinished")
@@ -113,6 +122,7 @@ jobs = {
     "draws": draws,
     "draws again": draws,
     "loads": loads,
+    "preloaded": lambda: [batch.int().tolist() for batch in preloaded],
     "saves": saves,
     "leaves": leaves,
     "raises": lambda: divide(1),
@@ -158,11 +168,11 @@ def cause(kernel, job):
 
 
 def test_the_other_jobs_go_on_and_their_results_are_kept_in_order(kernel):
-    assert kernel.message.startswith("9 of 20 jobs failed.")
-    assert "11 jobs finished" in kernel.message
+    assert kernel.message.startswith("9 of 21 jobs failed.")
+    assert "12 jobs finished" in kernel.message
     names = value_of(kernel, "list(finished)")
     assert names == [name for name in value_of(kernel, "list(jobs)") if name in names]
-    assert (len(names), names[-1]) == (11, "last")
+    assert (len(names), names[-1]) == (12, "last")
 
 
 def test_a_failure_gives_its_traceback_at_once_and_in_the_error(kernel):
@@ -193,6 +203,10 @@ def test_a_loaders_workers_run_the_cells_code(kernel):
     assert value_of(kernel, "len({pid for _, pid in finished['loads']})") == 2
 
 
+def test_a_preloaded_loader_is_split_again_from_the_cells_source(kernel):
+    assert value_of(kernel, "finished['preloaded']") == [[0, 1, 2, 3]]
+
+
 def test_results_are_of_the_cells_classes_which_still_see_its_globals(kernel):
     kernel.run("batch, SCALE = finished['loads'][1][0], 10")
     assert value_of(kernel, "[type(batch) is Batch, batch.scaled()]") == [True, 130]
@@ -215,7 +229,7 @@ def test_the_notebooks_torch_settings_hold(kernel):
 
 def test_what_a_job_prints_reaches_the_cell_with_each_bar_once(kernel):
     lines = re.findall(r"^\[job prints\] (.*)", kernel.call.printed, re.M)
-    assert {"a line é", "logged", "from C, unfinished"} <= set(lines)
+    assert {"a line é", "logged", "displayed", "from C, unfinished"} <= set(lines)
     assert [re.search(r"\d+/50", line)[0] for line in lines if "/50" in line] == ["50/50"]
     assert "UserWarning: warned" in kernel.call.printed
     assert "hushed" not in kernel.call.printed
@@ -239,4 +253,5 @@ def test_progress_is_shown_and_a_watch_has_nothing_to_say(kernel):
 
 def test_a_later_run_is_not_charged_with_the_jobs_time(kernel):
     kernel.run("%%gpu\nfor batch in nbgpu.prefetch(DataLoader(range(4))): pass")
-    assert value_of(kernel, "nbgpu.runs[-1]._read().earlier_loading_seconds") == pytest.approx(0)
+    charged = value_of(kernel, "nbgpu.runs[-1]._read().earlier_loading_seconds")
+    assert charged == pytest.approx(value_of(kernel, "preloading"))
