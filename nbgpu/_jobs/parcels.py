@@ -6,6 +6,7 @@ can copy the classes and functions of a cell. Those copies are called definition
 
 import functools
 import inspect
+import itertools
 import marshal
 import os
 import pickle
@@ -19,8 +20,10 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import numpy as np
 import torch
 
+from nbgpu._fixes.cached_function import CachedFunction
 from nbgpu._machine import cards
 
 Definitions = dict[int, Any]  # by their `id` in the notebook
@@ -34,43 +37,44 @@ _GENERATORS = {
 
 def send(contents: object, path: Path) -> Definitions:
     """Writes a parcel for a job, and returns the definitions in it."""
+    arrays: list[pickle.PickleBuffer] = []  # inside the pickle, they would be copied twice in RAM
+    definitions = _pack(contents, path, arrays)
+    with path.with_suffix(".arrays").open("wb") as file:
+        for array in arrays:
+            np.save(file, np.frombuffer(array.raw(), np.uint8))
+    return definitions
+
+
+def _pack(contents: object, path: Path, arrays: list[pickle.PickleBuffer]) -> Definitions:
     definitions: Definitions = {}
     names: dict[str, object] = {}
     packages: set[str] = set()
 
     def reduce(pickler: Any, value: Any) -> Any:
-        if cards.is_other_card(value):
-            return torch.device, (value.type, 0)
-        if isinstance(value, CodeType):  # cloudpickle drops its file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        if id(value) in _GENERATORS:
-            return pkgutil.resolve_name, (_GENERATORS[id(value)],)
-        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if isinstance(value, ModuleType):
-            packages.add(value.__name__.partition(".")[0])
-            if type(value) is not ModuleType:  # cloudpickle fails on `torch.backends.cudnn`
-                return import_module, (value.__name__,)
+        if isinstance(value, type | FunctionType | ModuleType):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            packages.add(str(home).partition(".")[0])
+        if special := _special_case(value):
+            return special
         reduced = cloudpickle.Pickler.reducer_override(pickler, value)
         if reduced is not NotImplemented:
             definitions[id(value)] = value
             if getattr(sys.modules["__main__"], name := getattr(value, "__name__", ""), 0) is value:
                 names[name] = value
-        elif isinstance(value, type | FunctionType):
-            packages.add(str(value.__module__).partition(".")[0])
         return reduced
 
     # Pickling `contents` fills the three collections that follow it.
-    _save((contents, definitions, names, packages, list(sys.modules)), path, reduce)
+    _save((contents, definitions, names, packages, list(sys.modules)), path, reduce, arrays.append)
     return definitions
 
 
 def receive(path: Path) -> tuple[Any, Definitions]:
     """Opens a parcel in the job's process."""
     imported = set(sys.modules)
-    parcel = torch.load(path, cards.onto_own_card, weights_only=False)  # type: ignore[arg-type]
+    with path.with_suffix(".arrays").open("rb") as file:
+        arrays = map(np.load, itertools.repeat(file))
+        parcel = torch.load(path, cards.onto_own_card, weights_only=False, buffers=arrays)
     contents, definitions, names, packages, modules = parcel
-    path.unlink()
     # Plain pickle finds a class by its name there: in `torch.save(model)`, or in a loader's worker.
     sys.modules["__main__"] = ModuleType("__main__")
     vars(sys.modules["__main__"]).update(names)
@@ -113,7 +117,7 @@ def receive_back(path: Path, definitions: Definitions) -> Any:
 
 def can_send(value: object) -> bool:
     with suppress(Exception):
-        send(value, Path(os.devnull))
+        _pack(value, Path(os.devnull), [])
         return True
     return False
 
@@ -126,11 +130,39 @@ def unsendable_names(function: object) -> list[str]:
     return [name for name, each in {**used.globals, **used.nonlocals}.items() if not can_send(each)]
 
 
-def _save(contents: object, path: Path, reduce: Callable[[Any, Any], Any]) -> None:
-    pickler = type("Pickler", (cloudpickle.Pickler,), {"reducer_override": reduce})
+def _special_case(value: Any) -> tuple[Any, ...] | None:
+    """How to rebuild a value that cloudpickle would refuse, or that would go wrong in a job."""
+    if cards.is_other_card(value):
+        return torch.device, (value.type, 0)
+    if id(value) in _GENERATORS:
+        return pkgutil.resolve_name, (_GENERATORS[id(value)],)
+    if isinstance(value, CodeType):  # it would lose its file's name, which tracebacks need
+        return marshal.loads, (marshal.dumps(value),)
+    if isinstance(value, ModuleType) and type(value) is not ModuleType:  # `torch.backends.cudnn`
+        return import_module, (value.__name__,)
+    # These two are pickled as a name, which means nothing outside the notebook.
+    if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if isinstance(value, CachedFunction) and value.__module__ == "__main__":
+        return CachedFunction, (value.__wrapped__, value._tiers.options)
+    return None
+
+
+def _save(
+    contents: object, path: Path, reduce: Callable[[Any, Any], Any], on_array: Any = None
+) -> None:
+    start = functools.partialmethod(cloudpickle.Pickler.__init__, buffer_callback=on_array)
+    pickler = type(
+        "Pickler", (cloudpickle.Pickler,), {"__init__": start, "reducer_override": reduce}
+    )
     module = SimpleNamespace(__name__="cloudpickle", Pickler=pickler)
     with path.open("wb") as file:
-        torch.save(contents, file, module, pickle.HIGHEST_PROTOCOL)
+        try:
+            torch.save(contents, file, module, pickle.HIGHEST_PROTOCOL)
+        except RuntimeError as error:  # closing a half-written archive hides what stopped it
+            if isinstance(error.__context__, KeyboardInterrupt | OSError):
+                raise error.__context__ from None
+            raise
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> object:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from typing import Any
 
 import torch
 
@@ -27,6 +28,6 @@ def is_other_card(value: object) -> bool:
     return isinstance(value, torch.device) and value.type == "cuda" and bool(value.index)
 
 
-def onto_own_card(storage: torch.UntypedStorage, location: str) -> object:
+def onto_own_card(storage: Any, location: str) -> Any:
     """A `map_location` that puts what was on any card on this process's, and moves nothing else."""
     return storage.cuda() if location.startswith("cuda") else None

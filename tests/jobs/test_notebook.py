@@ -55,11 +55,18 @@ class Unloadable:
     def __reduce__(self):
         return int, ("no number",)
 
+@nbgpu.cache
+def power(number, exponent=2):
+    return number**exponent
+
 @functools.lru_cache
 def square(number):
-    return number**2
+    return power(number)
 
-class Noisy(Squares):
+class Noisy(Dataset):
+    def __len__(self):
+        return 4
+
     def __getitem__(self, index):
         fixed = torch.tensor(index)
         return fixed + torch.rand(())

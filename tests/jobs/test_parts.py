@@ -1,14 +1,18 @@
 """What needs no worker."""
 
+import io
 import multiprocessing
+import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import nbgpu
-from nbgpu._jobs import pool
+from nbgpu._jobs import parcels, pool
 from nbgpu._jobs.output import Output
 from nbgpu._machine import cards
 
@@ -32,6 +36,35 @@ def test_a_function_that_cannot_be_pickled_is_refused_by_the_name_of_the_cause()
     with pytest.raises(nbgpu.NbgpuError, match=r"uses guard, which .*lock.*inside the function"):
         nbgpu.map_gpus(lambda item: (guard, harmless), [1, 2])
     assert multiprocessing.active_children() == before
+
+
+def test_arrays_travel_without_a_copy_in_the_notebooks_ram(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # `receive` replaces it
+    large = np.arange(2**20).reshape(2, -1)
+    arrays = [large, large.T, large[:, :9:2], np.empty(0), np.array(["a", None]), np.array(1.5)]
+    tracemalloc.start()
+    try:
+        parcels.send(arrays, tmp_path / "parcel")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < large.nbytes
+    for got, sent in zip(parcels.receive(tmp_path / "parcel")[0], arrays, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+        assert got.flags.writeable
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_what_stops_the_writing_of_a_job_is_not_hidden(error, monkeypatch):
+    class Stopped(io.BytesIO):
+        def write(self, data):
+            if len(data) > 1000:
+                raise error
+            return super().write(data)
+
+    monkeypatch.setattr(Path, "open", lambda *_: Stopped())
+    with pytest.raises(error):
+        parcels.send(torch.ones(1000), Path("parcel"))
 
 
 @pytest.mark.parametrize(
