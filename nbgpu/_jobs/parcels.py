@@ -42,6 +42,7 @@ def send(contents: object, path: Path) -> Definitions:
     with path.with_suffix(".arrays").open("wb") as file:
         for array in arrays:
             np.save(file, np.frombuffer(array.raw(), np.uint8))
+            array.release()
     return definitions
 
 

@@ -38,6 +38,7 @@ class Schedule:
         self._function, self._items, self._settings = function, items, pickle.dumps(Settings())
         self._waiting = enumerate(items, start=draw_seed(torch.default_generator))  # seed, key
         self._running: dict[Worker, _Running] = {}
+        self._shown = 0, ""
 
     def run(self) -> None:
         with ExitStack() as stack:
@@ -64,6 +65,7 @@ class Schedule:
                 (folder / job.SETTINGS).write_bytes(self._settings)
                 definitions = parcels.send((self._function, item, seed), folder / job.PARCEL)
             except Exception as error:
+                shutil.rmtree(folder, ignore_errors=True)
                 self._refuse(key, error)
                 continue
             outputs = [Output(folder / name, f"job {key}") for name in job.STREAMS]
@@ -123,7 +125,8 @@ class Schedule:
                 output.relay()
                 states += [f"job {running.key}: {output.status}"] if output.status else []
         done, status = len(self.results) + len(self.failures), " · ".join(states)
-        if (done, status) != (bar.n, bar.postfix or ""):
+        if (done, status) != self._shown:
+            self._shown = done, status
             bar.update(done - bar.n)
             bar.set_postfix_str(status)
 

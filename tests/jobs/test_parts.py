@@ -15,6 +15,7 @@ import nbgpu
 from nbgpu._jobs import parcels, pool
 from nbgpu._jobs.output import Output
 from nbgpu._machine import cards
+from nbgpu._one_off import unasked
 
 
 def test_no_items_give_no_results():
@@ -28,6 +29,11 @@ def test_no_items_give_no_results():
 def test_wrong_arguments_are_refused(arguments, words):
     with pytest.raises(nbgpu.NbgpuError, match=words):
         nbgpu.map_gpus(*arguments)
+
+
+def test_a_failure_is_reported_where_bars_are_turned_off():
+    with unasked(), pytest.raises(nbgpu.NbgpuError, match=r"(?s)1 of 1 job.*No job finished"):
+        nbgpu.map_gpus(abs, [threading.Lock()])
 
 
 def test_a_function_that_cannot_be_pickled_is_refused_by_the_name_of_the_cause():
