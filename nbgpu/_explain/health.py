@@ -5,6 +5,7 @@ from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding, culprit_among, pin
 from nbgpu._explain.growth import find_growth
 from nbgpu._explain.setup_rules import OneOff
+from nbgpu._explain.step_advice import faster_step
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Recording, seconds_in, total_seconds
 from nbgpu._units import format_seconds
@@ -23,9 +24,8 @@ def judge_health(costs: Costs, one_off: OneOff) -> Finding:
     else:
         share = costs.data / max(1e-9, one_off.loop_seconds)
         seen = f"Loading data costs {share:.0%} of the loop's time."
-    return Finding(
-        "compute_bound", costs.share(in_steps), "The model's own work is the limit.", seen
-    )
+    message, advice = "The model's own work is the limit.", faster_step(recording)
+    return Finding("compute_bound", costs.share(in_steps), message, seen, advice=advice)
 
 
 def _doubt(costs: Costs, one_off: OneOff, in_steps: float) -> Finding | None:

@@ -8,10 +8,13 @@ from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.growth import find_growth
 from nbgpu._explain.idle import warmup_seconds
+from nbgpu._explain.step_advice import fuller_step
 from nbgpu._machine.gpus import harmful
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Point, Recording, mean_level, seconds_in
 from nbgpu._units import format_bytes, format_seconds
+
+_IN_THE_STEP = ("compute_bound", "unknown", "padding", "emulated_bf16", "validation")
 
 
 def not_on_gpu(costs: Costs) -> Iterator[Finding]:
@@ -38,23 +41,29 @@ def not_on_gpu(costs: Costs) -> Iterator[Finding]:
     yield Finding("not_on_gpu", costs.share(seconds), message, advice=advice)
 
 
-def idle_second_gpu(costs: Costs) -> Iterator[Finding]:
-    """Finds an unused card, which is only worth a word when the first is full."""
-    recording = costs.recording
+def idle_second_gpu(costs: Costs, findings: list[Finding]) -> Iterator[Finding]:
+    """Finds a card that nobody uses, which helps only if the step is the limit. It ranks last."""
+    recording, cause = costs.recording, findings[0].cause
     idle = [
         gpu
         for gpu in recording.gpus
         if gpu.visible
         and not (gpu.used or gpu.problem)
         and (gpu.utilization or 0) < thresholds.IDLE_GPU
+        and (gpu.memory_peak or 0) <= thresholds.IDLE_MEMORY * (gpu.memory_total or 0)
     ]
-    if idle and recording.rank is None and (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU:
+    is_full = (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU
+    # Launching small kernels keeps a core busy, and a second job needs its own.
+    is_launching = cause == "small_steps" and recording.saw_backward and recording.machine.cores > 1
+    advice = "nbgpu.map_gpus(function, items) runs folds, seeds or settings, one on each card."
+    if is_full and recording.saw_backward is not False:
+        advice += " For one model, DistributedDataParallel uses both, and changes training."
+    if idle and recording.rank is None and (is_launching or (is_full and cause in _IN_THE_STEP)):
         yield Finding(
             "not_on_gpu",
-            costs.share(recording.training.step) / 2,
+            min(costs.share(recording.training.step) / 2, findings[-1].share),
             f"A second GPU is idle: GPU {idle[0].index}, a {idle[0].name}.",
-            advice="Train one fold on each GPU, or use both with DistributedDataParallel, which "
-            "changes training by doubling the batch.",
+            advice=advice,
         )
 
 
@@ -88,28 +97,8 @@ def small_steps(costs: Costs) -> Iterator[Finding]:
         costs.share(seconds),
         "The GPU is under-filled, not starved: each step gives it too little to do.",
         f"{evidence}.",
-        advice=_ways_to_fill(recording),
+        advice=fuller_step(recording),
     )
-
-
-def _ways_to_fill(recording: Recording) -> str:
-    capability = min((gpu.capability or 0 for gpu in recording.gpus if gpu.used), default=0)
-    fastai = any(note.kind == "fastai" for note in recording.loaders)
-    advice = (
-        f"nbgpu.find_batch_size({'learn' if fastai else 'model, loader, loss_fn'}) finds a batch "
-        "size that fills it, which changes training. nbgpu.train_together trains several models "
-        "on the same batches."
-    )
-    if recording.is_loaderless:
-        advice = "A larger batch fills it, which changes training."
-    if capability >= 7.0:  # Triton and tensor cores; before 8.0, bfloat16 is only emulated
-        dtype, short = ("bfloat16", "bf16") if capability >= 8.0 else ("float16", "fp16")
-        mixed = f"learn.to_{short}()" if fastai else f'torch.autocast("cuda", torch.{dtype})'
-        advice += (
-            ' torch.compile(model, mode="reduce-overhead") cuts the launches, and mixed precision, '
-            f"{mixed}, makes room for a larger batch."
-        )
-    return advice
 
 
 def throttled(costs: Costs) -> Iterator[Finding]:

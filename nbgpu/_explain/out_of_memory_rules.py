@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nbgpu._explain.finding import Finding
+from nbgpu._explain.precision_rules import HALVES, fast_half, is_half, switch_to
 from nbgpu._record.out_of_memory import CACHED, FREE, OTHERS, OutOfMemory, census, tensors
 from nbgpu._record.out_of_memory.recovery import Recovery
 from nbgpu._record.recording import Recording
@@ -14,11 +15,6 @@ _SMALLER_BATCH = (
     "keeps the updates as large."
 )
 _ADVICE = {
-    tensors.ACTIVATIONS: f"{_SMALLER_BATCH} Mixed precision, smaller inputs and gradient "
-    "checkpointing also shrink the activations. All but the last change training.",
-    tensors.WEIGHTS: "The model itself is too large for this card, whatever the batch size. Load "
-    "it in half precision or quantized, train only a part of it, or choose a smaller one. These "
-    "change training.",
     tensors.GRADIENTS: "A smaller batch does not shrink the gradients. Freeze some layers, or "
     "train adapters (LoRA). These change training.",
     tensors.OPTIMIZER: "A smaller batch does not shrink the optimizer's state. Freeze some layers, "
@@ -54,7 +50,7 @@ def out_of_memory(recording: Recording) -> Iterator[Finding]:
         failure.line,
         failure.source,
         fix=_code(recovery) if recovery else None,
-        advice=f"{_advice(failure)} {_about_the_code(recovery) if recovery else ''}".strip(),
+        advice=f"{_advice(failure, run)} {_about_the_code(recovery) if recovery else ''}".strip(),
     )
 
 
@@ -78,7 +74,7 @@ def _name_of(holder: census.Leftover) -> str:
     return _HOLDERS.get(holder.kind, holder.name)
 
 
-def _advice(failure: OutOfMemory) -> str:
+def _advice(failure: OutOfMemory, run: Recording) -> str:
     held = {name: size for name, size in failure.parts.items() if name != FREE}
     if not held:
         return f"{_ADVICE[OTHERS]} If there are none: {_SMALLER_BATCH}"
@@ -93,6 +89,24 @@ def _advice(failure: OutOfMemory) -> str:
         return (
             "The model is in eval mode, and still keeps its activations for a backward pass. If "
             f"you are not training it, call it inside `with torch.no_grad():`. {_SMALLER_BATCH}"
+        )
+    half = fast_half(run)
+    if largest == tensors.ACTIVATIONS:
+        mixed = (
+            f", and so does mixed precision: {switch_to(half, run, trains=True)}"
+            if half and not is_half(run)
+            else ""
+        )
+        return (
+            f"{_SMALLER_BATCH} Gradient checkpointing shrinks the activations, and keeps training "
+            f"the same. Smaller inputs change training{mixed}."
+        )
+    if largest == tensors.WEIGHTS:
+        halved = "" if run.step.code.weights in HALVES else f"in {half or 'float16'} or "
+        return (
+            "The model itself is too large for this card, whatever the batch size. Load it "
+            f"{halved}quantized, train only a part of it, or choose a smaller one. These change "
+            "training."
         )
     if largest != census.LEFTOVERS:
         return _ADVICE[largest]

@@ -9,6 +9,7 @@ from nbgpu._explain import thresholds
 from nbgpu._explain.costs import Costs, FeedCosts
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.idle import steady_seconds, warmup_seconds
+from nbgpu._explain.step_advice import tuning
 from nbgpu._record.lines import stages
 from nbgpu._record.padding import IGNORED_LABEL, Padding, Trimming
 from nbgpu._record.recording import seconds_in, total_seconds
@@ -87,6 +88,8 @@ def _fixed_length(
             f"Pad each batch only to its longest sequence: {how}. This changes training unless the "
             "model and the loss both ignore the padding."
         )
+        if found.trimming and (offer := tuning(costs.recording)):
+            advice += f" Or let nbgpu try trimming, and check the loss. {offer}"
         return replace(finding, advice=advice)
     code, edits = write_fix([(binding, "without_padding({})")], [], _helper(found.trimming))
     advice = (

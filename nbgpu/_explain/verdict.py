@@ -8,6 +8,7 @@ from nbgpu._explain import (
     obstacle_rules,
     out_of_memory_rules,
     padding_rules,
+    precision_rules,
     rank_rules,
     thresholds,
     validation_rules,
@@ -30,6 +31,7 @@ RULES = (
     validation_rules.validation,
     loop_rules.too_many_threads,
     padding_rules.padding,
+    precision_rules.emulated_bf16,
     rank_rules.held_up,
     machine_rules.not_on_gpu,
     machine_rules.small_steps,
@@ -66,6 +68,5 @@ def _about_loop(one_off: OneOff) -> list[Finding]:
         return []
     costs = Costs(recording)
     findings = [finding for rule in RULES for finding in rule(costs)]
-    if not findings:
-        return [judge_health(costs, one_off), *machine_rules.idle_second_gpu(costs)]
-    return sorted(findings, key=lambda finding: -finding.share)
+    findings = sorted(findings, key=lambda each: -each.share) or [judge_health(costs, one_off)]
+    return [*findings, *machine_rules.idle_second_gpu(costs, findings)]

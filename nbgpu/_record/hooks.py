@@ -1,4 +1,4 @@
-"""Routes every loader's fetches through a stopwatch, for as long as a watch lasts."""
+"""Routes every loader's fetches, and tuned steps, through a stopwatch during a watch."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from weakref import ref
 
 from torch.utils.data import DataLoader
 
+from nbgpu import _marks
 from nbgpu._adapters.iterables import FixedIterable
 from nbgpu._adapters.registry import fastai_if_in_use
 from nbgpu._record.ledger import Pass
@@ -127,6 +128,19 @@ class LoaderHooks:
                 yield fetch(current, next, iterator, True) if listening() else next(iterator)
         except StopIteration:
             return
+
+
+def hook_tuned_steps(patches: Patches, stopwatch: "Stopwatch") -> None:
+    def hook(original: Method) -> Method:
+        @uncompiled
+        def ran(options: tuple[str, ...], replayed: bool, updated: object | None) -> None:
+            __tracebackhide__ = True
+            original(options, replayed, updated)
+            stopwatch.after_tuned_step(options, replayed, updated)
+
+        return ran
+
+    patches.wrap(_marks, "tuned_step_ran", hook)
 
 
 def _hook_init(original: Method) -> Method:

@@ -19,7 +19,7 @@ from nbgpu._record import torch_private
 from nbgpu._record.deadline import TrialOver as TrialOver
 from nbgpu._record.device import Device
 from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
-from nbgpu._record.hooks import LoaderHooks
+from nbgpu._record.hooks import LoaderHooks, hook_tuned_steps
 from nbgpu._record.ledger import Ledger
 from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.lines.sampler import POLL_PERIOD
@@ -81,6 +81,8 @@ class Recorder:
         self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
         LoaderHooks(patches, stopwatch)
         torch_private.hook_steps(patches, stopwatch.before_backward, stopwatch.after_optimizer)
+        torch_private.hook_autocast(patches, stopwatch.in_autocast)
+        hook_tuned_steps(patches, stopwatch)
         torch_private.slice_worker_waits(patches, self._tick_if_due)
         torch_private.wrap_worker_tasks(patches, self._wrap_task)
         if sampler:
@@ -157,6 +159,7 @@ class Recorder:
             rank=self._rank,
             world_size=self._world_size,
             debug_modes=sorted(self._debug_modes),
+            step=self._stopwatch.main_step(loaders),
             gpus=gpus,
             loaders=loaders,
             points=points,

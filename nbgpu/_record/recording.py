@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from nbgpu._machine.gpus import Gpu as Gpu
 from nbgpu._record.out_of_memory import OutOfMemory
 from nbgpu._record.padding import Padding
+from nbgpu._record.steps import StepNote
 from nbgpu._record.trend import Pace
 from nbgpu._record.tried import Tried
 from nbgpu._user_code.bindings import Binding as Binding
@@ -191,6 +192,7 @@ class Recording:
     rank: int | None = None
     world_size: int = 1
     debug_modes: list[str] = field(default_factory=list)
+    step: StepNote = field(default_factory=StepNote)  # of the loader with most training steps
     gpus: list[Gpu] = field(default_factory=list)
     gpu_memory: GpuMemory | None = None
     out_of_memory: OutOfMemory | None = None

@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -22,11 +23,12 @@ from nbgpu._record.ledger import FIRST_STEPS, Ledger, Pass
 from nbgpu._record.loaderless import Loaderless, Optimizers
 from nbgpu._record.recording import LOADERLESS, LoaderNote
 from nbgpu._record.roster import Roster
+from nbgpu._record.steps import StepNote, StepStudy
 from nbgpu._user_code.source import is_users_text
 
 JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _TRACED_PASSES = 64  # the first ones, whose callers are kept
-_NO_BATCH = object()
+_NOTHING = object()
 
 
 class Owner(Protocol):
@@ -62,6 +64,9 @@ class Stopwatch:
         self._owner, self._ledger, self._roster = owner, ledger, roster
         self._device, self._clock = device, clock
         self._study = BatchStudy()
+        self._steps: defaultdict[int | None, StepStudy] = defaultdict(StepStudy)  # by loader
+        # The passes in which the code was read and autocast was seen, which need no further look.
+        self._read_in = self._autocast_in = _NOTHING
         self._optimizers = Optimizers()
         self._loaderless = Loaderless(ledger, self.journal, self._open_loaderless)
         self._due = self._weigh_at = 0.0
@@ -96,6 +101,11 @@ class Stopwatch:
         """The time in a fetch that has not returned yet, so that a long one shows at once."""
         began = self._fetch_began
         return 0.0 if began is None else max(0.0, self._clock() - began)
+
+    def main_step(self, loaders: list[LoaderNote]) -> StepNote:
+        """The note on the loader with most training steps, or else on what ran in no pass."""
+        main = max(range(len(loaders)), key=lambda at: loaders[at].training.batches, default=None)
+        return replace(self._steps.get(main, StepStudy()).note)
 
     def listening(self) -> bool:
         """False on other threads and inside a fetch, so that a batch is counted once."""
@@ -135,7 +145,7 @@ class Stopwatch:
         """Times `call(argument)`, which returns a batch or else starts the pass."""
         # Until `_due`, this and `_after` only write a line in the journal.
         __tracebackhide__ = True
-        result = _NO_BATCH
+        result = _NOTHING
         self.is_fetching = True
         try:
             if current is not self.journal.current or self._clock() >= self._due:
@@ -146,7 +156,7 @@ class Stopwatch:
                 result = call(argument)
                 return result
             finally:
-                self._after(current, began, mark, result if batch else _NO_BATCH)
+                self._after(current, began, mark, result if batch else _NOTHING)
         finally:
             self.is_fetching = False
             mark = None  # a traceback would keep the event, perhaps until a worker frees it
@@ -172,6 +182,7 @@ class Stopwatch:
         self.journal.turn_to(current, now)
         if is_studied or self._owner.is_tick_due:
             self._owner.look_around()
+            self._steps[current.loader].read_code(in_backward=False)
         self.journal.may_train = torch.is_grad_enabled()
         is_known = current.is_settled and not is_studied
         self._due = min(now + JOURNAL_SECONDS * is_known, self._deadline)
@@ -190,7 +201,7 @@ class Stopwatch:
         self._loaderless.unfed = 0
         try:
             marks = None if mark is None else (mark, self._device.mark())
-            if batch is _NO_BATCH:
+            if batch is _NOTHING:
                 samples, self._is_fed = None, False
             else:
                 samples = count_samples(self._ledger.notes[current.loader], current, batch)
@@ -219,6 +230,8 @@ class Stopwatch:
         """Until an optimizer is seen, a backward pass that accumulates stands for a step."""
         self.journal.backward_calls += 1
         if accumulates and not self._is_fed:
+            if self._read_in is not self.journal.current and self._study_step(StepStudy.read_code):
+                self._read_in = self.journal.current
             optimizers = self._optimizers
             optimizers.backwards += 1
             if not optimizers.stepped:
@@ -238,6 +251,45 @@ class Stopwatch:
                 self._loaderless.take_back()
             if optimizers.is_new_step(optimizer):
                 self._step(may_end_trial=not optimizers.had_backward)
+
+    @torch_private.uncompiled
+    def after_tuned_step(
+        self, options: tuple[str, ...], replayed: bool, updated: object | None
+    ) -> None:
+        """Stands in for the hooks that a graph's replay did not reach."""
+        if not self.listening() or _one_off.state.active:
+            return
+        if current := self.journal.current:
+            self._steps[current.loader].note.tuned = list(options)
+        self.journal.backward_calls += replayed
+        if updated is not None:
+            self._optimizers.backwards += replayed
+            self.after_optimizer(updated)
+        elif replayed and not (self._is_fed or self._optimizers.stepped):
+            self._step(may_end_trial=False)
+        # An optimizer outside the graph steps before its backward pass is reported. Counting the
+        # next one now keeps that a step of its own, and leaves ending a trial to the line below.
+        self._optimizers.backwards = 1
+        if self._clock() >= self._deadline:
+            self._end_loaderless_trial()
+
+    @torch_private.uncompiled
+    def in_autocast(self) -> None:
+        current = self.journal.current
+        is_new = self._autocast_in is not current and torch.is_autocast_enabled("cuda")
+        if is_new and self._study_step(StepStudy.read_autocast):
+            self._autocast_in = current
+
+    def _study_step(self, read: Callable[[StepStudy], None]) -> bool:
+        """Takes a look at the running step. False if it is not the watched loop's."""
+        if not self.listening() or _one_off.state.active:
+            return False
+        current = self.journal.current
+        try:
+            read(self._steps[current.loader if current and not current.is_over else None])
+        except Exception as error:
+            self._owner.warn(error)
+        return True
 
     def _step(self, may_end_trial: bool) -> None:
         now, current = self._clock(), self.journal.current

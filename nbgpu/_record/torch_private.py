@@ -78,6 +78,23 @@ def hook_steps(
     patches.wrap(torch.optim.Optimizer, "_optimizer_step_code", hook_optimizer)
 
 
+def hook_autocast(patches: Patches, after_entering: Callable[[], None]) -> None:
+    """Call this, which must be `uncompiled`, at the start of each autocast block."""
+
+    def hook(original: Method) -> Method:
+        @_unseen
+        @functools.wraps(original)
+        def enter(self: object) -> Any:
+            entered = original(self)
+            if not torch.compiler.is_dynamo_compiling():
+                after_entering()
+            return entered
+
+        return enter
+
+    patches.wrap(torch.autocast, "__enter__", hook)
+
+
 def slice_worker_waits(patches: Patches, between: Callable[[], None]) -> None:
     """Call `between` every fifth of a second while a loader waits for its workers."""
 

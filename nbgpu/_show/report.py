@@ -114,7 +114,7 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
         if finding.advice and finding.advice not in advised:  # several causes can share a fix
             advised.add(finding.advice)
             words = f"{_gain(finding)} {finding.advice}".strip()
-            label = "Try" if finding.cause == "unknown" else "Fix"
+            label = "Try" if finding.cause in ("compute_bound", "unknown") else "Fix"
             rows.append(VerdictRow(label, words, code_text(finding), diff=diff_text(finding)))
     if all(finding.cause == "setup" for finding in findings):
         rows.append(VerdictRow("Note", _TOO_SHORT if recording.loaders else _NO_LOADER))

@@ -5,14 +5,12 @@ Source proves nothing, so all that is read here can only hold a finding or a fix
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from nbgpu._machine.host import shell
-from nbgpu._user_code.holders import user_frames, users_methods, variables_of
-from nbgpu._user_code.source import file_label, parse, source_of
+from nbgpu._user_code.search import find_line, users_sources
+from nbgpu._user_code.source import parse
 
 _PADS = (  # the likeliest first
     r"padding *= *.max_length|pad_to_max_length *= *True",
@@ -40,32 +38,13 @@ class PaddingCode:
 
 
 def read_padding_code() -> PaddingCode:
-    sources = dict(_sources())
-    lines = [
-        (label, number, line.strip())
-        for source, label in sources.items()
-        for number, line in enumerate(source.split("\n"), start=1)
-    ]
-    pads = (at for pattern in _PADS for at in lines if re.search(pattern, at[2].partition("#")[0]))
-    found = PaddingCode(*next(pads, ()))
-    code = "\n".join(line.partition("#")[0] for _, _, line in lines)
+    sources = dict(users_sources())
+    found = PaddingCode(*find_line(sources, _PADS) or ())
+    code = re.sub("#.*", "", "\n".join(sources))
     found.skips_it = bool(re.search(_SKIPS, code))
     nodes = (node for source in sources for node in ast.walk(parse(source)))
     found.masks_it = any(map(_passes_a_mask, nodes)) and not re.search(_READS_ALL, code)
     return found
-
-
-def _sources() -> Iterator[tuple[str, str]]:
-    """The running files and those of their objects' classes, then the cells, the latest first."""
-    frames = user_frames()
-    codes = [frame.f_code for frame in frames]
-    kinds = {type(value): value for frame in frames for value in variables_of(frame).values()}
-    codes += [code for value in kinds.values() for code in users_methods(value)]
-    for file in dict.fromkeys(code.co_filename for code in codes):
-        yield source_of(file), file_label(file)
-    cells = shell().history_manager.input_hist_raw if shell() else []
-    for number, cell in reversed(list(enumerate(cells))):
-        yield cell, f"cell {number}"
 
 
 def _passes_a_mask(node: ast.AST) -> bool:

@@ -111,13 +111,10 @@ def test_the_top_cause(cause, words, run):
     assert bool(top.advice) == (cause != "compute_bound")
 
 
-@pytest.mark.parametrize(
-    ("capability", "offered"),
-    [(6.0, []), (7.5, ["reduce-overhead", ".float16"]), (9.0, ["reduce-overhead", "bfloat16"])],
-)
+@pytest.mark.parametrize(("capability", "offered"), [(6.0, []), (7.5, ["reduce-overhead"])])
 def test_small_steps_are_offered_what_the_card_supports(capability, offered):
     (finding,) = explain(recording(site("model", 100), gpus=[t4(0.1, capability=capability)]))
-    ways = ["find_batch_size", "train_together", "reduce-overhead", ".float16", "bfloat16"]
+    ways = ["find_batch_size", "train_together", "reduce-overhead"]
     assert [way for way in ways if way in finding.advice] == ways[:2] + offered
 
 
@@ -128,16 +125,6 @@ def test_findings_are_ranked_and_point_at_their_own_lines():
         ("item_compute", pytest.approx(0.6), DECODE.source),
         ("loop_overhead", pytest.approx(0.25), saving.source),
     ]
-
-
-def test_an_idle_second_gpu_is_mentioned_only_beside_a_full_first():
-    second = t4(0.0, index=1, used=False)
-    assert [f.cause for f in explain(recording(gpus=[t4(0.95), second]))] == [
-        "compute_bound",
-        "not_on_gpu",
-    ]
-    starved = recording(DECODE, wait=80, gpus=[t4(0.2), second])
-    assert [finding.cause for finding in explain(starved)] == ["item_compute"]
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(0.4, 1000), (3, 9)])

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import dataloader
 
 import nbgpu
+from nbgpu import _marks
 from nbgpu._adapters.iterables import FixedIterable
 from nbgpu._adapters.torch_loader import FixedLoader
 from nbgpu._record.hooks import Tracked
@@ -25,6 +26,8 @@ def hookable():
         Tracked.__iter__,
         torch.autograd._engine_run_backward,
         torch.optim.Optimizer._optimizer_step_code,
+        torch.autocast.__enter__,
+        _marks.tuned_step_ran,
         signal.getsignal(signal.SIGURG),
     )
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from nbgpu._machine.accelerator import CUDA_STARTUP
+from nbgpu._machine.gpus import GRAPH_REPLAY
 from nbgpu._marks import FETCH, mark_on
 from nbgpu._marks import IGNORED as IGNORED
 from nbgpu._marks import THREAD_WAIT as THREAD_WAIT
@@ -91,6 +92,7 @@ _MARKS = {
     **dict.fromkeys(("torch.nn", "torch.autograd", "torch.optim", "fastai.optimizer"), MODEL),
     **dict.fromkeys(("importlib", "_frozen_importlib", CUDA_STARTUP), STARTUP),
     **dict.fromkeys(("torch._dynamo.convert_frame", "torch._inductor.compile_fx"), STARTUP),
+    GRAPH_REPLAY: MODEL,
     "torch._tensor_str": SYNC,
 }
 # The last name of a C call -> its stage.

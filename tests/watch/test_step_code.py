@@ -1,0 +1,168 @@
+"""What a watch reads of the step from the loop. This file counts as the user's code."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nbgpu._explain.step_advice import tuning
+from nbgpu._record.recorder import Recorder
+from tests.watch.parts import loader_of, recorded
+
+
+@pytest.fixture(autouse=True)
+def monitor_never_breaks(monkeypatch):
+    errors = []
+    monkeypatch.setattr(Recorder, "warn", lambda recorder, error: errors.append(error))
+    yield
+    assert errors == []
+
+
+class Net(nn.Linear):
+    def forward(self, x, labels=None):
+        output = super().forward(x)
+        return output if labels is None else SimpleNamespace(loss=F.cross_entropy(output, labels))
+
+
+def offer_for(loop):
+    net, criterion, train_dl = Net(4, 2), nn.CrossEntropyLoss(), loader_of()
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    with recorded() as result:
+        loop(net, train_dl, criterion, opt)
+    return tuning(result[0])
+
+
+def plain(m, dl, c, o):
+    for x, y in dl:
+        loss = c(m(x), y)
+        o.zero_grad()
+        loss.backward()
+        o.step()
+
+
+def in_a_helper(m, dl, c, o):
+    def one_step(batch):
+        F.cross_entropy(m(batch[0]), batch[1]).backward()
+        o.step()
+
+    for step, batch in enumerate(dl):  # noqa: B007
+        one_step(batch)
+
+
+def returns_its_loss(m, dl, c, o):
+    scaler = torch.amp.GradScaler(enabled=False)
+    for x, y in dl:
+        loss = m(x, labels=y).loss
+        if m.training:
+            scaler.scale(loss).backward()
+            scaler.step(o)
+
+
+def adds_a_penalty(m, dl, c, o):
+    for x, y in dl:
+        loss = c(m(x), y)
+        loss += m.weight.abs().sum()
+        loss.backward()
+        o.step()
+
+
+@pytest.mark.parametrize(
+    ("loop", "call"),
+    [
+        (plain, " step = nbgpu.tune_step(net, train_dl, criterion, optimizer=opt)"),
+        (in_a_helper, "fast_step = nbgpu.tune_step(net, train_dl, F.cross_entropy, optimizer=opt)"),
+        (returns_its_loss, "nbgpu.tune_step(net, train_dl, optimizer=opt)"),
+        (adds_a_penalty, "nbgpu.tune_step(net, train_dl, your_loss_fn, optimizer=opt)"),
+    ],
+)
+def test_the_offer_has_the_users_outermost_names(loop, call):
+    assert call in offer_for(loop)
+
+
+def accumulates(m, dl, c, o):
+    for number, (x, y) in enumerate(dl):
+        c(m(x), y).backward()
+        if number % 2:
+            o.step()
+
+
+def clips(m, dl, c, o):
+    for x, y in dl:
+        c(m(x), y).backward()
+        nn.utils.clip_grad_norm_(m.parameters(), 1)
+        o.step()
+
+
+def has_a_teacher(m, dl, c, o):
+    teacher = Net(4, 2)
+    for x, _ in dl:
+        c(m(x), teacher(x).softmax(1)).backward()
+        o.step()
+
+
+def has_two_optimizers(m, dl, c, o):
+    other = torch.optim.SGD([m.bias], 0.1)
+    for x, y in dl:
+        c(m(x), y).backward()
+        o.step()
+        other.step()
+
+
+def only_scores(m, dl, c, o):
+    for x, y in dl:
+        loss = c(m(x), y)
+        if not m.training:
+            loss.backward()
+            o.step()
+
+
+def is_distributed(m, dl, c, o):
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        plain(nn.parallel.DistributedDataParallel(m), dl, c, o)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "loop", [accumulates, clips, has_a_teacher, has_two_optimizers, only_scores, is_distributed]
+)
+def test_a_loop_that_a_tuned_step_cannot_stand_in_for_gets_no_offer(loop):
+    assert offer_for(loop) is None
+
+
+@pytest.mark.parametrize("accumulation", [False, True])
+def test_a_learner_is_offered_its_own_form(accumulation):
+    from fastai.basics import DataLoaders, Learner
+    from fastai.callback.training import GradientAccumulation
+
+    callbacks = [GradientAccumulation(16)] * accumulation
+    digits = Learner(
+        DataLoaders(loader_of(), loader_of()), Net(4, 2), F.cross_entropy, cbs=callbacks
+    )
+    with recorded() as result, digits.no_bar(), digits.no_logging():
+        digits.fit(1)
+    assert result[0].step.precision == "float32"
+    assert ("nbgpu.tune_step(digits)" in (tuning(result[0]) or "")) != accumulation
+
+
+def test_the_weights_of_a_model_that_only_predicts_are_seen():
+    net = Net(4, 2).to(torch.bfloat16)
+    with recorded() as result, torch.inference_mode():
+        for x, _ in loader_of():
+            net(x.to(net.weight.dtype))
+    step = result[0].step
+    assert (step.precision, step.source.partition(" = ")[0]) == ("bfloat16", "net")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_autocast_can_still_be_scripted():
+    def square(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x
+
+    with recorded():
+        assert torch.jit.script(square)(torch.ones(2, 2)).sum() == 8
