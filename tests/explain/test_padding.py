@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 from nbgpu._explain import explain
 from nbgpu._record.lines.stages import ITEM, MODEL
 from nbgpu._record.padding import PaddedBatch, Padding, Trimming, with_batch
+from nbgpu._record.steps import StepNote
 from nbgpu._user_code.padding import PaddingCode, read_padding_code
+from nbgpu._user_code.step import StepCode
 from tests.explain.recordings import recording, site, t4
 from tests.watch.test_padding import LABELS, REAL, ids, tokenized
 
@@ -60,6 +62,14 @@ def test_batches_that_are_grouped_already_start_with_an_uneven_one():
     padding = padded(longest=256, mean=240)
     padding.batches[0] = PaddedBatch(64, 2000, 2000, 300)
     assert finding(padding) is None
+
+
+def test_tuning_is_offered_where_the_collate_fn_cannot_be_wrapped():
+    step = StepNote(StepCode(is_tunable=True, loss_fn=None))
+    call = "nbgpu.tune_step(model, train_dl, optimizer=optimizer)"
+    assert call in finding(padded(), loader={"persistent": True}, step=step).advice
+    assert call not in finding(padded(), step=step).advice
+    assert call not in finding(padded(trimming=None), step=step).advice
 
 
 def test_a_model_that_skips_the_padding_is_left_alone():

@@ -142,6 +142,8 @@ def test_lightning():
         trainer.fit(Module(), loader_of(60, num_workers=1), loader_of(24))
     assert (run.steps, run.samples) == (16, 120)
     assert run._read().validation.batches == 2 + 2 * 3  # the sanity check, and two epochs
+    code = run._read().step.code
+    assert (code.owner, code.is_tunable) == ("lightning", False)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -168,3 +170,5 @@ def test_hugging_faces_trainer(tmp_path):
         trainer.train()
     assert (run.steps, run.samples) == (16, 120)
     assert run._read().validation.samples >= 48
+    code = run._read().step.code
+    assert (code.owner, code.weights, code.is_tunable) == ("transformers", "float32", False)
