@@ -79,9 +79,10 @@ class Recorder:
         self._watcher = Poller(self._poll, lambda: sampler.poll_period if sampler else POLL_PERIOD)
         patches = Patches()
         self._cleanup = [self._watcher.stop, self._lines.close, patches.undo, self._gauges.close]
+        self._cleanup.append(lambda: stopwatch.follow_autocast(False))
         LoaderHooks(patches, stopwatch)
         torch_private.hook_steps(patches, stopwatch.before_backward, stopwatch.after_optimizer)
-        torch_private.hook_autocast(patches, stopwatch.in_autocast)
+        stopwatch.follow_autocast(True)
         hook_tuned_steps(patches, stopwatch)
         torch_private.slice_worker_waits(patches, self._tick_if_due)
         torch_private.wrap_worker_tasks(patches, self._wrap_task)

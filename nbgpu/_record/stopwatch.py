@@ -21,6 +21,7 @@ from nbgpu._record.device import Device, Event
 from nbgpu._record.journal import Journal
 from nbgpu._record.ledger import FIRST_STEPS, Ledger, Pass
 from nbgpu._record.loaderless import Loaderless, Optimizers
+from nbgpu._record.patches import Patches
 from nbgpu._record.recording import LOADERLESS, LoaderNote
 from nbgpu._record.roster import Roster
 from nbgpu._record.steps import StepNote, StepStudy
@@ -65,8 +66,8 @@ class Stopwatch:
         self._device, self._clock = device, clock
         self._study = BatchStudy()
         self._steps: defaultdict[int | None, StepStudy] = defaultdict(StepStudy)  # by loader
-        # The passes in which the code was read and autocast was seen, which need no further look.
-        self._read_in = self._autocast_in = _NOTHING
+        self._read_in = _NOTHING  # the pass in which the code was last read
+        self._autocast_hook: Patches | None = None
         self._optimizers = Optimizers()
         self._loaderless = Loaderless(ledger, self.journal, self._open_loaderless)
         self._due = self._weigh_at = 0.0
@@ -107,6 +108,15 @@ class Stopwatch:
         main = max(range(len(loaders)), key=lambda at: loaders[at].training.batches, default=None)
         return replace(self._steps.get(main, StepStudy()).note)
 
+    def follow_autocast(self, is_wanted: bool) -> None:
+        """Sets or removes the hook on autocast, which only a pass's first steps pay for."""
+        if is_wanted and not self._autocast_hook:
+            self._autocast_hook = Patches()
+            torch_private.hook_autocast(self._autocast_hook, self._in_autocast)
+        elif self._autocast_hook and not is_wanted:
+            self._autocast_hook.undo()
+            self._autocast_hook = None
+
     def listening(self) -> bool:
         """False on other threads and inside a fetch, so that a batch is counted once."""
         return not self.is_fetching and self.thread == threading.get_ident()
@@ -129,6 +139,7 @@ class Stopwatch:
     def _open_loaderless(self, began: float) -> Pass | None:
         if self._owner.declared or self.hand_over():
             return None
+        self.follow_autocast(True)
         steps = self._new_pass(self._ledger.register(LoaderNote(LOADERLESS)), began)
         return replace(steps, is_loaderless=True)
 
@@ -186,6 +197,8 @@ class Stopwatch:
         self.journal.may_train = torch.is_grad_enabled()
         is_known = current.is_settled and not is_studied
         self._due = min(now + JOURNAL_SECONDS * is_known, self._deadline)
+        # A trainer may fetch many batches before it runs the first.
+        self.follow_autocast(not is_known or (current.with_grad and not current.trained_on))
 
     def _end_trial(self) -> None:
         if not is_being_stopped(self._earlier_error):
@@ -274,11 +287,8 @@ class Stopwatch:
             self._end_loaderless_trial()
 
     @torch_private.uncompiled
-    def in_autocast(self) -> None:
-        current = self.journal.current
-        is_new = self._autocast_in is not current and torch.is_autocast_enabled("cuda")
-        if is_new and self._study_step(StepStudy.read_autocast):
-            self._autocast_in = current
+    def _in_autocast(self) -> None:
+        self._study_step(StepStudy.read_autocast)
 
     def _study_step(self, read: Callable[[StepStudy], None]) -> bool:
         """Takes a look at the running step. False if it is not the watched loop's."""

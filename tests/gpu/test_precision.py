@@ -1,5 +1,6 @@
 """The precision that steps run in, and replayed steps. This file counts as the user's code."""
 
+import itertools
 import sys
 
 import pytest
@@ -40,6 +41,16 @@ def test_a_loops_autocast_is_seen_and_that_of_its_validation_is_not(simulated, d
     assert f"torch.{run._read().step.precision}" == str(dtype or torch.float32)
     if dtype == torch.bfloat16:
         assert emulation_in(run).source.startswith('with torch.autocast("cuda", dtype,')
+
+
+def test_autocast_is_seen_in_a_loop_that_outlives_its_loader():
+    weight = torch.ones(1, requires_grad=True)
+    with nbgpu.watch(show=False) as run:
+        for _ in itertools.islice(itertools.cycle(loader_of()), 200):
+            with torch.autocast("cuda"):
+                loss = weight.sum()
+            loss.backward()
+    assert (run._read().is_loaderless, run._read().step.autocast) == (True, "float16")
 
 
 def test_a_learners_bfloat16_is_found_on_its_line(simulated):

@@ -9,7 +9,7 @@ from torch import nn
 
 from nbgpu._explain.step_advice import tuning
 from nbgpu._record.recorder import Recorder
-from tests.watch.parts import loader_of, recorded
+from tests.watch.parts import backward, loader_of, recorded
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +156,13 @@ def test_the_weights_of_a_model_that_only_predicts_are_seen():
             net(x.to(net.weight.dtype))
     step = result[0].step
     assert (step.precision, step.source.partition(" = ")[0]) == ("bfloat16", "net")
+
+
+def test_only_a_passes_first_steps_pay_for_the_hook_on_autocast():
+    original = torch.autocast.__enter__
+    with recorded():
+        hooked = [backward() or torch.autocast.__enter__ is not original for _ in loader_of(80)]
+    assert hooked == [True] * 4 + [False] * 6
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
