@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -20,13 +21,15 @@ from nbgpu._record.device import Device, Event
 from nbgpu._record.journal import Journal
 from nbgpu._record.ledger import FIRST_STEPS, Ledger, Pass
 from nbgpu._record.loaderless import Loaderless, Optimizers
+from nbgpu._record.patches import Patches
 from nbgpu._record.recording import LOADERLESS, LoaderNote
 from nbgpu._record.roster import Roster
+from nbgpu._record.steps import StepNote, StepStudy
 from nbgpu._user_code.source import is_users_text
 
 JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
 _TRACED_PASSES = 64  # the first ones, whose callers are kept
-_NO_BATCH = object()
+_NOTHING = object()
 
 
 class Owner(Protocol):
@@ -62,6 +65,9 @@ class Stopwatch:
         self._owner, self._ledger, self._roster = owner, ledger, roster
         self._device, self._clock = device, clock
         self._study = BatchStudy()
+        self._steps: defaultdict[int | None, StepStudy] = defaultdict(StepStudy)  # by loader
+        self._read_in = _NOTHING  # the pass in which the code was last read
+        self._autocast_hook: Patches | None = None
         self._optimizers = Optimizers()
         self._loaderless = Loaderless(ledger, self.journal, self._open_loaderless)
         self._due = self._weigh_at = 0.0
@@ -97,6 +103,20 @@ class Stopwatch:
         began = self._fetch_began
         return 0.0 if began is None else max(0.0, self._clock() - began)
 
+    def main_step(self, loaders: list[LoaderNote]) -> StepNote:
+        """The note on the loader with most training steps, or else on what ran in no pass."""
+        main = max(range(len(loaders)), key=lambda at: loaders[at].training.batches, default=None)
+        return replace(self._steps.get(main, StepStudy()).note)
+
+    def follow_autocast(self, is_wanted: bool) -> None:
+        """Sets or removes the hook on autocast, which only a pass's first steps pay for."""
+        if is_wanted and not self._autocast_hook:
+            self._autocast_hook = Patches()
+            torch_private.hook_autocast(self._autocast_hook, self._in_autocast)
+        elif self._autocast_hook and not is_wanted:
+            self._autocast_hook.undo()
+            self._autocast_hook = None
+
     def listening(self) -> bool:
         """False on other threads and inside a fetch, so that a batch is counted once."""
         return not self.is_fetching and self.thread == threading.get_ident()
@@ -119,6 +139,7 @@ class Stopwatch:
     def _open_loaderless(self, began: float) -> Pass | None:
         if self._owner.declared or self.hand_over():
             return None
+        self.follow_autocast(True)
         steps = self._new_pass(self._ledger.register(LoaderNote(LOADERLESS)), began)
         return replace(steps, is_loaderless=True)
 
@@ -135,7 +156,7 @@ class Stopwatch:
         """Times `call(argument)`, which returns a batch or else starts the pass."""
         # Until `_due`, this and `_after` only write a line in the journal.
         __tracebackhide__ = True
-        result = _NO_BATCH
+        result = _NOTHING
         self.is_fetching = True
         try:
             if current is not self.journal.current or self._clock() >= self._due:
@@ -146,7 +167,7 @@ class Stopwatch:
                 result = call(argument)
                 return result
             finally:
-                self._after(current, began, mark, result if batch else _NO_BATCH)
+                self._after(current, began, mark, result if batch else _NOTHING)
         finally:
             self.is_fetching = False
             mark = None  # a traceback would keep the event, perhaps until a worker frees it
@@ -172,9 +193,12 @@ class Stopwatch:
         self.journal.turn_to(current, now)
         if is_studied or self._owner.is_tick_due:
             self._owner.look_around()
+            self._steps[current.loader].read_code(in_backward=False)
         self.journal.may_train = torch.is_grad_enabled()
         is_known = current.is_settled and not is_studied
         self._due = min(now + JOURNAL_SECONDS * is_known, self._deadline)
+        # A trainer may fetch many batches before it runs the first.
+        self.follow_autocast(not is_known or (current.with_grad and not current.trained_on))
 
     def _end_trial(self) -> None:
         if not is_being_stopped(self._earlier_error):
@@ -190,7 +214,7 @@ class Stopwatch:
         self._loaderless.unfed = 0
         try:
             marks = None if mark is None else (mark, self._device.mark())
-            if batch is _NO_BATCH:
+            if batch is _NOTHING:
                 samples, self._is_fed = None, False
             else:
                 samples = count_samples(self._ledger.notes[current.loader], current, batch)
@@ -219,6 +243,8 @@ class Stopwatch:
         """Until an optimizer is seen, a backward pass that accumulates stands for a step."""
         self.journal.backward_calls += 1
         if accumulates and not self._is_fed:
+            if self._read_in is not self.journal.current and self._study_step(StepStudy.read_code):
+                self._read_in = self.journal.current
             optimizers = self._optimizers
             optimizers.backwards += 1
             if not optimizers.stepped:
@@ -238,6 +264,42 @@ class Stopwatch:
                 self._loaderless.take_back()
             if optimizers.is_new_step(optimizer):
                 self._step(may_end_trial=not optimizers.had_backward)
+
+    @torch_private.uncompiled
+    def after_tuned_step(
+        self, options: tuple[str, ...], replayed: bool, updated: object | None
+    ) -> None:
+        """Stands in for the hooks that a graph's replay did not reach."""
+        if not self.listening() or _one_off.state.active:
+            return
+        if current := self.journal.current:
+            self._steps[current.loader].note.tuned = list(options)
+        self.journal.backward_calls += replayed
+        if updated is not None:
+            self._optimizers.backwards += replayed
+            self.after_optimizer(updated)
+        elif replayed and not (self._is_fed or self._optimizers.stepped):
+            self._step(may_end_trial=False)
+        # An optimizer outside the graph steps before its backward pass is reported. Counting the
+        # next one now keeps that a step of its own, and leaves ending a trial to the line below.
+        self._optimizers.backwards = 1
+        if self._clock() >= self._deadline:
+            self._end_loaderless_trial()
+
+    @torch_private.uncompiled
+    def _in_autocast(self) -> None:
+        self._study_step(StepStudy.read_autocast)
+
+    def _study_step(self, read: Callable[[StepStudy], None]) -> bool:
+        """Takes a look at the running step. False if it is not the watched loop's."""
+        if not self.listening() or _one_off.state.active:
+            return False
+        current = self.journal.current
+        try:
+            read(self._steps[current.loader if current and not current.is_over else None])
+        except Exception as error:
+            self._owner.warn(error)
+        return True
 
     def _step(self, may_end_trial: bool) -> None:
         now, current = self._clock(), self.journal.current
