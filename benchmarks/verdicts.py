@@ -142,7 +142,7 @@ def check(targets, cases):
             lines.append("# planted" in (top.source or ""))
             right &= lines[-1]
         if case["cause"] == "compute_bound":
-            needless += any(finding.fix or finding.advice for finding in run.findings)
+            needless += any(f.fix or (f.advice and f is not top) for f in run.findings)
         words = ""
         if gain:
             gains.append(gain)

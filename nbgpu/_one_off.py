@@ -46,6 +46,17 @@ def unasked() -> Iterator[None]:
         state.seconds, state.is_silent = before, False
 
 
+@contextmanager
+def standalone() -> Iterator[None]:
+    """One-off work that prepares no later run, and so is not counted as the next one's loading."""
+    before = state.seconds
+    try:
+        with one_off():
+            yield
+    finally:
+        state.claimed += state.seconds - before
+
+
 def claim(until: float) -> float:
     """The work up to this reading of `state.seconds` that no earlier run has counted."""
     unclaimed, state.claimed = max(0.0, until - state.claimed), state.seconds

@@ -3,7 +3,7 @@
 from nbgpu._explain import thresholds
 from nbgpu._explain.precision_rules import fast_half, is_half, switch_to
 from nbgpu._record.recording import Recording
-from nbgpu._user_code.step import FASTAI, TRANSFORMERS
+from nbgpu._user_code.step import FASTAI, OWN_LOSS, TRANSFORMERS
 
 
 def faster_step(recording: Recording) -> str | None:
@@ -26,10 +26,13 @@ def tuning(recording: Recording) -> str | None:
         return f"{offer} call nbgpu.tune_step({code.model}) before you fit."
     # The user's own autocast goes with the loop's body.
     mixed = ", mixed_precision=True" if recording.step.autocast and fast_half(recording) else ""
-    call = f"nbgpu.tune_step({_arguments(recording)}, optimizer={code.optimizer}{mixed})"
+    clipping = f", max_grad_norm={code.max_grad_norm}" if code.max_grad_norm else ""
+    options = f"optimizer={code.optimizer}{clipping}{mixed}"
+    call = f"nbgpu.tune_step({_arguments(recording)}, {options})"
+    to_fill = " The lambda returns your loss." if code.loss_fn == OWN_LOSS else ""
     return (
         f"{offer} write {code.step} = {call} above the loop, and loss = {code.step}(batch) in "
-        "place of its forward pass, backward pass and update."
+        f"place of its forward pass, backward pass and update.{to_fill}"
     )
 
 

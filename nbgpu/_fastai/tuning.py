@@ -29,8 +29,8 @@ _BY_HAND = {
     "learn.opt, learn.opt_func = None, partial(OptimWrapper, opt=torch.optim.AdamW, **adam)",
     recipes.CHANNELS_LAST: "learn.model.to(memory_format=torch.channels_last)",
     recipes.COMPILE: 'learn.model.compile(options={"fallback_random": True})',
-    recipes.GRAPHS: "# One shape of batch only, so use drop_last=True:\n"
-    "torch.cuda.make_graphed_callables(learn.model, learn.dls.one_batch()[: learn.dls.n_inp])",
+    recipes.GRAPHS: "# CUDA graphs have no short form here: the callback captures forward and "
+    "backward for each shape.",
 }
 _TRIMMING = """\
 class TrimPadding(Callback):
@@ -144,7 +144,7 @@ class _TrialStep:
 
 
 def _by_hand(recipe: Recipe, batch: Any) -> Iterator[str]:
-    for option in sorted(recipe.options, key=lambda option: option == recipes.GRAPHS):
+    for option in recipe.options:
         if option == recipes.TRIM:
             yield _TRIMMING.format(lines="\n        ".join(BatchCode(batch).trimming(recipe)))
         elif option == recipes.MIXED:

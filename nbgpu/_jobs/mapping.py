@@ -7,7 +7,7 @@ from nbgpu._errors import NbgpuError
 from nbgpu._jobs.schedule import Schedule
 from nbgpu._machine import cards
 from nbgpu._marks import IGNORED, marked
-from nbgpu._one_off import one_off, say, state
+from nbgpu._one_off import say, standalone
 from nbgpu._units import plural
 
 Key = TypeVar("Key")
@@ -49,17 +49,15 @@ vars(map_gpus)["finished"] = {}
 
 
 def _run(function: Callable[[Any], Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    schedule, before = Schedule(function, items), state.seconds
+    schedule = Schedule(function, items)
     try:
-        with one_off():
+        with standalone():
             cards.make_room()
             schedule.run()
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) or schedule.results:
             say(f"The jobs were stopped. {_keep(schedule, items)}")
         raise
-    finally:
-        state.claimed += state.seconds - before  # or a later run would count it as its loading
     if schedule.failures:
         raise NbgpuError(f"{_about_failures(schedule, items)}\n\n{_keep(schedule, items)}")
     return {key: schedule.results[key] for key in items}

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import cloudpickle
 import numpy as np
 import torch
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 CUDA_STARTUP = "torch.cuda:_lazy_init"  # the function under which a process starts CUDA
+GRAPH_REPLAY = "torch.cuda.graphs:replay"  # and that which launches a CUDA graph
 
 
 class Cuda:

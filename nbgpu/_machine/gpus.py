@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # on Linux, and on WSL
-GRAPH_REPLAY = "torch.cuda.graphs:replay"  # the function that launches a CUDA graph
 
 # The clock-event bits that slow real work. Idling and clocks set by an operator do not.
 THROTTLE_REASONS = {

@@ -1,5 +1,6 @@
 """Borrowing the user's model and optimizer for trials, and giving them back as they were."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -97,6 +98,7 @@ def memory_returned(device: torch.device) -> Iterator[None]:
         with peaks.left_out(device):
             yield
     finally:
+        gc.collect()
         accelerator.empty_cache()
 
 

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ _OWNERS = {
     "accelerate.accelerator": ACCELERATE,
 }
 _LOSS = r"(?i)loss|crit|entropy"
-_RESHAPES = r"\.(view|reshape|\w*squeeze|flatten|float|long)\("  # which `tune_step` would not do
+OWN_LOSS = "lambda model, batch: ..."  # for the user to fill in
 
 
 @dataclass
@@ -36,6 +36,7 @@ class StepCode:
     model: str = "model"  # or the Learner
     loss_fn: str | None = "loss_fn"  # None if the model returns its loss
     optimizer: str = "optimizer"
+    max_grad_norm: str | None = None
     step: str = "step"  # a name that the loop leaves free
 
 
@@ -61,6 +62,7 @@ def read_step_code() -> StepCode:
         code.model = (_name_of(models[0], values) if models else None) or code.model
         code.optimizer = _name_of(values[optimizer], values) or optimizer
         code.loss_fn = _loss_function(nodes, values)
+        code.max_grad_norm = next(map(_clipping_norm, _clippings(nodes)), None)
         code.step = "fast_step" if "step" in values else "step"
     return code
 
@@ -99,13 +101,14 @@ def _usual_dtype(models: list[nn.Module]) -> str | None:
 
 
 def _sole_optimizer(nodes: list[ast.AST], values: dict[str, object]) -> str | None:
-    """The optimizer, if each backward pass has one update, on gradients that are not clipped."""
+    """The optimizer, if each backward pass has one update, on gradients clipped by norm at most."""
     found = {
         id(v): name for name, v in values.items() if issubclass(type(v), torch.optim.Optimizer)
     }
     calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
     backwards = sum(call.endswith(".backward") for call in calls)
-    if len(found) != 1 or backwards != 1 or any("clip_grad" in call for call in calls):
+    norms = [*map(_clipping_norm, _clippings(nodes))]
+    if len(found) != 1 or backwards != 1 or len(norms) > 1 or None in norms:
         return None
     (name,) = found.values()
     if isinstance(values[name], torch.optim.LBFGS):  # its step runs the passes, many times
@@ -114,6 +117,17 @@ def _sole_optimizer(nodes: list[ast.AST], values: dict[str, object]) -> str | No
         if (f"{name}.step(" in branch or f".step({name})" in branch) and ".backward(" not in branch:
             return None
     return name
+
+
+def _clippings(nodes: list[ast.AST]) -> list[ast.Call]:
+    return [n for n in nodes if isinstance(n, ast.Call) and "clip_grad" in ast.unparse(n.func)]
+
+
+def _clipping_norm(call: ast.Call) -> str | None:
+    """The limit's source, if the call is a plain `clip_grad_norm_(weights, limit)`."""
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    is_plain = "clip_grad_norm" in ast.unparse(call.func) and len(arguments) == 2
+    return ast.unparse(arguments[1]) if is_plain else None
 
 
 def _loss_function(nodes: list[ast.AST], values: dict[str, object]) -> str | None:
@@ -127,14 +141,48 @@ def _loss_function(nodes: list[ast.AST], values: dict[str, object]) -> str | Non
     ]
     stored = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
     if stored.count("loss") < 2:  # or a penalty is added, which a name would seem to include
+        given = _Given(nodes, values)
         match losses:
-            case [name] if not (
-                calls[name].keywords or re.search(_RESHAPES, ast.unparse(calls[name]))
-            ):
+            case [name] if not calls[name].keywords and all(map(given.is_plain, calls[name].args)):
                 return name if values.get(name) is None else _name_of(values[name], values) or name
-            case [] if any(getattr(each, "attr", None) == "loss" for each in results):
-                return None
-    return "your_loss_fn"
+            case []:
+                read = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "loss"]
+                if read and all(map(given.is_plain, read)):
+                    return None
+    return OWN_LOSS
+
+
+class _Given:
+    """Follows the values that a loop gives to its loss back to the batch."""
+
+    def __init__(self, nodes: list[ast.AST], values: dict[str, object]) -> None:
+        self._values = values
+        self._assigned = defaultdict[str, list[ast.AST]](list)
+        for node in nodes:
+            if isinstance(node, ast.Assign | ast.AugAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                names = (n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name))
+                for name in names:
+                    self._assigned[name].append(
+                        node.value if isinstance(node, ast.Assign) else node
+                    )
+
+    def is_plain(self, node: ast.AST) -> bool:
+        """Whether it is only fields of the batch, perhaps moved or given to the model."""
+        match node:
+            case ast.Name(name):
+                return all(map(self.is_plain, self._assigned.pop(name, [])))
+            case ast.Subscript(inner, ast.Constant()) | ast.Starred(inner) | ast.keyword(_, inner):
+                return self.is_plain(inner)
+            case ast.Call(ast.Attribute(inner, "to" | "cuda")) | ast.Attribute(inner, "logits"):
+                return self.is_plain(inner)
+            case ast.DictComp(_, inner) | ast.ListComp(inner) | ast.GeneratorExp(inner):
+                return self.is_plain(inner)
+            case ast.Tuple(parts):
+                return all(map(self.is_plain, parts))
+            case ast.Call(function) if _models_among([self._values.get(ast.unparse(function))]):
+                return all(map(self.is_plain, [*node.args, *node.keywords]))
+        return False
 
 
 def _name_of(value: object, written: dict[str, object]) -> str | None:

@@ -60,6 +60,30 @@ def returns_its_loss(m, dl, c, o):
             scaler.step(o)
 
 
+def moves_and_clips(m, dl, c, o):
+    for batch in dl:
+        x, y = batch[0].to("cpu"), batch[1].to("cpu")
+        output = m(x)
+        c(output, y).backward()
+        nn.utils.clip_grad_norm_(m.parameters(), max_norm=0.5)
+        o.step()
+
+
+def scales_its_input(m, dl, c, o):
+    for x, y in dl:
+        x = x.to("cpu") / 255
+        loss = m(x, labels=y).loss
+        loss.backward()
+        o.step()
+
+
+def changes_its_target(m, dl, c, o):
+    for x, y in dl:
+        y = y * 0
+        c(m(x), y).backward()
+        o.step()
+
+
 def adds_a_penalty(m, dl, c, o):
     for x, y in dl:
         loss = c(m(x), y)
@@ -74,7 +98,10 @@ def adds_a_penalty(m, dl, c, o):
         (plain, " step = nbgpu.tune_step(net, train_dl, criterion, optimizer=opt)"),
         (in_a_helper, "fast_step = nbgpu.tune_step(net, train_dl, F.cross_entropy, optimizer=opt)"),
         (returns_its_loss, "nbgpu.tune_step(net, train_dl, optimizer=opt)"),
-        (adds_a_penalty, "nbgpu.tune_step(net, train_dl, your_loss_fn, optimizer=opt)"),
+        (moves_and_clips, "(net, train_dl, criterion, optimizer=opt, max_grad_norm=0.5)"),
+        (adds_a_penalty, "(net, train_dl, lambda model, batch: ..., optimizer=opt)"),
+        (scales_its_input, "lambda model, batch: ..."),
+        (changes_its_target, "lambda model, batch: ..."),
     ],
 )
 def test_the_offer_has_the_users_outermost_names(loop, call):
@@ -88,10 +115,10 @@ def accumulates(m, dl, c, o):
             o.step()
 
 
-def clips(m, dl, c, o):
+def clips_values(m, dl, c, o):
     for x, y in dl:
         c(m(x), y).backward()
-        nn.utils.clip_grad_norm_(m.parameters(), 1)
+        nn.utils.clip_grad_value_(m.parameters(), 1)
         o.step()
 
 
@@ -128,7 +155,8 @@ def is_distributed(m, dl, c, o):
 
 
 @pytest.mark.parametrize(
-    "loop", [accumulates, clips, has_a_teacher, has_two_optimizers, only_scores, is_distributed]
+    "loop",
+    [accumulates, clips_values, has_a_teacher, has_two_optimizers, only_scores, is_distributed],
 )
 def test_a_loop_that_a_tuned_step_cannot_stand_in_for_gets_no_offer(loop):
     assert offer_for(loop) is None

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from nbgpu._machine.accelerator import CUDA_STARTUP
-from nbgpu._machine.gpus import GRAPH_REPLAY
+from nbgpu._machine.accelerator import CUDA_STARTUP, GRAPH_REPLAY
 from nbgpu._marks import FETCH, mark_on
 from nbgpu._marks import IGNORED as IGNORED
 from nbgpu._marks import THREAD_WAIT as THREAD_WAIT

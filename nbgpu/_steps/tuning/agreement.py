@@ -24,6 +24,7 @@ from nbgpu._steps.tuning.subject import Step, Subject
 # Relative differences that always pass. One ReLU that flips its sign moves a gradient this much.
 _LOSS, _GRADIENTS, _UPDATE = 1e-5, 2e-3, 1e-3
 _ROUNDINGS = 8  # a larger difference passes if rounding the weights makes an eighth of it
+_MOST_ROUNDINGS = 100  # but a loss never differs by more rounding errors than these
 _SUMMED = 2e-6  # what rounding comes to in a long sum of float32
 _SETTLING = 20  # steps in which a loss scale halves until nothing overflows
 
@@ -70,18 +71,21 @@ class Examiner:
             actual = self._settled_results(self._subject.trial_step(recipe), recipe, dropout=False)
             difference = self._difference(actual, recipe, dropout=False)
         if difference:
+            self._check_repeatable(not expected.drew, self._epsilon(recipe))
             raise Differs(difference)
         return True
 
     def _difference(self, actual: Results, recipe: Recipe, *, dropout: bool) -> str | None:
-        errors = _errors(actual, self._expected(dropout))
-        for place, (name, least) in enumerate([("loss", _LOSS), ("gradient", _GRADIENTS)]):
-            error = errors[place]
-            if error <= least:
-                continue
-            if not error <= _ROUNDINGS * self._noise(self._epsilon(recipe), dropout)[place]:
-                by = f"by {error * 100:.2g}%" if error < 0.995 else "altogether"
-                return f"its {name} differs {by}"
+        loss, gradient = _errors(actual, self._expected(dropout))
+        epsilon = self._epsilon(recipe)
+        if not loss <= _LOSS:
+            is_near = loss <= _MOST_ROUNDINGS * epsilon
+            if not (is_near and loss <= _ROUNDINGS * self._noise(epsilon, dropout)[0]):
+                return f"its loss differs {_by(loss)}"
+        if not (
+            gradient <= _GRADIENTS or gradient <= _ROUNDINGS * self._noise(epsilon, dropout)[1]
+        ):
+            return f"its gradient differs {_by(gradient)}"
         return None
 
     def _plain_results(self, dropout: bool, epsilon: float = 0.0) -> Results:
@@ -103,12 +107,14 @@ class Examiner:
 
     def _rounding_noise(self, epsilon: float, dropout: bool) -> tuple[float, float]:
         """How far the plain step's results move when each weight is off by a rounding error."""
-        expected = self._expected(dropout)
-        # Otherwise the noise would be of another kind, and any candidate would pass.
-        if not _errors(self._plain_results(dropout), expected)[0] <= max(_LOSS, epsilon):
-            raise Differs("it cannot be checked, since the plain step does not repeat its own loss")
-        loss, gradients = _errors(self._plain_results(dropout, epsilon), expected)
+        self._check_repeatable(dropout, epsilon)  # or any candidate would be within the noise
+        loss, gradients = _errors(self._plain_results(dropout, epsilon), self._expected(dropout))
         return max(loss, epsilon), max(gradients, epsilon)
+
+    def _check_repeatable(self, dropout: bool, epsilon: float) -> None:
+        loss = _errors(self._plain_results(dropout), self._expected(dropout))[0]
+        if not loss <= max(_LOSS, epsilon):
+            raise Differs("it cannot be checked, since the plain step does not repeat its own loss")
 
     def _epsilon(self, recipe: Recipe) -> float:
         """Of the coarsest type in the step."""
@@ -222,6 +228,10 @@ def _errors(actual: Results, expected: Results) -> tuple[float, float]:
         return loss, math.inf
     both = [(a, b) for a, b in pairs if a is not None and b is not None]
     return loss, _relative(_norm(a - b for a, b in both), _norm(b for _, b in both))
+
+
+def _by(error: float) -> str:
+    return f"by {error * 100:.2g}%" if error < 0.995 else "altogether"
 
 
 def _relative(error: float, size: float) -> float:

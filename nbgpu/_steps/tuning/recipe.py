@@ -1,8 +1,8 @@
 """A way to run a step, as a set of options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -49,6 +49,13 @@ class Recipe:
         batch = to_device(batch, device)
         return map_fields(_channels_last, batch) if CHANNELS_LAST in self else batch
 
+    def flags(self) -> AbstractContextManager[object]:
+        """torch's global flags, for a step only: validation has other shapes."""
+        return _cudnn_benchmark() if BENCHMARK in self else nullcontext()
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, self.half) if MIXED in self else nullcontext()
+
 
 def _channels_last(leaf: Any) -> Any:
     is_images = is_dense(leaf) and leaf.ndim == 4
@@ -93,14 +100,10 @@ class Compiled:
         return self._compiled if form == self._form else self._plain
 
 
-def with_cudnn_benchmark(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function with the flag set, which stays as it was for validation's other shapes."""
-    return partial(_benchmarking, function)
-
-
-def _benchmarking(function: Callable[..., Any], *arguments: Any) -> Any:
+@contextmanager
+def _cudnn_benchmark() -> Iterator[None]:
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
-        return function(*arguments)
+        yield
     finally:
         torch.backends.cudnn.benchmark = before

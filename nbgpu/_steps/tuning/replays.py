@@ -12,6 +12,7 @@ from nbgpu._batches import copied, flatten, is_dense
 from nbgpu._errors import NbgpuWarning
 from nbgpu._items.rng import Generators
 from nbgpu._machine.graphs import Pool, Rehearsal, forget_streams
+from nbgpu._one_off import standalone
 from nbgpu._steps.tuning.guard import Guard
 from nbgpu._steps.tuning.trimming import MOST_WIDTHS
 from nbgpu._tryout import first_line
@@ -89,7 +90,7 @@ class Replays(Generic[Graph]):
         try:
             if any(map(_has_hooks, self._guard.parts)):
                 raise NotCapturable("a graph would skip the model's hooks")
-            with generators.preserved():
+            with standalone(), generators.preserved():
                 before = generators.mark()
                 if self._is_trial and not self._has_captured:
                     capture(Rehearsal(self._device), self._guard)

@@ -24,11 +24,11 @@ from nbgpu._tryout import Failure, Tryout, timed
 from nbgpu._units import format_seconds
 
 GAIN = 1.03  # a smaller ratio of times is not worth an option
-_CLEAR = 1.2  # a ratio that needs few rounds to be believed
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_CLEAR = 1.2  # a ratio that one round shows, if there is no time for more
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 25
 BLOCK_SECONDS = 0.1  # of steps, timed as one, so that the GPU runs behind the host as in a loop
 _BLOCK_BYTES = 256e6
-_TRIAL_STEPS = 10  # about what checking and timing an option takes
+_TRIAL_STEPS = 8  # about the least that checking and timing an option takes
 EPOCHS = 10  # within which compiling must pay back
 _COMPILE_SAVES = 0.3  # of a step, at best
 _COMPILE_SECONDS, _COMPILE_SECONDS_A_WEIGHT = 20.0, 0.6
@@ -59,10 +59,10 @@ class Search:
         self._subject, self._batches, self._tryout = subject, batches, tryout
         self._force, self._epoch_steps = force, epoch_steps
         self._outcome = Outcome(plain, subject.device)
+        self._examiner = Examiner(subject, loan, plain, batches)  # whose step is the warm-up
         self._best = _Contender(plain, subject.trial_step(plain))
         self._block = 1
         self._time_plain()
-        self._examiner = Examiner(subject, loan, plain, batches)
         self._lost_at: dict[str, float] = {}  # the best speed when an option was no faster
 
     def run(self, options: list[str]) -> Outcome:
@@ -78,7 +78,6 @@ class Search:
         return self._outcome
 
     def _time_plain(self) -> None:
-        self._seconds(self._best, 0)  # a first step sets much up
         seconds = self._seconds(self._best, 1)
         most = _BLOCK_BYTES / max(1, *map(bytes_in, self._batches))
         self._block = max(1, int(min(BLOCK_SECONDS / seconds, most)))
@@ -106,7 +105,8 @@ class Search:
     def _why_no_time(self, option: str) -> str | None:
         if self._force.get(option):
             return None
-        needed = _TRIAL_STEPS * self._best_seconds
+        # A slow step would otherwise spend its time on the plain trial, and try nothing.
+        needed = _TRIAL_STEPS * self._best_seconds if self._outcome.rows else 0
         if option == COMPILE:
             weights = sum(1 for _ in self._subject.model.parameters())
             compiling = _COMPILE_SECONDS + _COMPILE_SECONDS_A_WEIGHT * weights
@@ -114,8 +114,8 @@ class Search:
                 return f"about {_unpaid(compiling)}"
             needed += compiling
         if needed > self._tryout.seconds_left:
-            seconds = math.ceil((self._tryout.seconds - self._tryout.seconds_left + needed) / 20)
-            return f"it needs more time, as with seconds={seconds * 30}"
+            spent = self._tryout.seconds - self._tryout.seconds_left
+            return f"it needs more time, as with seconds={30 * math.ceil((spent + needed) / 20)}"
         return None
 
     def _try(self, option: str, recipe: Recipe) -> Row:
@@ -127,7 +127,7 @@ class Search:
         ratio = statistics.median(ratios)
         speed = outcome.speed * ratio
         if not self._force.get(option):
-            if ratio < GAIN or sum(each > 1 for each in ratios) < 0.75 * len(ratios):
+            if ratio < GAIN or sum(each > 1 for each in ratios) < 2 / 3 * len(ratios):
                 self._lost_at[option] = outcome.speed
                 return Row("slower" if ratio < 1 / GAIN else "no faster beyond noise", speed)
             if option == COMPILE and preparing > self._saved(1 - 1 / ratio):
@@ -146,8 +146,9 @@ class Search:
             order = [self._best, contender][:: -1 if number % 2 else 1]
             first, second = (self._seconds(each, number) for each in order)
             ratios.append(second / first if number % 2 else first / second)
-            is_clear = min(ratios) > _CLEAR or max(ratios) < 1
-            if len(ratios) >= _LEAST_ROUNDS and (is_clear or self._tryout.seconds_left < until):
+            is_late = self._tryout.seconds_left < until
+            is_enough = len(ratios) >= _LEAST_ROUNDS or min(ratios) > _CLEAR or max(ratios) < 1
+            if (is_late and is_enough) or _is_decided(ratios):
                 break
         return ratios
 
@@ -170,6 +171,14 @@ class Search:
     def _saved(self, share: float) -> float:
         """The seconds of a training that this share of each step comes to."""
         return share * self._best_seconds * self._epoch_steps * EPOCHS
+
+
+def _is_decided(ratios: list[float]) -> bool:
+    """Whether their mean is three standard errors from the least gain that counts."""
+    if len(ratios) < _LEAST_ROUNDS:
+        return False
+    gains = [math.log(ratio / GAIN) for ratio in ratios]
+    return abs(statistics.mean(gains)) > 3 * statistics.stdev(gains) / math.sqrt(len(gains))
 
 
 def _unpaid(seconds: float) -> str:

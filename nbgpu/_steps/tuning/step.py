@@ -53,9 +53,6 @@ class TunedStep:
         self.was_replayed = False
         self._job, self._recipe = job, recipe
         self._compiled = recipes.Compiled(job.model) if recipes.COMPILE in recipe else None
-        self._passes = self._forward_and_backward
-        if recipes.BENCHMARK in recipe:
-            self._passes = recipes.with_cudnn_benchmark(self._passes)
         self._replays: Replays[_Graph] | None = None
         self._update: Update | None = None
         if recipes.GRAPHS in recipe:
@@ -75,7 +72,7 @@ class TunedStep:
             loss = graph.replay(batch)
         else:
             self._zero_gradients()
-            loss = self._passes(recipe.placed(batch, job.device))
+            loss = self._forward_and_backward(recipe.placed(batch, job.device))
         self.was_replayed = graph is not None
         is_update_replayed = self._update and self._update(graph.updates if graph else None)
         updated = job.optimizer if is_update_replayed else None
@@ -84,22 +81,21 @@ class TunedStep:
 
     def _zero_gradients(self) -> None:
         job = self._job
-        job.model.zero_grad()
-        if job.optimizer is not None:
-            for weight in weights_of(job.optimizer):
-                weight.grad = None
-        elif isinstance(job.loss_fn, nn.Module):
-            job.loss_fn.zero_grad()
+        if job.optimizer is None:
+            for module in job.model, job.loss_fn:
+                if isinstance(module, nn.Module):
+                    module.zero_grad()
+            return
+        for weight in weights_of(job.optimizer):  # several times as quick as its `zero_grad`
+            weight.grad = None
 
     def _forward_and_backward(self, batch: Any) -> torch.Tensor:
         job, recipe = self._job, self._recipe
         model = self._compiled.for_batch(batch) if self._compiled else job.model
-        if recipes.MIXED in recipe:
-            with torch.autocast(job.device.type, recipe.half, cache_enabled=not self._replays):
+        with recipe.flags():
+            with recipe.autocast(job.device):
                 loss = job.loss.run(model, batch)
-        else:
-            loss = job.loss.run(model, batch)
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
         detached: torch.Tensor = loss.detach()
         return detached
 
@@ -108,7 +104,7 @@ class TunedStep:
         weights = weights_to_capture(guard)
         for weight in weights:
             weight.grad = None  # so that the graph writes them, and does not add to them
-        replay, loss = pool.capture(partial(self._passes, inputs.batch))
+        replay, loss = pool.capture(partial(self._forward_and_backward, inputs.batch))
         updates = self._update.replays(self._job.device) if self._update else None
         return _Graph(inputs, replay, loss, [(w, w.grad) for w in weights], updates)
 
