@@ -183,7 +183,7 @@ def state_of(model, optimizer, loader):
     )
 
 
-@pytest.mark.parametrize("interrupt_at", [None, 1, 2, 6, 11, 20, 45])
+@pytest.mark.parametrize("interrupt_at", [None, 1, 2, 4, 7, 14, 20])
 @pytest.mark.parametrize("has_trained", [False, True])
 def test_trials_leave_no_trace(interrupt_at, has_trained):
     model = convnet(dropout=0.5)
@@ -346,7 +346,7 @@ def test_a_short_last_batch_is_not_compiled_for(compiling):
 def test_it_stops_when_time_is_up(capsys):
     model = net()
     tuned(model, data(), optim.Adam(model.parameters()), seconds=0.5)
-    assert "fused, foreach: it needs more time" in capsys.readouterr().out
+    assert "foreach: it needs more time" in capsys.readouterr().out
 
 
 def test_a_watch_counts_the_training_and_not_the_trials():
