@@ -17,7 +17,7 @@ class Pool:
     """Graphs that share their memory, so what one returns lasts only until the next is replayed."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._handle = device, torch.cuda.graph_pool_handle()
         self._first: torch.cuda.CUDAGraph | None = None  # which keeps the memory for the others
 
     def capture(self, work: Callable[[], Result]) -> tuple[Replay, Result]:
@@ -29,21 +29,39 @@ class Pool:
             torch.cuda.synchronize()
             stack.enter_context(_settings_for_capture())
             # Other threads, such as a loader's that pins memory, may go on using the card.
-            graph.capture_begin(self._first.pool() if self._first else None, "thread_local")
+            graph.capture_begin(self._handle, "thread_local")
             try:
                 result = work()
             except BaseException:
-                _abandon(graph)
+                with suppress(RuntimeError):
+                    self._end(graph)
                 raise
-            graph.capture_end()
+            self._end(graph)
         self._first = self._first or graph
         return graph.replay, result
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            self._recover()
+            raise
+
+    def _recover(self) -> None:
+        """Ends a ruined capture for torch 2.11, which would never draw or free memory again."""
+        with suppress(AttributeError, RuntimeError):  # a later torch has done this itself
+            torch._C._cuda_endAllocateToPool(self._device.index, self._handle)
+            torch._C._cuda_releasePool(self._device.index, self._handle)
+        with suppress(RuntimeError):  # the generators learn it from a capture that ends well
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(None, "thread_local")
+            empty.capture_end()
 
 
 class Rehearsal(Pool):
     """A pool whose graphs only show that a capture would succeed, and are not to be replayed.
 
-    Waiting for the card ruins a capture, from which older torches do not fully recover. Here torch
+    Waiting for the card ruins a capture, from which recovery is not assured. Here torch
     refuses such a call before CUDA sees it. It does so on every thread, so this is for trials.
     """
 
@@ -78,18 +96,6 @@ def _settings_for_capture() -> Iterator[None]:
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         yield
-
-
-def _abandon(graph: torch.cuda.CUDAGraph) -> None:
-    """Ends a capture whose work has failed."""
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        # torch's generator still believes that it is being captured, until a capture ends well.
-        with suppress(RuntimeError):
-            empty = torch.cuda.CUDAGraph()
-            empty.capture_begin(None, "thread_local")
-            empty.capture_end()
 
 
 def forget_streams(weights: list[torch.Tensor]) -> None:

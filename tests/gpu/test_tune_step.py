@@ -203,6 +203,9 @@ def test_trouble_during_training_falls_back_with_a_warning(trouble):
             results.append((train(step, loader, 1, after_step=anneal), model.state_dict()))
     assert [warning.filename.rpartition("/")[2] for warning in caught] == ["helpers.py"]
     assert same(*results)
+    torch.empty(10**9, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 10**9
 
 
 def test_trimmed_batches_share_a_few_graphs():
