@@ -68,6 +68,7 @@ def tryout(seconds: float, used: object, *, shows_progress: bool) -> Iterator[Tr
     bar = Progress(total=seconds, disable=not shows_progress, leave=False, bar_format=layout)
     with quietly(used), bar:
         yield Tryout(seconds, bar)
+        bar.n = seconds  # a notebook keeps an unfinished bar, in red
 
 
 def timed(work: Callable[[], object], device: torch.device) -> float:

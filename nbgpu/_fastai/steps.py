@@ -15,8 +15,6 @@ from nbgpu._machine.accelerator import autocast
 from nbgpu._machine.devices import resolve_device
 from nbgpu._steps.losses import Guess, Way, returning_loss
 
-WITH_CALLBACKS = "with the callbacks"  # what stands for the source of the second way to a loss
-
 
 class WholeAccumulation(GradientAccumulation):  # type: ignore[misc]
     """fastai's own carries a short last group into the next epoch, and drops the final one."""
@@ -57,8 +55,8 @@ def losses(learn: Any, model: torch.nn.Module, loss_fn: Any) -> list[Guess]:
         loss_fn.to(device)
     left_out = MixedPrecision, TunedStepCallback
     others = [cb for cb in learn.cbs.sorted("order") if not isinstance(cb, left_out)]
-    bare, whole = (partial(_loss, learn, loss_fn, callbacks) for callbacks in ([], others))
-    return [returning_loss(Way(bare, "")), returning_loss(Way(whole, WITH_CALLBACKS))]
+    ways = (Way(partial(_loss, learn, loss_fn, callbacks), "") for callbacks in ([], others))
+    return [*map(returning_loss, ways)]
 
 
 def _loss(learn: Any, loss_fn: Any, callbacks: list[Any], model: Any, batch: Any) -> Any:

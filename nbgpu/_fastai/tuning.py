@@ -11,14 +11,13 @@ from fastai.learner import CastToTensor
 from fastcore.foundation import L
 
 from nbgpu._fastai.foreach import is_adam
-from nbgpu._fastai.steps import WITH_CALLBACKS, device_of, half_of, losses
+from nbgpu._fastai.steps import device_of, half_of, losses
 from nbgpu._fastai.tuned_step import TunedStepCallback
 from nbgpu._items.parts import shallow_copy
 from nbgpu._machine import accelerator
 from nbgpu._machine.uploads import to_device
 from nbgpu._steps.arguments import Training
 from nbgpu._steps.borrowing import Loan, borrowed
-from nbgpu._steps.losses import first_fit
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.code import BatchCode
 from nbgpu._steps.tuning.recipe import Recipe
@@ -51,7 +50,7 @@ class LearnerSubject(Subject):
         if unfitted.opt is None:
             unfitted.create_opt()
         super().__init__(training, unfitted.opt, device_of(self._learn))
-        self.half = half_of(self._learn)
+        self.half_in_use = half_of(self._learn)
 
     @contextmanager
     def borrowed(self, batch: Any) -> Iterator[Loan]:
@@ -60,9 +59,11 @@ class LearnerSubject(Subject):
             self.loss_fn.to(self.device)
         with borrowed(self.model, self.loss_fn, self.optimizer) as loan:
             # Callbacks log and save, so they run only if there is no loss without them.
-            guesses = losses(self._learn, self.model, self.loss_fn)
-            way = first_fit(guesses, self.model, to_device(batch, self.device))[0]
-            self._needs_callbacks = way.source == WITH_CALLBACKS
+            without_callbacks = losses(self._learn, self.model, self.loss_fn)[0]
+            try:
+                without_callbacks(self.model, to_device(batch, self.device))
+            except Exception:
+                self._needs_callbacks = True
             yield loan
 
     def trial_step(self, recipe: Recipe) -> Step:

@@ -1,5 +1,7 @@
 """What torch has put on the GPUs, read without starting CUDA or making a context."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -152,13 +154,32 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 
 def uses_tf32(device: torch.device, *, convolves: bool) -> bool:
     """Whether the device rounds float32 to TF32's ten bits in a model's products."""
-    if not is_cuda(device) or torch.cuda.get_device_capability(device)[0] < 8:
+    if not has_tf32(device):
         return False
     # The older flags raise an error once these newer ones have been set.
     if hasattr(torch.backends.cudnn, "conv"):
         kernels = [torch.backends.cuda.matmul] + [torch.backends.cudnn.conv] * convolves
         return any(each.fp32_precision == "tf32" for each in kernels)
     return torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32)
+
+
+@contextmanager
+def cudnn_benchmark() -> Iterator[None]:
+    """Has cuDNN time its kernels, also for shapes that it has run. Only where TF32 plays no part.
+
+    torch keeps its first choice for each shape, but keeps one for each value of `allow_tf32`.
+    """
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    try:
+        cudnn.benchmark, cudnn.allow_tf32 = True, not cudnn.allow_tf32
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before
+
+
+def has_tf32(device: torch.device) -> bool:
+    return is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def cuda_version() -> str | None:

@@ -27,6 +27,7 @@ class Pool:
             stack.enter_context(torch.cuda.device(self._device))
             stack.enter_context(torch.cuda.stream(_capture_stream(self._device)))
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # dropped graphs' memory too: none is freed during a capture
             stack.enter_context(_settings_for_capture())
             # Other threads, such as a loader's that pins memory, may go on using the card.
             graph.capture_begin(self._handle, "thread_local")
@@ -80,7 +81,7 @@ class Rehearsal(Pool):
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good: cuBLAS keeps a workspace for each stream."""
+    """One for good: the allocator reuses memory only within a stream."""
     return torch.cuda.Stream(device)
 
 
@@ -92,9 +93,10 @@ def _settings_for_capture() -> Iterator[None]:
         if gc.isenabled():  # collecting an old graph or event would call CUDA
             undo.callback(gc.enable)
             gc.disable()
-        # A weight's cached cast would be read by every replay, however the weight has changed.
-        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
+        # A graph must neither read what lies in these caches, nor leave its own memory there.
+        for clear in torch.clear_autocast_cache, torch._C._cuda_clearCublasWorkspaces:
+            clear()
+            undo.callback(clear)
         yield
 
 

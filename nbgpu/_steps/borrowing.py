@@ -80,22 +80,21 @@ class Loan:
 def borrowed(model: nn.Module, loss_fn: object, optimizer: object = None) -> Iterator[Loan]:
     """Lends a model for training, with the modules that the loss uses and the optimizer."""
     others = [part for part in Parts(loss_fn) if isinstance(part, nn.Module)]
-    with torch.inference_mode(False), torch.enable_grad():
-        loan = Loan([model, *others], optimizer)
-        try:
-            loan.clear_gradients()
-            if not model.training:
-                model.train()
-            yield loan
-        finally:
-            loan.give_back()
+    loan = Loan([model, *others], optimizer)
+    try:
+        loan.clear_gradients()
+        if not model.training:
+            model.train()
+        yield loan
+    finally:
+        loan.give_back()
 
 
 @contextmanager
-def memory_returned(device: torch.device) -> Iterator[None]:
-    """The memory that the block takes is neither kept, nor counted as the model's need."""
+def trial_training(device: torch.device) -> Iterator[None]:
+    """A block with gradients on, whose memory is neither kept nor counted as the model's need."""
     try:
-        with peaks.left_out(device):
+        with torch.inference_mode(False), torch.enable_grad(), peaks.left_out(device):
             yield
     finally:
         gc.collect()

@@ -16,7 +16,7 @@ from nbgpu._machine.devices import device_memory
 from nbgpu._marks import IGNORED, marked
 from nbgpu._steps.arguments import Training
 from nbgpu._steps.batches import counted, resizer, training_loader
-from nbgpu._steps.borrowing import borrowed, is_lazy, memory_returned
+from nbgpu._steps.borrowing import borrowed, is_lazy, trial_training
 from nbgpu._steps.losses import usual_guesses
 from nbgpu._steps.trials import StepTimer, Trial, TrialStep
 from nbgpu._tryout import tryout
@@ -112,11 +112,11 @@ def find_batch_size(
     )
     if not (target is None or is_count(target)):
         raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
-    # Compiling anew for each size would take minutes.
-    model, loss_fn = _shapeable(getattr(model, "_orig_mod", model)), _shapeable(loss_fn)
     device = next(model.parameters()).device if learner is None else fastai().device_of(learner)
     seconds = SECONDS["gpu" if accelerator.is_cuda(device) else "cpu"]
-    with tryout(seconds, None, shows_progress=False) as budget, memory_returned(device):
+    with tryout(seconds, None, shows_progress=False) as budget, trial_training(device):
+        # Compiling anew for each size would take minutes.
+        model, loss_fn = _shapeable(getattr(model, "_orig_mod", model)), _shapeable(loss_fn)
         make, own = resizer(loader)
         with borrowed(model, loss_fn):
             if learner is None:

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import random
+import time
 import types
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import nbgpu
 from nbgpu._batches import same
@@ -181,7 +182,7 @@ def test_a_change_between_epochs_takes_effect(change):
     assert same(*results)
 
 
-@pytest.mark.parametrize("trouble", ["waits", "anneals", "hooks"])
+@pytest.mark.parametrize("trouble", ["waits", "anneals", "hooks", "global hooks"])
 def test_trouble_during_training_falls_back_with_a_warning(trouble):
     results, loader = [], DataLoader(data(256), 16)
     for make, (model, optimizer) in zip((plain_step, graphed), twins(net()), strict=True):
@@ -198,8 +199,11 @@ def test_trouble_during_training_falls_back_with_a_warning(trouble):
         settings.waits = trouble == "waits"
         if trouble == "hooks":
             model[0].register_forward_hook(lambda module, inputs, output: output * 2)
+        hook = contextlib.nullcontext()
+        if trouble == "global hooks":
+            hook = nn.modules.module.register_module_forward_hook(lambda m, x, output: output * 2)
         warns = pytest.warns(NbgpuWarning, match="goes on without CUDA graphs")
-        with warns if make is graphed else contextlib.nullcontext() as caught:
+        with hook, warns if make is graphed else contextlib.nullcontext() as caught:
             results.append((train(step, loader, 1, after_step=anneal), model.state_dict()))
     assert [warning.filename.rpartition("/")[2] for warning in caught] == ["helpers.py"]
     assert same(*results)
@@ -290,26 +294,94 @@ def test_an_interrupt_in_a_capture_leaves_the_card_usable():
 
 
 def test_memory_comes_back_when_the_step_is_dropped():
+    def allocated():
+        torch._C._cuda_clearCublasWorkspaces()
+        return torch.cuda.memory_allocated()
+
     model = nn.Sequential(nn.Linear(4, 2**17), nn.Linear(2**17, 3)).cuda()
-    train(graphed(*twins(net())[0]), [data()[:16]] * 4, epochs=1)  # cuBLAS keeps workspaces
-    gc.collect()
-    held = torch.cuda.memory_allocated()
+    held = allocated()
     step = graphed(model, None)
-    assert torch.cuda.memory_allocated() < held + 1e6
+    assert allocated() < held + 1e6
     train(step, [data()[:16]] * 4, epochs=1)
-    del step
     model.zero_grad()
-    gc.collect()
-    assert torch.cuda.memory_allocated() < held + 1e6
+    assert allocated() > held + 1e6
+    del step
+    assert allocated() < held + 1e6
 
 
-def test_graphs_are_captured_beside_a_prefetching_thread_and_on_the_second_card(two_cards):
+def test_graphs_on_the_second_card(two_cards):
     (model, optimizer), plain = twins(net(dropout=0))
     step = graphed(model.to("cuda:1"), optimizer)
     loader = DataLoader(data(256), 16)
-    losses = train(step, nbgpu.prefetch(loader, device="cuda:1"))
+    losses = train(step, loader)
     assert step.was_replayed
     assert same(losses, train(plain_step(*plain), loader))
+
+
+def test_a_prefetching_threads_draws_are_not_taken_for_the_steps():
+    drawn = []
+
+    def collate(items):
+        for _ in range(10):
+            time.sleep(0.001)
+            drawn.append(random.random())
+        return default_collate(items)
+
+    step = graphed(*twins(net())[0])
+    train(step, nbgpu.prefetch(DataLoader(data(256), 16, collate_fn=collate)), epochs=1)
+    assert step.was_replayed
+    assert len(set(drawn[-160:])) == 160
+
+
+def test_a_compiled_model_is_captured():
+    (model, optimizer), plain = twins(net(dropout=0))
+    step = graphed(torch.compile(model, backend="eager"), optimizer)
+    loader = DataLoader(data(128), 16)
+    assert_close(train(step, loader), train(plain_step(*plain), loader))
+    assert step.was_replayed
+
+
+def test_capturing_anew_takes_no_more_memory():
+    model = nn.Sequential(nn.Linear(4, 2**17), nn.Dropout(), nn.Linear(2**17, 3)).cuda()
+    step, reserved = graphed(model, None), []
+    for rate in 0.1, 0.2, 0.3:
+        model[1].p = rate
+        train(step, [data()[:16]] * 3, epochs=1)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[2] <= reserved[1]
+
+
+def test_a_capture_leaves_no_workspace_for_another_graph_to_rely_on():
+    def pools():
+        torch.cuda.empty_cache()
+        return {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
+
+    model = nn.Linear(4, 3).cuda()
+    torch._C._cuda_clearCublasWorkspaces()
+    before = pools()
+    train(graphed(model, None), [data()[:16]] * 3, epochs=1)
+    model.zero_grad()
+    assert pools() == before
+
+
+def test_cudnn_is_made_to_choose_its_kernels_again(simulated, monkeypatch):
+    cudnn, seen = torch.backends.cudnn, set()
+    monkeypatch.setattr(cudnn, "benchmark", False)
+
+    def loss_fn(output, target):
+        seen.add((cudnn.benchmark, cudnn.allow_tf32))
+        return cross_entropy(output, target)
+
+    graphed(convnet().cuda(), None, loss_fn, images(), only("cudnn_benchmark"))(images()[:8])
+    assert seen == {(False, True), (True, False)}
+    assert (cudnn.benchmark, cudnn.allow_tf32) == (False, True)
+
+
+def test_an_rnns_dropout_rules_graphs_out(capsys):
+    model = nn.Linear(4, 3).cuda()
+    model.unused = nn.LSTM(2, 2, num_layers=2, dropout=0.1, device="cuda")
+    assert graphed(model, None).options == ()
+    assert "RNN's dropout" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,24 @@ def test_a_model_that_reads_the_padding_is_not_trimmed(dropout, is_careless, cap
     assert ("checked without dropout" in printed) == (bool(dropout) and not is_careless)
 
 
+def test_padding_that_only_some_batches_read_is_found_out(capsys):
+    def loss_fn(model, batch):
+        ids, labels = batch
+        return cross_entropy(model(ids), labels) * (ids.shape[1] if labels.any() else 1)
+
+    batches = [(padded(3, 2), torch.tensor([0, 0])), (padded(9, 4), torch.tensor([0, 1]))]
+    assert nbgpu.tune_step(Reader(), batches[:1], loss_fn, force=TRIM).options
+    assert not nbgpu.tune_step(Reader(), batches, loss_fn, force=TRIM).options
+    assert "left out: its loss differs" in capsys.readouterr().out
+
+
+def test_a_model_with_convolutions_is_not_trimmed(capsys):
+    model = Reader()
+    model.filters = torch.nn.Conv1d(4, 4, 3)
+    assert not nbgpu.tune_step(model, DataLoader(texts(), 8), cross_entropy, force=TRIM).options
+    assert "convolutions may read the padding" in capsys.readouterr().out
+
+
 def test_a_pretrained_distilbert_is_trimmed_with_the_same_loss():
     import transformers
 

@@ -98,6 +98,7 @@ def test_a_gain_that_is_only_noise_is_not_kept(costs):
 OPTIMIZERS = {
     "AdamW": lambda weights, **flags: optim.AdamW(weights, 0.01, **flags),
     "SGD": lambda weights, **flags: optim.SGD(weights, 0.1, 0.9, weight_decay=0.01, **flags),
+    "Nesterov": lambda weights, **flags: optim.SGD(weights, 0.1, 0.9, nesterov=True, **flags),
 }
 
 
@@ -354,6 +355,13 @@ def test_a_watch_counts_the_training_and_not_the_trials():
     with nbgpu.watch(show=False, try_fixes=False) as run:
         train(tuned(model, data(), optim.Adam(model.parameters())), loader)
     assert (run.steps, run.samples) == (10, 140)
+
+
+def test_it_works_under_inference_mode():
+    model, lazy, dataset = net(), nn.LazyLinear(3), data()
+    with torch.inference_mode():
+        assert tuned(model, dataset, optim.Adam(model.parameters()), force=only("fused")).options
+        assert nbgpu.find_batch_size(lazy, DataLoader(dataset, 16), cross_entropy).batch_size
 
 
 def test_a_step_says_that_it_cannot_be_pickled():

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +17,9 @@ from nbgpu._items.parts import Parts
 from nbgpu._items.rng import Generators
 from nbgpu._machine import accelerator
 from nbgpu._steps.borrowing import Loan, Tables
+from nbgpu._steps.tuning.inputs import form_of
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, GRAPHS, MIXED, Recipe
-from nbgpu._steps.tuning.replays import WARM_UP, NotCapturable, form_of
+from nbgpu._steps.tuning.replays import WARM_UP, NotCapturable
 from nbgpu._steps.tuning.subject import Step, Subject
 
 # Relative differences that always pass. One ReLU that flips its sign moves a gradient this much.
@@ -42,11 +43,14 @@ class Results(NamedTuple):
 
 
 class Examiner:
-    """Runs steps from the same weights, batch and random state, and compares their results."""
+    """Runs steps from the same weights, batch and random state, and compares their results.
+
+    The batch is the first of `batches`.
+    """
 
     def __init__(self, subject: Subject, loan: Loan, plain: Recipe, batches: list[Any]) -> None:
         self._subject, self._loan, self._plain, self._batches = subject, loan, plain, batches
-        self._batch = min(batches, key=plain.trimming.share_kept) if plain.trimming else batches[0]
+        self._batch = batches[0]
         self._attributes = Tables.of_modules(loan.modules)
         self._generators = Generators(Parts([subject.model, subject.loss_fn]))
         self._random_state = self._generators.save()
@@ -101,7 +105,7 @@ class Examiner:
     @functools.cached_property
     def _plain_step(self) -> Step:
         step = self._subject.trial_step(self._plain)
-        if self._subject.half == torch.float16:
+        if self._subject.half_in_use == torch.float16:
             self._settle(step, self._plain, dropout=True)
         return step
 
@@ -120,7 +124,7 @@ class Examiner:
         """Of the coarsest type in the step."""
         subject = self._subject
         types = {weight.dtype for weight in self._loan.weights if weight.is_floating_point()}
-        types |= {half for half in (subject.half, MIXED in recipe and recipe.half) if half}
+        types |= {half for half in (subject.half_in_use, MIXED in recipe and recipe.half) if half}
         cudnns = (nn.modules.conv._ConvNd, nn.RNNBase)
         convolves = any(isinstance(module, cudnns) for module in subject.model.modules())
         if accelerator.uses_tf32(subject.device, convolves=convolves):
@@ -146,7 +150,7 @@ class Examiner:
             twins = [batch for batch in self._batches if form_of(recipe.trimmed(batch)) == form]
             for _ in range(WARM_UP + 1):
                 self._run(step, twins[-1], dropout)
-        if recipe.scales_loss or self._subject.half == torch.float16:
+        if recipe.scales_loss or self._subject.half_in_use == torch.float16:
             for _ in range(_SETTLING):
                 self._rewind(recipe)
                 self._run(step, self._batch, dropout)
@@ -178,9 +182,18 @@ class Examiner:
     def _results(self, step: Step, dropout: bool) -> Results:
         self._generators.restore(self._random_state)
         before = self._generators.mark()
-        loss = self._run(step, self._batch, dropout)
-        gradients = [None if w.grad is None else _on_host(w.grad) for w in self._weights]
+        with ExitStack() as undo:
+            seen: list[list[torch.Tensor | None]] = []
+            if isinstance(optimizer := self._subject.optimizer, torch.optim.Optimizer):
+                # Some write over the gradients, as SGD does with Nesterov's momentum.
+                hook = optimizer.register_step_pre_hook(lambda *_: seen.append(self._gradients()))
+                undo.enter_context(hook)
+            loss = self._run(step, self._batch, dropout)
+        gradients = seen[0] if seen else self._gradients()
         return Results(_on_host(loss), gradients, drew=self._generators.mark() != before)
+
+    def _gradients(self) -> list[torch.Tensor | None]:
+        return [None if weight.grad is None else _on_host(weight.grad) for weight in self._weights]
 
     def _run(self, step: Step, batch: Any, dropout: bool) -> torch.Tensor:
         batch = copied(batch)

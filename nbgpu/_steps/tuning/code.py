@@ -116,8 +116,10 @@ def _setting_up(job: Job, recipe: Recipe, functions: str) -> Iterator[str]:
         yield "import collections"
     if "pytree." in functions:
         yield "import torch.utils._pytree as pytree"
+    if recipes.GRAPHS in recipe and job.device.index:
+        yield f"torch.cuda.set_device({job.device.index})"
     if recipes.BENCHMARK in recipe:
-        yield "torch.backends.cudnn.benchmark = True"
+        yield "torch.backends.cudnn.benchmark = True  # before any convolution has run"
     if recipes.CHANNELS_LAST in recipe:
         yield "model.to(memory_format=torch.channels_last)"
     for kernels in (recipes.FUSED, recipes.FOREACH):

@@ -11,13 +11,12 @@ from nbgpu._machine import accelerator
 from nbgpu._machine.graphs import Pool
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.guard import Guard
+from nbgpu._steps.tuning.inputs import Inputs, graph_key
 from nbgpu._steps.tuning.recipe import Recipe
 from nbgpu._steps.tuning.replays import (
-    Inputs,
     NotCapturable,
     Replays,
     fall_back,
-    graph_key,
     refuse,
     weights_to_capture,
 )

@@ -9,8 +9,8 @@ from torch import nn
 from nbgpu._batches import arrays_in
 from nbgpu._machine import accelerator
 from nbgpu._steps.tuning import recipe as recipes
+from nbgpu._steps.tuning.inputs import form_of
 from nbgpu._steps.tuning.recipe import Recipe
-from nbgpu._steps.tuning.replays import form_of
 from nbgpu._steps.tuning.subject import Subject
 
 _NEEDS_CUDA = (recipes.GRAPHS, recipes.BENCHMARK)
@@ -33,7 +33,9 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
     match option:
         case recipes.TRIM if not recipe.trimming:
             return "no padding was found at the batches' ends"
-        case recipes.MIXED if subject.half:
+        case recipes.TRIM if convolves:  # only in the longest row, which a check can miss
+            return "the model's convolutions may read the padding"
+        case recipes.MIXED if subject.half_in_use:
             return "already in use"
         case recipes.MIXED if not recipe.half:
             return "this device has no hardware for it"
@@ -45,6 +47,8 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
             return "already in use"
         case recipes.BENCHMARK if _wants_repeatable_results():
             return "you have asked for deterministic results"
+        case recipes.BENCHMARK if accelerator.has_tf32(device) and recipes.MIXED not in recipe:
+            return "cuDNN has chosen its kernels; set it at the top of the notebook"
         case recipes.COMPILE if any(map(_is_compiled, model.modules())):
             return "already in use"
         case recipes.GRAPHS:
@@ -57,6 +61,8 @@ def _why_no_graphs(recipe: Recipe, subject: Subject, batches: list[Any]) -> str 
     is_spread = any(isinstance(module, nn.DataParallel) for module in model.modules())
     if is_spread or any(weight.device != device for weight in model.parameters()):
         return "the model is on several devices"
+    if any(isinstance(m, nn.RNNBase) and m.dropout and m.num_layers > 1 for m in model.modules()):
+        return "any seeding would replace the RNN's dropout state under a graph"
     forms = Counter(form_of(recipe.trimmed(batch)) for batch in batches)
     if None in forms:
         return "the batches hold objects other than tensors"

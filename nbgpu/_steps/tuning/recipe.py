@@ -1,7 +1,7 @@
 """A way to run a step, as a set of options."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nbgpu._batches import arrays_in, is_dense, map_fields
+from nbgpu._machine import accelerator
 from nbgpu._machine.uploads import to_device
 from nbgpu._steps.tuning.trimming import Trimming
 
@@ -51,7 +52,7 @@ class Recipe:
 
     def flags(self) -> AbstractContextManager[object]:
         """torch's global flags, for a step only: validation has other shapes."""
-        return _cudnn_benchmark() if BENCHMARK in self else nullcontext()
+        return accelerator.cudnn_benchmark() if BENCHMARK in self else nullcontext()
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.autocast(device.type, self.half) if MIXED in self else nullcontext()
@@ -98,12 +99,3 @@ class Compiled:
         form = [tuple(array.shape) for array in arrays_in(batch)]
         self._form = self._form or form
         return self._compiled if form == self._form else self._plain
-
-
-@contextmanager
-def _cudnn_benchmark() -> Iterator[None]:
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before

@@ -3,12 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import nn
 
-from nbgpu._batches import copied, flatten, is_dense
+from nbgpu._engine.background import settle_all
 from nbgpu._errors import NbgpuWarning
 from nbgpu._items.rng import Generators
 from nbgpu._machine.graphs import Pool, Rehearsal, forget_streams
@@ -24,6 +24,7 @@ _MOST_GRAPHS = MOST_WIDTHS + 1  # the last is for an epoch's short batch
 _MOST_KEYS = 1000
 _FREE_CHANGES, _REPLAYS_A_CHANGE = 8, 20  # beyond these, capturing anew costs more than it saves
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 class NotCapturable(Exception):
@@ -76,7 +77,7 @@ class Replays(Generic[Graph]):
         if not self._is_trial and self._changes > _FREE_CHANGES + self._replays / _REPLAYS_A_CHANGE:
             self._give_up("an attribute or variable that the step reads keeps changing")
             return False
-        self._guard = Guard(self._roots)
+        self._guard = Guard([*self._roots, *_GLOBAL_HOOKS])
         return True
 
     def _is_due(self, key: Hashable) -> bool:
@@ -86,9 +87,10 @@ class Replays(Generic[Graph]):
 
     def _captured(self, capture: Callable[[Pool, Guard], Graph]) -> Graph | None:
         assert self._guard
+        settle_all()  # or the draws of a prefetching thread would pass for the step's
         generators = Generators(self._guard.parts, gpus=False)
         try:
-            if any(map(_has_hooks, self._guard.parts)):
+            if any(_GLOBAL_HOOKS) or any(map(_has_hooks, self._guard.parts)):
                 raise NotCapturable("a graph would skip the model's hooks")
             with standalone(), generators.preserved():
                 before = generators.mark()
@@ -130,43 +132,6 @@ def _has_hooks(part: object) -> bool:
     if isinstance(part, torch.Tensor):
         return bool(part._backward_hooks or part._post_accumulate_grad_hooks)
     return isinstance(part, nn.Module) and any(getattr(part, name, None) for name in _HOOKS)
-
-
-def form_of(batch: Any) -> Hashable:
-    """All but the values of a batch's tensors, or None if it holds objects of other kinds."""
-    leaves, structure = flatten(batch)
-    form: list[object] = [structure]
-    for leaf in leaves:
-        if is_dense(leaf):
-            form.append((leaf.shape, leaf.dtype))
-        elif leaf is None or isinstance(leaf, int | float | str):
-            form.append((type(leaf), leaf))
-        else:
-            return None
-    return tuple(form)
-
-
-def graph_key(batch: Any, device: torch.device) -> Hashable:
-    """What selects a graph: the batch's form, and the modes that the step runs under."""
-    form = form_of(batch)
-    half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return (form, half) if form and torch.is_grad_enabled() else None
-
-
-class Inputs:
-    """The memory from which a graph reads its batch."""
-
-    def __init__(self, placed: Any, device: torch.device) -> None:
-        self.batch = copied(placed)
-        leaves = flatten(self.batch)[0]
-        self._tensors = [(place, leaf) for place, leaf in enumerate(leaves) if is_dense(leaf)]
-        if any(tensor.device != device or tensor.requires_grad for _, tensor in self._tensors):
-            raise NotCapturable("part of the batch stays on the CPU, or needs a gradient")
-
-    def fill(self, batch: Any) -> None:
-        leaves = flatten(batch)[0]
-        for place, tensor in self._tensors:
-            tensor.copy_(leaves[place], non_blocking=True)
 
 
 def weights_to_capture(guard: Guard) -> list[torch.Tensor]:

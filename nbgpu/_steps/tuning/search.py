@@ -16,6 +16,7 @@ from nbgpu._steps.tuning.outcome import Outcome, Row
 from nbgpu._steps.tuning.recipe import (
     COMPILE,
     GRAPHS,
+    TRIM,
     Recipe,
 )
 from nbgpu._steps.tuning.replays import WARM_UP, NotCapturable
@@ -29,6 +30,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 4, 25
 BLOCK_SECONDS = 0.1  # of steps, timed as one, so that the GPU runs behind the host as in a loop
 _BLOCK_BYTES = 256e6
 _TRIAL_STEPS = 8  # about the least that checking and timing an option takes
+_SHARE_LEFT = 0.75  # of the remaining time, that further rounds or checks leave to other options
 EPOCHS = 10  # within which compiling must pay back
 _COMPILE_SAVES = 0.3  # of a step, at best
 _COMPILE_SECONDS, _COMPILE_SECONDS_A_WEIGHT = 20.0, 0.6
@@ -52,14 +54,18 @@ class Search:
         plain: Recipe,
         batches: list[Any],
         tryout: Tryout,
-        *,
         force: Mapping[str, bool],
+        *,
         epoch_steps: int,
     ) -> None:
         self._subject, self._batches, self._tryout = subject, batches, tryout
         self._force, self._epoch_steps = force, epoch_steps
         self._outcome = Outcome(plain, subject.device)
-        self._examiner = Examiner(subject, loan, plain, batches)  # whose step is the warm-up
+        self._examine = partial(Examiner, subject, loan, plain)
+        self._most_padded_first = batches
+        if plain.trimming:
+            self._most_padded_first = sorted(batches, key=plain.trimming.share_kept)
+        self._examiner = self._examine(self._most_padded_first)  # whose step is the warm-up
         self._best = _Contender(plain, subject.trial_step(plain))
         self._block = 1
         self._time_plain()
@@ -122,6 +128,8 @@ class Search:
         outcome, began = self._outcome, self._tryout.seconds_left
         contender = _Contender(recipe, self._subject.trial_step(recipe))
         draws_differ = self._examiner.check(contender.step, recipe)
+        if option == TRIM:
+            self._check_other_batches(contender)
         preparing = began - self._tryout.seconds_left
         ratios = self._race(contender)
         ratio = statistics.median(ratios)
@@ -138,10 +146,17 @@ class Search:
         outcome.speed, outcome.draws_differ = speed, draws_differ
         return Row("kept, as forced" if self._force.get(option) else "kept", speed)
 
+    def _check_other_batches(self, contender: _Contender) -> None:
+        """A model may read its padding only now and then, as a maximum over positions does."""
+        until = _SHARE_LEFT * self._tryout.seconds_left
+        for batch in self._most_padded_first[1:]:
+            if self._tryout.seconds_left - _TRIAL_STEPS / 2 * self._best_seconds > until:
+                self._examine([batch]).check(contender.step, contender.recipe)
+
     def _race(self, contender: _Contender) -> list[float]:
         """The best step's time over the contender's, in rounds on the same batches."""
         ratios: list[float] = []
-        until = 0.75 * self._tryout.seconds_left
+        until = _SHARE_LEFT * self._tryout.seconds_left
         for number in range(_MOST_ROUNDS):
             order = [self._best, contender][:: -1 if number % 2 else 1]
             first, second = (self._seconds(each, number) for each in order)

@@ -13,12 +13,11 @@ from nbgpu._machine.graphs import Pool, Replay
 from nbgpu._steps.losses import Way
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.guard import Guard
+from nbgpu._steps.tuning.inputs import Inputs, graph_key
 from nbgpu._steps.tuning.recipe import Recipe
 from nbgpu._steps.tuning.replays import (
-    Inputs,
     Replays,
     fall_back,
-    graph_key,
     refuse,
     weights_to_capture,
 )
@@ -51,7 +50,7 @@ class TunedStep:
         self.options, self.code = recipe.options, code
         self.scaler = torch.amp.GradScaler(job.device.type) if recipe.scales_loss else None
         self.was_replayed = False
-        self._job, self._recipe = job, recipe
+        self._job, self._recipe, self._is_trial = job, recipe, is_trial
         self._compiled = recipes.Compiled(job.model) if recipes.COMPILE in recipe else None
         self._replays: Replays[_Graph] | None = None
         self._update: Update | None = None
@@ -105,7 +104,8 @@ class TunedStep:
         for weight in weights:
             weight.grad = None  # so that the graph writes them, and does not add to them
         replay, loss = pool.capture(partial(self._forward_and_backward, inputs.batch))
-        updates = self._update.replays(self._job.device) if self._update else None
+        update, device = self._update, self._job.device
+        updates = update.replays(device, is_trial=self._is_trial) if update else None
         return _Graph(inputs, replay, loss, [(w, w.grad) for w in weights], updates)
 
     def __repr__(self) -> str:

@@ -38,7 +38,7 @@ class Step(Protocol):
 class Subject(ABC):
     """A training step that can be run by any recipe."""
 
-    half: torch.dtype | None = None  # the 16-bit type that the plain step uses already
+    half_in_use: torch.dtype | None = None  # the 16-bit type that the plain step has already
 
     def __init__(self, training: Training, optimizer: Any, device: torch.device) -> None:
         self.model, self.loss_fn = training.model, training.loss_fn

@@ -17,7 +17,7 @@ from nbgpu._machine import accelerator
 from nbgpu._marks import IGNORED, marked
 from nbgpu._steps.arguments import Training
 from nbgpu._steps.batches import first_batches
-from nbgpu._steps.borrowing import is_lazy, memory_returned
+from nbgpu._steps.borrowing import is_lazy, trial_training
 from nbgpu._steps.tuning.outcome import Outcome
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, MIXED, OPTIONS, Recipe
 from nbgpu._steps.tuning.search import Search
@@ -72,20 +72,20 @@ def tune_step(
     else:
         subject = fastai().subject(training)
     options = [o for o in OPTIONS if o != MIXED or mixed_precision or force.get(MIXED)]
-    with tryout(seconds, [training.model, training.loss_fn], shows_progress=True) as budget:
+    with (
+        tryout(seconds, [training.model, training.loss_fn], shows_progress=True) as budget,
+        trial_training(subject.device),
+    ):
         batches = first_batches(training.loader, _BATCHES)
         plain = Recipe((), Trimming.learnt(batches), accelerator.half_precision(subject.device))
+        steps = _epoch_steps(training.loader)
 
         def search() -> Outcome:
             with subject.borrowed(copied(batches[0])) as loan:
-                steps = _epoch_steps(training.loader)
-                found = Search(
-                    subject, loan, plain, batches, budget, force=force, epoch_steps=steps
-                )
-                return found.run(options)
+                trials = Search(subject, loan, plain, batches, budget, force, epoch_steps=steps)
+                return trials.run(options)
 
-        with memory_returned(subject.device):
-            outcome = budget.attempt("the plain step", search, survives=is_out_of_memory)
+        outcome = budget.attempt("the plain step", search, survives=is_out_of_memory)
     if isinstance(outcome, Failure):
         raise NbgpuError(
             f"The plain step runs out of memory on {subject.device}, so there is nothing to "

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from nbgpu._machine.graphs import Pool, Replay
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, Recipe, lay_out_state
@@ -46,12 +47,12 @@ class Update:
         self._optimizer, self._scaler, self._max_grad_norm = optimizer, scaler, max_grad_norm
         self._state = optimizer.state
 
-    def replays(self, device: torch.device) -> Replays[Replay] | None:
+    def replays(self, device: torch.device, *, is_trial: bool) -> Replays[Replay] | None:
         """Where to keep its graph, for gradients that are always at the same addresses."""
         if self._scaler or type(self._optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
             return None
         # Under a schedule for each step this gives up, which costs too little to tell of.
-        return Replays([self._optimizer], device, lambda reason: None, is_trial=False)
+        return Replays([self._optimizer], device, lambda reason: None, is_trial=is_trial)
 
     def __call__(self, replays: Replays[Replay] | None) -> bool:
         """Updates the weights, and tells whether a graph did it."""
@@ -81,7 +82,8 @@ class Update:
 
     def _is_capturable(self) -> bool:
         optimizer = self._optimizer
-        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        hooks = any(own) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
         if type(optimizer) is optim.SGD:  # which would wait to read a rate that is a tensor
             return not hooks and not any(torch.is_tensor(g["lr"]) for g in optimizer.param_groups)
         return not hooks and _is_fused(optimizer)
