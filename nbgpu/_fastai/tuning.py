@@ -24,8 +24,8 @@ from nbgpu._steps.tuning.recipe import Recipe
 from nbgpu._steps.tuning.subject import Step, Subject
 
 _BY_HAND = {
-    recipes.FOREACH: "adam = dict(betas=(0.9, 0.99), eps=1e-5, weight_decay=0.01, foreach=True)\n"
-    "learn.opt, learn.opt_func = None, partial(OptimWrapper, opt=torch.optim.AdamW, **adam)",
+    recipes.FOREACH: "# fastai's Adam with torch._foreach_ kernels. The nearest of torch's own is\n"
+    "# opt_func=partial(OptimWrapper, opt=torch.optim.AdamW), which has other defaults.",
     recipes.CHANNELS_LAST: "learn.model.to(memory_format=torch.channels_last)",
     recipes.COMPILE: 'learn.model.compile(options={"fallback_random": True})',
     recipes.GRAPHS: "# CUDA graphs have no short form here: the callback captures forward and "

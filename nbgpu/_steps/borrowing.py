@@ -1,6 +1,7 @@
 """Borrowing the user's model and optimizer for trials, and giving them back as they were."""
 
 import gc
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,27 +14,31 @@ from nbgpu._items.parts import Parts
 from nbgpu._machine import accelerator, host, peaks
 from nbgpu._units import format_bytes
 
+_TABLES = (dict, OrderedDict, defaultdict, Counter, list)
+
 
 class Tables:
-    """The entries of some dicts, such as modules' attributes, as they are now."""
+    """The entries of some dicts and lists, such as modules' attributes, as they are now."""
 
-    def __init__(self, tables: Iterable[object]) -> None:
-        # TorchScript's tables of weights are no dicts.
-        self._saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    def __init__(self, tables: Iterable[Any]) -> None:
+        self._saved = [(table, table.copy()) for table in tables if type(table) in _TABLES]
 
     @classmethod
     def of_modules(cls, modules: Iterable[nn.Module]) -> "Tables":
         parts = {id(part): part for module in modules for part in module.modules()}.values()
-        return cls(t for m in parts for t in (vars(m), m._parameters, m._buffers))
+        return cls(table for part in parts for table in (vars(part), *vars(part).values()))
 
     def tensors(self) -> list[torch.Tensor]:
-        values = (value for _, entries in self._saved for value in entries.values())
-        return [value for value in values if isinstance(value, torch.Tensor)]
+        dicts = (entries for _, entries in self._saved if isinstance(entries, dict))
+        return [v for entries in dicts for v in entries.values() if isinstance(v, torch.Tensor)]
 
     def restore(self) -> None:
         for table, entries in self._saved:
-            table.clear()
-            table.update(entries)
+            if isinstance(table, list):
+                table[:] = entries
+            else:
+                table.clear()
+                table.update(entries)
 
 
 class Loan:

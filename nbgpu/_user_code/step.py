@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nbgpu._user_code.holders import attributes, namespaces, user_frames, value_of, variables_of
+from nbgpu._user_code.loss import written_loss
 from nbgpu._user_code.source import own_statements, scope_at, source_of, spans
 
 FASTAI, TRANSFORMERS, LIGHTNING, ACCELERATE = "fastai", "transformers", "lightning", "accelerate"
@@ -22,7 +23,10 @@ _OWNERS = {
     "pytorch_lightning.trainer.trainer": LIGHTNING,
     "accelerate.accelerator": ACCELERATE,
 }
-_LOSS = r"(?i)loss|crit|entropy"
+_USUAL_LOSSES = (
+    r"(?P<loss_fn>[\w.]+)\((?P<model>[\w.]+)\(batch\[0\]\), batch\[1\]\)",
+    r"(?P<model>[\w.]+)\(\*\*batch\)\.loss",
+)
 OWN_LOSS = "lambda model, batch: ..."  # for the user to fill in
 
 
@@ -131,58 +135,15 @@ def _clipping_norm(call: ast.Call) -> str | None:
 
 
 def _loss_function(nodes: list[ast.AST], values: dict[str, object]) -> str | None:
-    """The function that makes the whole loss from an output and a target."""
-    results = [node.value for node in nodes if isinstance(node, ast.Assign | ast.Attribute)]
-    calls = {ast.unparse(each.func): each for each in results if isinstance(each, ast.Call)}
-    losses = [
-        name
-        for name, call in calls.items()
-        if len(call.args) == 2 and re.search(_LOSS, f"{name} {type(values.get(name)).__name__}")
-    ]
-    stored = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-    if stored.count("loss") < 2:  # or a penalty is added, which a name would seem to include
-        given = _Given(nodes, values)
-        match losses:
-            case [name] if not calls[name].keywords and all(map(given.is_plain, calls[name].args)):
-                return name if values.get(name) is None else _name_of(values[name], values) or name
-            case []:
-                read = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "loss"]
-                if read and all(map(given.is_plain, read)):
-                    return None
+    """What to pass as `loss_fn`: a name or nothing, if `tune_step` then does as the loop does."""
+    loop = next((node for node in nodes if isinstance(node, ast.For)), None)
+    loss = written_loss(loop, values) if loop else ""
+    for pattern in _USUAL_LOSSES:
+        if (found := re.fullmatch(pattern, loss)) and _models_among([values.get(found["model"])]):
+            if not (name := found.groupdict().get("loss_fn")):
+                return None
+            return name if values.get(name) is None else _name_of(values[name], values) or name
     return OWN_LOSS
-
-
-class _Given:
-    """Follows the values that a loop gives to its loss back to the batch."""
-
-    def __init__(self, nodes: list[ast.AST], values: dict[str, object]) -> None:
-        self._values = values
-        self._assigned = defaultdict[str, list[ast.AST]](list)
-        for node in nodes:
-            if isinstance(node, ast.Assign | ast.AugAssign):
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                names = (n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name))
-                for name in names:
-                    self._assigned[name].append(
-                        node.value if isinstance(node, ast.Assign) else node
-                    )
-
-    def is_plain(self, node: ast.AST) -> bool:
-        """Whether it is only fields of the batch, perhaps moved or given to the model."""
-        match node:
-            case ast.Name(name):
-                return all(map(self.is_plain, self._assigned.pop(name, [])))
-            case ast.Subscript(inner, ast.Constant()) | ast.Starred(inner) | ast.keyword(_, inner):
-                return self.is_plain(inner)
-            case ast.Call(ast.Attribute(inner, "to" | "cuda")) | ast.Attribute(inner, "logits"):
-                return self.is_plain(inner)
-            case ast.DictComp(_, inner) | ast.ListComp(inner) | ast.GeneratorExp(inner):
-                return self.is_plain(inner)
-            case ast.Tuple(parts):
-                return all(map(self.is_plain, parts))
-            case ast.Call(function) if _models_among([self._values.get(ast.unparse(function))]):
-                return all(map(self.is_plain, [*node.args, *node.keywords]))
-        return False
 
 
 def _name_of(value: object, written: dict[str, object]) -> str | None:

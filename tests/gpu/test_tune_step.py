@@ -4,7 +4,9 @@ import gc
 import random
 import time
 import types
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -149,12 +151,20 @@ def test_a_step_that_no_graph_can_repeat_falls_back_and_says_so(loss_fn, said, c
     assert same(*losses)
 
 
+@dataclass(slots=True)
+class Settings:
+    weight: float
+    scale: torch.Tensor
+    table: np.ndarray
+
+
 CHANGES = {
     "a rate": lambda model, optimizer, settings: setattr(model[2], "p", 0.1),
     "the mode": lambda model, optimizer, settings: model.eval(),
     "freezing": lambda model, optimizer, settings: model[0].requires_grad_(False),
     "a setting": lambda model, optimizer, settings: setattr(settings, "weight", 3.0),
-    "a tensor on the CPU": lambda model, optimizer, settings: settings.scale.mul_(2),
+    "a tensor on the CPU": lambda model, optimizer, settings: settings.scale.data.mul_(2),
+    "an array": lambda model, optimizer, settings: settings.table.fill(2),
     "new memory": lambda model, *_: setattr(model[0].weight, "data", model[0].weight.data * 0.5),
     "zero_grad": lambda model, optimizer, settings: optimizer.zero_grad(),
     "momentum": lambda model, optimizer, settings: optimizer.param_groups[0].update(momentum=0.1),
@@ -169,10 +179,12 @@ CHANGES = {
 def test_a_change_between_epochs_takes_effect(change):
     results, loader = [], DataLoader(data(128), 16)
     for make, (model, optimizer) in zip((plain_step, graphed), twins(net()), strict=True):
-        settings = types.SimpleNamespace(weight=1.0, scale=torch.tensor(1.0))
+        settings = Settings(1.0, torch.tensor(1.0), np.ones(300))
 
         def loss_fn(output, target, settings=settings):
-            return cross_entropy(output, target) * settings.weight * settings.scale
+            return (
+                cross_entropy(output, target) * settings.weight * settings.scale * settings.table[0]
+            )
 
         step = make(model, optimizer, loss_fn)
         train(step, loader, epochs=1)

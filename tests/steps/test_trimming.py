@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -56,9 +56,33 @@ def test_padding_that_only_some_batches_read_is_found_out(capsys):
     assert "left out: its loss differs" in capsys.readouterr().out
 
 
+def test_weights_that_start_at_zero_do_not_hide_the_padding():
+    class Summing(nn.Sequential):
+        def forward(self, ids):
+            return super().forward(ids).sum(1)
+
+    for has_bias in False, True:
+        model = Summing(nn.Embedding(20, 4, padding_idx=0), nn.Linear(4, 3, has_bias), nn.ReLU())
+        if has_bias:
+            nn.init.zeros_(model[1].bias)
+        step = nbgpu.tune_step(model, DataLoader(texts(), 8), cross_entropy, force=TRIM)
+        assert bool(step.options) != has_bias
+    assert not model[1].bias.any()
+
+
+def test_fastais_tensor_classes_are_trimmed():
+    from fastai.torch_core import TensorBase, TensorCategory
+
+    class TensorWords(TensorBase):
+        pass
+
+    batch = TensorWords(padded(9, 4)), TensorCategory([9, 4])
+    assert Trimming.learnt([batch]).cut(batch)[0].shape == (2, 9)
+
+
 def test_a_model_with_convolutions_is_not_trimmed(capsys):
     model = Reader()
-    model.filters = torch.nn.Conv1d(4, 4, 3)
+    model.filters = nn.Conv1d(4, 4, 3)
     assert not nbgpu.tune_step(model, DataLoader(texts(), 8), cross_entropy, force=TRIM).options
     assert "convolutions may read the padding" in capsys.readouterr().out
 

@@ -390,6 +390,42 @@ def test_bad_input_is_refused_with_the_way_out(options, message):
         tuned(net(), data(), **options)
 
 
+X, Y = data()[:8]
+
+
+@pytest.mark.parametrize(
+    ("batch", "loss_fn"),
+    [
+        ((X, Y, Y), cross_entropy),
+        ({"x": X, "fold": Y, "species": Y}, cross_entropy),
+        ((X, Y), lambda output, target: {"total": output.sum(), "part": output.mean()}),
+        ((X, Y), lambda model, batch: (model(batch[0]).sum(), model(batch[0]).mean())),
+    ],
+)
+def test_a_loss_that_would_be_a_guess_is_refused(batch, loss_fn):
+    with pytest.raises(nbgpu.NbgpuError, match="Your loss may be"):
+        nbgpu.tune_step(net(), [batch], loss_fn)
+
+
+@pytest.mark.parametrize("batch", [(X, Y, ["a"] * 8), {"rows": X, "names": ["a"] * 8, "label": Y}])
+def test_names_beside_the_input_and_the_target_are_no_obstacle(batch):
+    model = net(dropout=0)
+    assert_close(nbgpu.tune_step(model, [batch], cross_entropy)(batch), cross_entropy(model(X), Y))
+
+
+def test_what_a_model_counts_in_its_attributes_is_taken_back():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.counts["calls"] += 1
+            self.sizes.append(len(x))
+            return super().forward(x)
+
+    model = Counting(4, 3)
+    model.counts, model.sizes = {"calls": 0}, []
+    tuned(model, data())
+    assert (model.counts, model.sizes) == ({"calls": 0}, [])
+
+
 def test_lazy_layers_and_an_outer_autocast_are_refused():
     with pytest.raises(nbgpu.NbgpuError, match="Run one batch"):
         tuned(nn.LazyLinear(3), data())

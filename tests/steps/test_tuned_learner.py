@@ -75,10 +75,10 @@ def test_its_printed_code_does_the_same(capsys):
     model = Reader()
     tuned, by_hand = learner(model, texts()), learner(model, texts())
     nbgpu.tune_step(tuned, force=only("trim_padding", "foreach"))
-    code = capsys.readouterr().out.partition("By hand, that is:")[2]
+    code = capsys.readouterr().out.partition("you would write:")[2]
     exec(textwrap.dedent(code), {**vars(fastai), "learn": by_hand})
     assert isinstance(by_hand.trim_padding, fastai.Callback)
-    assert_close(fitted(by_hand)[1], fitted(tuned)[1], atol=0.01, rtol=0)
+    assert_close(fitted(by_hand), fitted(tuned))
 
 
 def test_trials_run_no_callback_and_leave_the_optimizer_alone():

@@ -1,5 +1,6 @@
 """What a watch reads of the step from the loop. This file counts as the user's code."""
 
+import ast
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 from nbgpu._explain.step_advice import tuning
 from nbgpu._record.recorder import Recorder
+from nbgpu._user_code.loss import written_loss
 from tests.watch.parts import backward, loader_of, recorded
 
 
@@ -53,18 +55,19 @@ def in_a_helper(m, dl, c, o):
 
 def returns_its_loss(m, dl, c, o):
     scaler = torch.amp.GradScaler(enabled=False)
-    for x, y in dl:
-        loss = m(x, labels=y).loss
+    for batch in ({"x": x, "labels": y} for x, y in dl):
+        batch = {key: value.to("cpu") for key, value in batch.items()}
+        loss = m(**batch).loss
         if m.training:
             scaler.scale(loss).backward()
             scaler.step(o)
 
 
 def moves_and_clips(m, dl, c, o):
-    for batch in dl:
+    for _, batch in enumerate(dl):
         x, y = batch[0].to("cpu"), batch[1].to("cpu")
         output = m(x)
-        c(output, y).backward()
+        F.cross_entropy(output, y).backward()
         nn.utils.clip_grad_norm_(m.parameters(), max_norm=0.5)
         o.step()
 
@@ -96,9 +99,9 @@ def adds_a_penalty(m, dl, c, o):
     ("loop", "call"),
     [
         (plain, " step = nbgpu.tune_step(net, train_dl, criterion, optimizer=opt)"),
-        (in_a_helper, "fast_step = nbgpu.tune_step(net, train_dl, F.cross_entropy, optimizer=opt)"),
+        (in_a_helper, "fast_step = nbgpu.tune_step(net, train_dl, lambda model, batch: ..., "),
         (returns_its_loss, "nbgpu.tune_step(net, train_dl, optimizer=opt)"),
-        (moves_and_clips, "(net, train_dl, criterion, optimizer=opt, max_grad_norm=0.5)"),
+        (moves_and_clips, "(net, train_dl, F.cross_entropy, optimizer=opt, max_grad_norm=0.5)"),
         (adds_a_penalty, "(net, train_dl, lambda model, batch: ..., optimizer=opt)"),
         (scales_its_input, "lambda model, batch: ..."),
         (changes_its_target, "lambda model, batch: ..."),
@@ -106,6 +109,30 @@ def adds_a_penalty(m, dl, c, o):
 )
 def test_the_offer_has_the_users_outermost_names(loop, call):
     assert call in offer_for(loop)
+
+
+USUAL = "c(m(batch[0]), batch[1])"
+
+
+@pytest.mark.parametrize(
+    ("body", "is_usual"),
+    [
+        ("x = x.to(d, non_blocking=True); y = y.cuda(); out = m(x); loss = c(out, y)", True),
+        ("x, y = (t.to(d) for t in both); total += 1; loss = c(m(x), y)", True),
+        ("ce = c(m(x), y); loss = ce + 0.1 * l1", False),
+        ("loss = (c(m(x), y) * w).mean()", False),
+        ("loss = c(m(x), x)", False),
+        ("x, idx, y = both; loss = c(m(x), y)", False),
+        ("loss = c(m(x.to(d, dtype=torch.float)), y)", False),
+        ("x.div_(255); loss = c(m(x), y)", False),
+        ("x[:, 0] = 0; loss = c(m(x), y)", False),
+        ("x /= 255; loss = c(m(x), y)", False),
+        ("if mixup: x = mix(x)\n loss = c(m(x), y)", False),
+    ],
+)
+def test_the_loss_is_followed_back_to_the_batch(body, is_usual):
+    loop = ast.parse(f"for both in dl:\n x, y = both\n {body}\n loss.backward()").body[0]
+    assert (written_loss(loop, {}) == USUAL) == is_usual
 
 
 def accumulates(m, dl, c, o):

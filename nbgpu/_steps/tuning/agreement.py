@@ -27,6 +27,7 @@ _LOSS, _GRADIENTS, _UPDATE = 1e-5, 2e-3, 1e-3
 _ROUNDINGS = 8  # a larger difference passes if rounding the weights makes an eighth of it
 _MOST_ROUNDINGS = 100  # but a loss never differs by more rounding errors than these
 _SUMMED = 2e-6  # what rounding comes to in a long sum of float32
+_NUDGE = 0.02
 _SETTLING = 20  # steps in which a loss scale halves until nothing overflows
 
 
@@ -55,6 +56,8 @@ class Examiner:
         self._generators = Generators(Parts([subject.model, subject.loss_fn]))
         self._random_state = self._generators.save()
         self._weights = [weight for weight in loan.weights if weight.requires_grad]
+        loan.rewind()
+        self._nudges = _nudges(self._weights)
         self._expected = functools.cache(self._plain_results)
         self._noise = functools.cache(self._rounding_noise)
         if not (loss := self._expected(True).loss).isfinite():
@@ -176,6 +179,8 @@ class Examiner:
         self._attributes.restore()
         self._loan.rewind()
         self._loan.clear_gradients()
+        for weight, nudge in self._nudges:
+            weight.data.add_(nudge.to(weight))
         self._subject.install(recipe)
         self._generators.restore(self._random_state)
 
@@ -231,6 +236,13 @@ _RATES: dict[object, tuple[int, str]] = {
     functional.scaled_dot_product_attention: (4, "dropout_p"),
     functional.multi_head_attention_forward: (10, "dropout_p"),
 }
+
+
+def _nudges(weights: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Small values for the weights that are all zero, and so could hide a difference."""
+    draws = torch.Generator().manual_seed(0)
+    zeros = (weight for weight in weights if not weight.detach().any())
+    return [(w, _NUDGE * torch.randn(w.shape, generator=draws, device="cpu")) for w in zeros]
 
 
 def _errors(actual: Results, expected: Results) -> tuple[float, float]:

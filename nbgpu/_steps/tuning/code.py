@@ -16,7 +16,8 @@ _REPLAYED = """\
 graphs, seen = {{}}, collections.Counter()
 
 def replayed(batch):
-    # A graph repeats its kernels on the same memory, and runs none of your Python.
+    # A graph repeats its kernels on the same memory, and runs none of your Python. So call
+    # graphs.clear() whenever you change the model, its mode, what is frozen, or a setting.
     shapes = tuple(x.shape for x in {tensors})
     seen[shapes] += 1
     if seen[shapes] <= 2:  # to warm up
@@ -25,12 +26,12 @@ def replayed(batch):
         graph, static = torch.cuda.CUDAGraph(), {cloned}
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             loss = forward_backward(static)
-        graphs[shapes] = graph, static, loss, [w.grad for w in weights]
+        graphs[shapes] = graph, static, loss, {{w: w.grad for w in {weights}}}
     graph, static, loss, gradients = graphs[shapes]
     for x, new in zip({static_tensors}, {tensors}):
         x.copy_(new)
     graph.replay()
-    for weight, gradient in zip(weights, gradients):
+    for weight, gradient in gradients.items():
         weight.grad = gradient
     return loss.clone()
 """
@@ -42,10 +43,10 @@ def plain_code(job: Job, recipe: Recipe, batch: Any) -> str:
     preparing, passes = _preparing(job, recipe, form), _passes(job, recipe)
     if recipes.GRAPHS in recipe:
         tensors, static_tensors = form.tensors("batch"), form.tensors("static")
-        cloned = form.each("x.clone()")
+        names = {"cloned": form.each("x.clone()"), "weights": _weights(job)}
         parts = [
             _function("forward_backward", [*passes, "return loss.detach()"]),
-            _REPLAYED.format(tensors=tensors, static_tensors=static_tensors, cloned=cloned),
+            _REPLAYED.format(tensors=tensors, static_tensors=static_tensors, **names),
             _function("step", [*preparing, "loss = replayed(batch)", *update, "return loss"]),
         ]
     else:
@@ -129,9 +130,16 @@ def _setting_up(job: Job, recipe: Recipe, functions: str) -> Iterator[str]:
         yield 'model.compile(options={"fallback_random": True})'
     if recipe.scales_loss:
         yield f'scaler = torch.amp.GradScaler("{job.device.type}")'
-    if recipes.GRAPHS in recipe or job.max_grad_norm is not None:
-        of_optimizer = '[w for group in optimizer.param_groups for w in group["params"]]'
-        yield f"weights = {'list(model.parameters())' if job.optimizer is None else of_optimizer}"
+
+
+def _weights(job: Job) -> str:
+    """Those that are trained."""
+    groups = [] if job.optimizer is None else job.optimizer.param_groups
+    trained = {id(weight) for group in groups for weight in group["params"]}
+    own = {id(weight) for weight in job.model.parameters() if weight.requires_grad}
+    if not groups or own <= trained <= {*map(id, job.model.parameters())}:
+        return "model.parameters()"
+    return '[w for group in optimizer.param_groups for w in group["params"]]'
 
 
 def _preparing(job: Job, recipe: Recipe, form: BatchCode) -> list[str]:
@@ -164,6 +172,6 @@ def _update(job: Job, recipe: Recipe) -> list[str]:
         else ["optimizer.step()"]
     )
     if job.max_grad_norm is not None:
-        clipping = f"torch.nn.utils.clip_grad_norm_(weights, {job.max_grad_norm})"
+        clipping = f"torch.nn.utils.clip_grad_norm_({_weights(job)}, {job.max_grad_norm})"
         lines[:0] = [*["scaler.unscale_(optimizer)"] * recipe.scales_loss, clipping]
     return lines

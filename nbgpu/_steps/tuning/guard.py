@@ -1,37 +1,47 @@
 """Notices changes to what a CUDA graph has frozen: all that Python decided during its capture."""
 
+import math
 import types
 from collections import deque
 from collections.abc import Collection
 from itertools import chain
 from operator import attrgetter, is_
+from typing import Any
 
+import numpy as np
 import torch
 
 from nbgpu._batches import is_dense
+from nbgpu._compact import raw_bytes
 from nbgpu._items.bytecode import is_users_class, is_users_function, is_users_module, uses
-from nbgpu._items.parts import SCALARS, SHORT, Parts, has_attributes, value_in
-from nbgpu._items.snapshots import version_of
+from nbgpu._items.parts import SCALARS, Parts, has_attributes, slots_of, value_in
 
+_MOST_ENTRIES = 4096  # of a container or an array; a longer one is data, and too slow to compare
 _autograd_settings = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Guard:
     """The attributes, entries and variables that some objects lead to, and their tensors' places.
 
-    It is asked at every step, so it reads live views of them, without running any Python.
+    It is asked at every step, so it keeps live views of them, and compares by identity first.
     """
 
     def __init__(self, roots: list[object]) -> None:
         self.parts = list(Parts(roots))
+        self._records = [p for p in self.parts if is_users_class(type(p)) and slots_of(p)]
+        if self._records:  # whose slots the search does not enter
+            self.parts = list(Parts([*roots, *map(slots_of, self._records)]))
         self.tensors = [p for p in self.parts if isinstance(p, torch.Tensor) and is_dense(p)]
-        self._on_host = [tensor for tensor in self.tensors if tensor.is_cpu]
+        on_host: list[Any] = [part for part in self.parts if isinstance(part, np.ndarray)]
+        on_host += [tensor.detach() for tensor in self.tensors if tensor.is_cpu]
+        # A kernel is given their entries as plain numbers.
+        self._arrays = [array for array in on_host if math.prod(array.shape) <= _MOST_ENTRIES]
         self._cells = [part for part in self.parts if isinstance(part, types.CellType)]
         functions = filter(is_users_function, self.parts)
         self._globals = [(f.__globals__, list(uses(f.__code__).globals)) for f in functions]
         containers = [entries for part in self.parts if (entries := _entries(part)) is not None]
-        self._short = [entries for entries in containers if len(entries) <= SHORT]
-        self._long = [entries for entries in containers if len(entries) > SHORT]
+        self._short = [entries for entries in containers if len(entries) <= _MOST_ENTRIES]
+        self._long = [entries for entries in containers if len(entries) > _MOST_ENTRIES]
         self._objects, self._numbers = self._read()
 
     def holds(self) -> bool:
@@ -46,10 +56,12 @@ class Guard:
         objects: list[object] = [*chain.from_iterable(self._short), *map(value_in, self._cells)]
         for variables, names in self._globals:
             objects += map(variables.get, names)
+        for record in self._records:
+            objects += slots_of(record).values()
         objects += chain.from_iterable(map(_autograd_settings, self.tensors))
         return objects, [
             *map(torch.Tensor.data_ptr, self.tensors),
-            *map(version_of, self._on_host),  # a kernel is given these by value
+            *map(_values_of, self._arrays),
             *map(len, self._long),
         ]
 
@@ -67,6 +79,10 @@ def _entries(part: object) -> Collection[object] | None:
     else:
         is_followed = has_attributes(part)
     return vars(part).values() if is_followed else None
+
+
+def _values_of(array: Any) -> bytes:
+    return (array if isinstance(array, np.ndarray) else raw_bytes(array)).tobytes()
 
 
 def _same(now: object, before: object) -> bool:

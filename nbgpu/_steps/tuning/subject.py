@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import optim
 
+from nbgpu._errors import NbgpuError
 from nbgpu._machine import accelerator
 from nbgpu._machine.uploads import to_device
 from nbgpu._steps.arguments import Training
@@ -87,6 +88,11 @@ class PlainSubject(Subject):
         model, loss_fn, device = self.model, self.loss_fn, self.device
         with borrowed(model, loss_fn, self.optimizer) as loan:
             loss = first_fit(usual_guesses(batch, loss_fn), model, to_device(batch, device))[0]
+            if loss.doubt:
+                raise NbgpuError(
+                    f"Your loss may be {loss.source}, but {loss.doubt}, and a wrong guess would "
+                    "train on something else. Write it out: loss_fn=lambda model, batch: ..."
+                )
             self._job = Job(model, loss_fn, loss, self.optimizer, self._max_grad_norm, device)
             yield loan
 

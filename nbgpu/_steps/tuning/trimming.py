@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nbgpu._batches import Structure, flatten, is_dense, unflatten
+from nbgpu._batches import Structure, as_tensor, flatten, is_dense, unflatten
 
 _LEAST_WIDTH = 16
 _LEAST_CUT = 0.05  # of the columns, on average
@@ -29,13 +29,13 @@ class Trimming:
     def learnt(cls, batches: Sequence[Any]) -> "Trimming | None":
         """How to trim such batches, if their longest fields end in columns of one value."""
         leaves, structure = flatten(batches[0])
-        tensors = {place: leaf for place, leaf in enumerate(leaves) if is_dense(leaf)}
+        tensors = {place: as_tensor(leaf) for place, leaf in enumerate(leaves) if is_dense(leaf)}
         sequences = {p: t for p, t in tensors.items() if t.ndim in (2, 3) and t.numel()}
         shape = max((t.shape[:2] for t in sequences.values()), key=lambda s: s[1], default=(0, 0))
         if shape[1] < _LEAST_WIDTH:
             return None
         pads = {p: _commonest(t[:, -1]) for p, t in sequences.items() if t.shape[:2] == shape}
-        ends = _ends([leaves[place] for place in pads], list(pads.values()))
+        ends = _ends([tensors[place] for place in pads], list(pads.values()))
         columns = {p: t for p, t in tensors.items() if t.shape == shape[:1] and _is_integer(t)}
         lengths = (p for p, t in columns.items() if ((ends <= t) & (t <= shape[1])).all())
         trimming = cls(structure and structure[1:], pads, tuple(lengths))
@@ -66,7 +66,7 @@ class Trimming:
             return 0, 0
         ends = _ends(fields, list(self.pads.values()))
         for place in self.lengths:
-            ends = ends.maximum(leaves[place].to(ends.device))
+            ends = ends.maximum(as_tensor(leaves[place]).to(ends.device))
         return max(1, int(ends.max())), fields[0].shape[1]
 
 
@@ -75,7 +75,7 @@ def _ends(fields: list[torch.Tensor], pads: list[float]) -> torch.Tensor:
     rows, width = fields[0].shape[:2]
     real = torch.zeros(rows, width, dtype=torch.bool, device=fields[0].device)
     for field, pad in zip(fields, pads, strict=True):
-        real |= (field != pad).reshape(rows, width, -1).any(2).to(real.device)
+        real |= (as_tensor(field) != pad).reshape(rows, width, -1).any(2).to(real.device)
     return (real * torch.arange(1, width + 1, device=real.device)).amax(1)
 
 

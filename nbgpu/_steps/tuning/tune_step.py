@@ -92,7 +92,11 @@ def tune_step(
             "compare with. Free what else is there, or let nbgpu.find_batch_size pick a batch size."
         )
     result, code = subject.tuned(outcome.best, batches[0])
-    print(outcome, *[textwrap.indent(code, "    ")] * bool(code), sep="\n\nBy hand, that is:\n\n")
+    print(
+        outcome,
+        *[textwrap.indent(code, "    ")] * bool(code),
+        sep="\n\nWithout nbgpu, you would write:\n\n",
+    )
     return result
 
 
