@@ -10,6 +10,8 @@ from nbgpu._machine.graphs import Pool, Replay
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, Recipe, lay_out_state
 from nbgpu._steps.tuning.replays import Replays
 
+_TORCHS = (optim.SGD, optim.Adam, optim.AdamW)  # whose insides are known, unlike a wrapper's
+
 
 def weights_of(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -49,7 +51,7 @@ class Update:
 
     def replays(self, device: torch.device, *, is_trial: bool) -> Replays[Replay] | None:
         """Where to keep its graph, for gradients that are always at the same addresses."""
-        if self._scaler or type(self._optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
+        if self._scaler or type(self._optimizer) not in _TORCHS:
             return None
         # Under a schedule for each step this gives up, which costs too little to tell of.
         return Replays([self._optimizer], device, lambda reason: None, is_trial=is_trial)
@@ -75,7 +77,7 @@ class Update:
         if not scaler:
             optimizer.step()
             return
-        if FUSED in optimizer.defaults:  # as its constructor says it: the scaler need not wait
+        if type(optimizer) in _TORCHS:  # as its constructor says it: the scaler need not wait
             optimizer._step_supports_amp_scaling = _is_fused(optimizer)
         scaler.step(optimizer)
         scaler.update()
