@@ -38,7 +38,7 @@ def made_up(count, size, *shape):
     return DataLoader(TensorDataset(torch.randn(count, *shape), torch.arange(count) % 10), size)
 
 
-def sentences(size, width=128):
+def sentences(size, width):
     """Those of Python's own manual, padded to a fixed length."""
     prose = re.sub(r"\s+", " ", " ".join(topics.values()))
     texts = re.findall(r"(?<=\. )[A-Z][a-z][^.=*|]{20,}\.", prose)
@@ -49,7 +49,8 @@ def sentences(size, width=128):
     order = torch.randperm(len(texts))
     rows = [{key: values[row] for key, values in fields.items()} for row in order]
     lengths = fields["attention_mask"].sum(1).float()
-    print(f"       {len(rows)} sentences of {lengths.mean():.0f} tokens on average, in {width}")
+    longest = torch.stack([part.max() for part in lengths[order].split(size)]).mean()
+    print(f"       {lengths.mean():.0f} tokens on average, {longest:.0f} in a batch's longest row")
     return DataLoader(rows, size)
 
 
@@ -77,12 +78,15 @@ def mobilenet():
     return model, made_up(5_000, 32, 3, 64, 64), torch.optim.AdamW, ["channels_last"]
 
 
-def distilbert():
+def distilbert(size, width):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT).train()
-    return model, sentences(16), partial(torch.optim.AdamW, lr=2e-5), ["trim_padding"]
+    return model, sentences(size, width), partial(torch.optim.AdamW, lr=2e-5), ["trim_padding"]
 
 
-MODELS = {make.__name__: make for make in (small_mlp, tabular_mlp, resnet18, mobilenet, distilbert)}
+MODELS = {make.__name__: make for make in (small_mlp, tabular_mlp, resnet18, mobilenet)}
+# Trimming gains as much as there is padding: half of the first, which so has no target.
+MODELS["distilbert_128"] = partial(distilbert, 16, 128)
+MODELS["distilbert_256"] = partial(distilbert, 8, 256)
 
 
 def loss_of(model, batch):
@@ -166,8 +170,9 @@ def measure(targets, name):
     seconds = {options: value + extra.get(options, 0) for options, value in seconds.items()}
     targets.check("chosen over plain", seconds["chosen"] / seconds["plain"], at_most=1.03)
     targets.check("chosen over the best", seconds["chosen"] / min(seconds.values()), at_most=1.1)
-    if name == "distilbert":
+    if name == "distilbert_256":
         targets.check("plain over chosen", seconds["plain"] / seconds["chosen"], at_least=2.5)
+    if "trim_padding" in own_options:
         steps.clear()
         same_losses(targets, model, loader, make_optimizer, chosen.options)
 

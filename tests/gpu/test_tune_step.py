@@ -7,6 +7,7 @@ import types
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn, optim
@@ -156,6 +157,7 @@ class Settings:
     weight: float
     scale: torch.Tensor
     table: np.ndarray
+    series: pd.Series
 
 
 CHANGES = {
@@ -165,6 +167,7 @@ CHANGES = {
     "a setting": lambda model, optimizer, settings: setattr(settings, "weight", 3.0),
     "a tensor on the CPU": lambda model, optimizer, settings: settings.scale.data.mul_(2),
     "an array": lambda model, optimizer, settings: settings.table.fill(2),
+    "a series": lambda model, optimizer, settings: settings.series.update(pd.Series([2.0])),
     "new memory": lambda model, *_: setattr(model[0].weight, "data", model[0].weight.data * 0.5),
     "zero_grad": lambda model, optimizer, settings: optimizer.zero_grad(),
     "momentum": lambda model, optimizer, settings: optimizer.param_groups[0].update(momentum=0.1),
@@ -179,11 +182,11 @@ CHANGES = {
 def test_a_change_between_epochs_takes_effect(change):
     results, loader = [], DataLoader(data(128), 16)
     for make, (model, optimizer) in zip((plain_step, graphed), twins(net()), strict=True):
-        settings = Settings(1.0, torch.tensor(1.0), np.ones(300))
+        settings = Settings(1.0, torch.tensor(1.0), np.ones(300), pd.Series([1.0]))
 
         def loss_fn(output, target, settings=settings):
-            return (
-                cross_entropy(output, target) * settings.weight * settings.scale * settings.table[0]
+            factor = settings.weight * settings.table[0] * settings.series[0]
+            return cross_entropy(output, target) * factor * settings.scale
             )
 
         step = make(model, optimizer, loss_fn)

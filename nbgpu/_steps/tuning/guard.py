@@ -15,6 +15,7 @@ from nbgpu._batches import is_dense
 from nbgpu._compact import raw_bytes
 from nbgpu._items.bytecode import is_users_class, is_users_function, is_users_module, uses
 from nbgpu._items.parts import SCALARS, Parts, has_attributes, slots_of, value_in
+from nbgpu._items.snapshots import is_table
 
 _MOST_ENTRIES = 4096  # of a container or an array; a longer one is data, and too slow to compare
 _autograd_settings = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -32,7 +33,9 @@ class Guard:
         if self._records:  # whose slots the search does not enter
             self.parts = list(Parts([*roots, *map(slots_of, self._records)]))
         self.tensors = [p for p in self.parts if isinstance(p, torch.Tensor) and is_dense(p)]
-        on_host: list[Any] = [part for part in self.parts if isinstance(part, np.ndarray)]
+        on_host: list[Any] = [
+            part for part in self.parts if isinstance(part, np.ndarray) or is_table(part)
+        ]
         on_host += [tensor.detach() for tensor in self.tensors if tensor.is_cpu]
         # A kernel is given their entries as plain numbers.
         self._arrays = [array for array in on_host if math.prod(array.shape) <= _MOST_ENTRIES]
@@ -82,7 +85,7 @@ def _entries(part: object) -> Collection[object] | None:
 
 
 def _values_of(array: Any) -> bytes:
-    return (array if isinstance(array, np.ndarray) else raw_bytes(array)).tobytes()
+    return (raw_bytes(array) if torch.is_tensor(array) else np.asarray(array)).tobytes()
 
 
 def _same(now: object, before: object) -> bool:
