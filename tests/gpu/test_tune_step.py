@@ -94,6 +94,7 @@ def test_graphs_take_a_fifth_of_the_launches(counts, on_card):
         with counts() as asked:
             step(batch)
         launches.append(asked.launches)
+    assert launches[1] == (5 if on_card else 3)
     assert launches[0] >= 5 * launches[1]
     assert asked.syncs == 0
     assert_close(model.state_dict(), plain[0].state_dict())
@@ -187,7 +188,6 @@ def test_a_change_between_epochs_takes_effect(change):
         def loss_fn(output, target, settings=settings):
             factor = settings.weight * settings.table[0] * settings.series[0]
             return cross_entropy(output, target) * factor * settings.scale
-            )
 
         step = make(model, optimizer, loss_fn)
         train(step, loader, epochs=1)
