@@ -392,6 +392,19 @@ def test_cudnn_is_made_to_choose_its_kernels_again(simulated, monkeypatch):
     assert (cudnn.benchmark, cudnn.allow_tf32) == (False, True)
 
 
+def test_graphs_are_ruled_out_by_the_steps_own_memory_alone(capsys):
+    class Hungry(nn.Linear):
+        def forward(self, x):
+            torch.empty(half, dtype=torch.uint8, device="cuda")
+            return super().forward(x)
+
+    half = torch.cuda.mem_get_info()[1] // 2
+    assert graphed(Hungry(4, 3).cuda(), None).options == ()
+    assert "too much of the GPU's memory" in capsys.readouterr().out
+    torch.empty(half, dtype=torch.uint8, device="cuda")
+    assert graphed(nn.Linear(4, 3).cuda(), None).options == ("cuda_graphs",)
+
+
 def test_an_rnns_dropout_rules_graphs_out(capsys):
     model = nn.Linear(4, 3).cuda()
     model.unused = nn.LSTM(2, 2, num_layers=2, dropout=0.1, device="cuda")

@@ -58,8 +58,8 @@ class Examiner:
         self._weights = [weight for weight in loan.weights if weight.requires_grad]
         loan.rewind()
         self._nudges = _nudges(self._weights)
-        self._expected = functools.cache(self._plain_results)
-        self._noise = functools.cache(self._rounding_noise)
+        self._references: dict[bool, Results] = {}
+        self._noises: dict[tuple[float, bool], tuple[float, float]] = {}
         if not (loss := self._expected(True).loss).isfinite():
             raise NbgpuError(
                 f"The plain step's loss is {float(loss)}, so nothing can be checked against it. "
@@ -95,6 +95,11 @@ class Examiner:
             return f"its gradient differs {_by(gradient)}"
         return None
 
+    def _expected(self, dropout: bool) -> Results:
+        if dropout not in self._references:
+            self._references[dropout] = self._plain_results(dropout)
+        return self._references[dropout]
+
     def _plain_results(self, dropout: bool, epsilon: float = 0.0) -> Results:
         step = self._plain_step
         self._rewind(self._plain)
@@ -112,11 +117,13 @@ class Examiner:
             self._settle(step, self._plain, dropout=True)
         return step
 
-    def _rounding_noise(self, epsilon: float, dropout: bool) -> tuple[float, float]:
+    def _noise(self, epsilon: float, dropout: bool) -> tuple[float, float]:
         """How far the plain step's results move when each weight is off by a rounding error."""
-        self._check_repeatable(dropout, epsilon)  # or any candidate would be within the noise
-        loss, gradients = _errors(self._plain_results(dropout, epsilon), self._expected(dropout))
-        return max(loss, epsilon), max(gradients, epsilon)
+        if (epsilon, dropout) not in self._noises:
+            self._check_repeatable(dropout, epsilon)  # or any candidate would be within the noise
+            loss, gradient = _errors(self._plain_results(dropout, epsilon), self._expected(dropout))
+            self._noises[epsilon, dropout] = max(loss, epsilon), max(gradient, epsilon)
+        return self._noises[epsilon, dropout]
 
     def _check_repeatable(self, dropout: bool, epsilon: float) -> None:
         loss = _errors(self._plain_results(dropout), self._expected(dropout))[0]

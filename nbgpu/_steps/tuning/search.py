@@ -9,16 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nbgpu._batches import bytes_in, copied
+from nbgpu._machine import accelerator
 from nbgpu._steps.borrowing import Loan
 from nbgpu._steps.tuning.agreement import Differs, Examiner
 from nbgpu._steps.tuning.obstacles import why_not
 from nbgpu._steps.tuning.outcome import Outcome, Row
-from nbgpu._steps.tuning.recipe import (
-    COMPILE,
-    GRAPHS,
-    TRIM,
-    Recipe,
-)
+from nbgpu._steps.tuning.recipe import COMPILE, GRAPHS, TRIM, Recipe
 from nbgpu._steps.tuning.replays import WARM_UP, NotCapturable
 from nbgpu._steps.tuning.subject import Step, Subject
 from nbgpu._tryout import Failure, Tryout, timed
@@ -84,6 +80,8 @@ class Search:
         return self._outcome
 
     def _time_plain(self) -> None:
+        if accelerator.is_cuda(self._subject.device):  # so that the peak is this step's
+            accelerator.reset_peak(self._subject.device)
         seconds = self._seconds(self._best, 1)
         most = _BLOCK_BYTES / max(1, *map(bytes_in, self._batches))
         self._block = max(1, int(min(BLOCK_SECONDS / seconds, most)))
