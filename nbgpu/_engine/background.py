@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -11,6 +12,7 @@ from nbgpu._marks import THREAD_WAIT, marked
 
 _IDLE_SECONDS = 0.5  # an iterator that a notebook keeps and forgets has no thread after this
 _PATIENCE_SECONDS = 1.0  # a fetch that takes longer ends by itself, and holds nobody up
+_SLICE_SECONDS = 0.2
 _open: "WeakSet[Background]" = WeakSet()
 
 
@@ -38,7 +40,11 @@ class Background:
 
     @marked(THREAD_WAIT)
     def __next__(self) -> Any:
-        result, error = self._results.get()
+        while True:
+            # In slices: an interrupt that comes just before a wait is seen only once that ends.
+            with suppress(queue.Empty):
+                result, error = self._results.get(timeout=_SLICE_SECONDS)
+                break
         if error is None:
             self._request(1)
             return result

@@ -1,5 +1,6 @@
 """Fixed loaders keep the order, the sharding and the predictions that trainers expect."""
 
+import gc
 import itertools
 import json
 import os
@@ -116,6 +117,10 @@ def rank_of_two(rank, port, folder):
     more = {"transform": transforming, "echo": partial(nbgpu.echo, passes=2)}
     seen |= {f"lightning {name}": under_lightning(fix) for name, fix in (FIXES | more).items()}
     (folder / f"{rank}.json").write_text(json.dumps(seen))
+    # Or gloo's threads may still hold a tensor as Python ends, which aborts the process.
+    torch.distributed.barrier()
+    gc.collect()
+    torch.distributed.destroy_process_group()
 
 
 def test_each_rank_gets_the_shard_of_the_plain_loader(tmp_path):
