@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbgpu import audio as audio
+    from nbgpu import samples as samples
     from nbgpu._datasets import load
-    from nbgpu._errors import NbgpuError
+    from nbgpu._errors import NbgpuError, NbgpuWarning
     from nbgpu._explain import Finding
     from nbgpu._fastai.callback import GpuMonitorCallback as GpuMonitorCallback
     from nbgpu._fixes.cache import cache
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Finding",
     "NbgpuError",
+    "NbgpuWarning",
     "Run",
     "cache",
     "compare",
@@ -47,10 +49,12 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `import nbgpu` loads neither torch nor IPython.
+_MODULES = ("audio", "samples")
 _HOMES = {
     "Finding": "_explain",
     "GpuMonitorCallback": "_fastai.callback",
     "NbgpuError": "_errors",
+    "NbgpuWarning": "_errors",
     "Run": "_run",
     "cache": "_fixes.cache",
     "compare": "_run",
@@ -72,15 +76,15 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "audio":
-        return _import_module("nbgpu.audio")
+    if name in _MODULES:
+        return _import_module(f"nbgpu.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'nbgpu' has no attribute {name!r}")
     return getattr(_import_module(f"nbgpu.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "audio"]
+    return [*__all__, *_MODULES, "__version__"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -12,6 +12,8 @@ class NbgpuError(Exception):
 class NbgpuWarning(UserWarning):
     """Something in nbgpu failed or fell back, and the work goes on without it."""
 
+    __module__ = "nbgpu"
+
 
 def is_count(value: object) -> bool:
     """Whether an argument is a whole number from 1 up, NumPy's included and `True` not."""

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from nbgpu._datasets import samples
+from nbgpu import samples
 from nbgpu._run import compare, runs, saving
 from nbgpu._show import markup
 

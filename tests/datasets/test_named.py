@@ -13,7 +13,8 @@ import torch
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
-from nbgpu._datasets import named, samples
+from nbgpu import samples
+from nbgpu._datasets import named
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 from tests.datasets.test_arrays import idx
 
