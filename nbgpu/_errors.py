@@ -1,5 +1,6 @@
 """Refusals and warnings."""
 
+import warnings
 from numbers import Integral
 
 
@@ -13,6 +14,13 @@ class NbgpuWarning(UserWarning):
     """Something in nbgpu failed or fell back, and the work goes on without it."""
 
     __module__ = "nbgpu"
+
+
+def warn_without_raising(message: str) -> None:
+    """Warns even under `-W error`, which would let a watch stop the training."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", NbgpuWarning)
+        warnings.warn(message, NbgpuWarning, stacklevel=3)
 
 
 def is_count(value: object) -> bool:

@@ -36,18 +36,9 @@ class Lab:
         page.set_viewport_size({"width": 1150, "height": height})
         page.emulate_media(color_scheme="dark" if dark else "light")
         page.set_default_timeout(120_000)
-        # anywidget gives up on a module after 2 s, which tests on the other core can use up.
-        # docs/hosts.md says what a user sees then.
-        page.add_init_script(
-            "{ const timeout = AbortSignal.timeout.bind(AbortSignal);"
-            "AbortSignal.timeout = ms => timeout(Math.max(ms, 120_000)); }"
-        )
         try:
             page.goto(f"{self._url}/doc/tree/{name}?token={self._token}")
-            page.wait_for_function(
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-                "?.status === 'idle'"
-            )
+            wait_for_kernel(page)
             yield page
         finally:
             page.close()
@@ -58,6 +49,11 @@ class Lab:
         request = urllib.request.Request(f"{self._url}/{path}?token={self._token}", method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
             return response.read()
+
+
+def wait_for_kernel(page):
+    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+    page.wait_for_function(f"{kernel}?.status === 'idle'")
 
 
 def command(page, name, wait=False):

@@ -10,6 +10,7 @@ from fastai.learner import Learner
 from nbgpu._record.ledger import TRAINING, VALIDATION
 from nbgpu._record.patches import Method, Patches
 from nbgpu._run import Run
+from nbgpu._run.live_log import Logger, check_logger
 from nbgpu._run.watching import Watch, declare
 from nbgpu._show.displays import choose_way
 
@@ -20,17 +21,20 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
     It is silent during `lr_find`, validation on its own, and prediction.
 
     Args:
-        show: False draws nothing; "widget", "picture" or "text" overrides the host's way.
+        show: False draws nothing; "picture" or "text" overrides the host's way.
+        log: Called with a dict of the figures so far, about once a second and at the end.
     """
 
     order = 1000  # last, so that the other callbacks' setting up is not timed
-    _stateattrs = ("last_run", "_open")  # left out of an exported Learner
+    _stateattrs = ("last_run", "_open", "_log")  # left out of an exported Learner
     last_run: Run | None = None
     _open: tuple[Watch, Patches] | None = None
+    _log: Logger | None = None
 
-    def __init__(self, show: bool | str = True) -> None:
+    def __init__(self, show: bool | str = True, *, log: Logger | None = None) -> None:
         choose_way(show)  # refuses a bad value now, not in the middle of a fit
-        self._show = show
+        check_logger(log)
+        self._show, self._log = show, log
 
     def before_fit(self) -> None:
         learn = self.learn
@@ -38,7 +42,7 @@ class GpuMonitorCallback(Callback):  # type: ignore[misc]
         is_nested = self._open and self._open[0].is_running
         if is_nested or learn.lock.locked() or "lr_finder" in vars(learn):
             return
-        watch, patches = Watch(None, self._show), Patches()
+        watch, patches = Watch(None, self._show, log=self._log), Patches()
         try:
             self._open = watch, patches
             self.last_run = watch.__enter__()

@@ -1,49 +1,61 @@
-"""The magic's commands, and running one cell or every cell under a watch."""
+"""The magic's commands."""
 
 import argparse
-import ast
+import re
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from nbgpu._run import Run, compare, runs
+from nbgpu._errors import NbgpuError
+from nbgpu._magics import choosing
+from nbgpu._magics.cells import EveryCell, run_cell
+from nbgpu._run import Run, compare
+from nbgpu._run.comparison import Comparison
 from nbgpu._run.watching import Watch
-from nbgpu._show.displays import DISPLAYS, choose_way, warm_up
+from nbgpu._show.displays import DISPLAYS
 from nbgpu._show.fix_text import diff_text
 from nbgpu._show.machine import machine_text
-from nbgpu._show.report import printable
+from nbgpu._show.report_text import printable
 from nbgpu._user_code.cells import edited_cell
 
 USAGE = """\
-%%gpu [name] [--seconds N] [--show widget|picture|text]   watch this cell
-%gpu on [--show ...], %gpu off                            watch every cell
-%gpu                                                      describe this machine
-%gpu report [name]                                        show a run again
-%gpu compare [names]                                      show runs side by side
-%gpu fix [name]                                           write a run's fix into a new cell
-%gpu load [name or path]                                  put a dataset on the GPU"""
+%%gpu [name] [--seconds N] [--show picture|text]   watch this cell
+%gpu on [--show ...], %gpu off                     watch every cell
+%gpu                                               describe this machine
+%gpu report [name] [--save PATH]                   show a run again
+%gpu compare [names] [--save PATH]                 show runs side by side
+%gpu fix [name]                                    turn this line into a run's fix
+%gpu load [name or path]                           put a dataset on the GPU"""
 _OPTIONS: dict[str, dict[str, Any]] = {
     "names": {"nargs": "*"},
     "--seconds": {"type": float},
     "--show": {"choices": list(DISPLAYS), "default": True},
+    "--save": {},
 }
+
+# How `%gpu on` showed runs, by the cell that unloaded it: `%reload_ext` loads again in that cell.
+_unloaded: dict[int, bool | str] = {}
 
 
 def register(shell: InteractiveShell) -> None:
     unregister(shell)
-    shell.register_magics(GpuMagics(shell))
+    shell.register_magics(magics := GpuMagics(shell))
+    if show := _unloaded.pop(shell.execution_count, False):
+        magics.every_cell.turn_on(show)
     shell.user_ns.setdefault("nbgpu", sys.modules["nbgpu"])  # for the fixes that verdicts write
-    warm_up(choose_way(True))
 
 
 def unregister(shell: InteractiveShell) -> None:
     manager = shell.magics_manager
     if magics := manager.registry.pop(GpuMagics.__name__, None):
+        _unloaded[shell.execution_count] = magics.every_cell.show
         magics.every_cell.turn_off()
         for table in manager.magics.values():
             table.pop("gpu", None)
@@ -77,11 +89,17 @@ class GpuMagics(Magics):
     @line_cell_magic
     def gpu(self, line: str, cell: str | None = None) -> Any:
         __tracebackhide__ = True
-        if cell is not None:
+        with _refusing_in_one_line():
+            if cell is None:
+                command, _, rest = line.strip().partition(" ")
+                return self._run_command(command, rest)
             options = _parse(line, "names", "--seconds", "--show")
-            name = " ".join(options.names) or None
-            return run_cell(self._shell, cell, Watch(name, options.show, options.seconds))
-        command, _, rest = line.strip().partition(" ")
+            watch = Watch(" ".join(options.names) or None, options.show, options.seconds)
+        return run_cell(self._shell, cell, watch)
+
+    gpu.__doc__ = f"See why the GPU is idle.\n\n{USAGE}"
+
+    def _run_command(self, command: str, rest: str) -> None:
         match command:
             case "":
                 print(machine_text())
@@ -91,21 +109,22 @@ class GpuMagics(Magics):
                 _parse(rest)
                 self.every_cell.turn_off()
             case "report":
-                display(_find(" ".join(_parse(rest, "names").names)))
+                options = _parse(rest, "names", "--save")
+                _show(choosing.find(" ".join(options.names)), options.save)
             case "compare":
-                display(compare(*_pair(_parse(rest, "names").names)))
+                options = _parse(rest, "names", "--save")
+                chosen = choosing.to_compare(options.names)
+                _show(compare(*chosen), options.save)
+                if not options.names and (left_out := choosing.passed_over(chosen)):
+                    print(printable(left_out))
             case "fix":
-                name = " ".join(_parse(rest, "names").names)
-                self._write_fix(_find(name) if name or not runs else _trainings()[-1])
+                self._write_fix(choosing.to_fix(" ".join(_parse(rest, "names").names)))
             case "load":
                 from nbgpu._magics.picker import pick
 
                 pick(self._shell, rest.strip())
             case _:
                 raise UsageError(f"%gpu has no command {command!r}. Usage:\n{USAGE}")
-        return None
-
-    gpu.__doc__ = f"See why the GPU is idle.\n\n{USAGE}"
 
     def _write_fix(self, run: Run) -> None:
         findings = run.findings
@@ -116,8 +135,12 @@ class GpuMagics(Magics):
             if diff := diff_text(finding):
                 print(f"{diff}\nThen restart the kernel, so that it is imported again.")
             if edits or not diff:
-                cell = edited_cell(cells, edits, self._shell.transform_cell)
-                self._shell.set_next_input(cell or finding.fix, replace=False)
+                code = edited_cell(cells, edits, self._shell.transform_cell) or finding.fix or ""
+                in_place = _in_place_of_magic(cells[-1], code)
+                self._shell.set_next_input(in_place or code, replace=bool(in_place))
+                print(
+                    f"The fix is in {'this' if in_place else 'a new'} cell. Run it to apply it."
+                )
         elif not findings:
             print("That run was too short to judge, so there is no fix.")
         else:
@@ -125,94 +148,30 @@ class GpuMagics(Magics):
             print(f"There is no code to write. {printable(words)}")
 
 
-def _find(name: str) -> Run:
-    """The latest run, or the latest of that name."""
-    if not runs:
-        raise UsageError("Nothing has been watched yet. Put %%gpu on a training cell's first line.")
-    for run in reversed(runs):
-        if not name or run.name == name:
-            return run
-    names = ", ".join(sorted({repr(run.name) for run in runs if run.name})) or "none"
-    raise UsageError(f"No run is named {name!r}. Named runs: {names}. Name one with %%gpu name.")
+def _in_place_of_magic(cell: str, code: str) -> str | None:
+    """The cell with `code` for its `%gpu fix`, as `%load` does, so that Run All adds nothing."""
+    before, *after = re.split(r"(?m)^%gpu +fix\b.*$", cell, maxsplit=1)
+    if not after:
+        return None
+    if not code.lstrip().startswith("%%"):
+        return before + code + after[0]
+    # A cell magic must come first, and takes the whole cell.
+    others = [line for line in (before + after[0]).splitlines() if line.strip()]
+    return "\n".join([code, *others]) if all(line[0] == "#" for line in others) else None
 
 
-def _trainings() -> list[Run]:
-    """The runs, without cells that only peeked at a batch or failed before their second."""
-    return [run for run in runs if run.name or run.steps > 1 or run._read().out_of_memory] or runs
+def _show(shown: Run | Comparison, path: str | None) -> None:
+    display(shown)
+    if path:
+        print(f"Wrote {printable(str(shown.save(path)))}")
 
 
-def _pair(names: list[str]) -> list[Run]:
-    """The named runs; one name is compared with the latest run, and none means the last two."""
-    chosen = [_find(name) for name in names]
-    latest = _trainings()[-2:]
-    if len(chosen) == 1 and chosen[0] is not latest[-1]:
-        return [*chosen, latest[-1]]
-    if len(chosen) < 2 and len(latest) < 2:
-        raise UsageError("Comparing takes two runs. Watch the cell before a change, and after it.")
-    return chosen if len(chosen) > 1 else latest
-
-
-def run_cell(shell: Any, cell: str, watch: Watch) -> Any:
-    """Run a `%%gpu` cell's body as the shell would, and give its last expression's value.
-
-    `shell.run_cell` would swallow errors, and "Run All" would carry on past them.
-    """
-    __tracebackhide__ = True
-    # Lines are numbered as in the cell, where the magic is the first and blank ones count.
-    blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
-    source = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
-    # IPython versions differ on whether `execution_count` has moved on by now.
-    file = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1)
-    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
-    value = None
-    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
-        last_line = source.split("\n")[(last.end_lineno or 1) - 1].encode()
-        if not last_line[last.end_col_offset :].strip().startswith(b";"):
-            tree.body.pop()
-            value = shell.compile(ast.Expression(last.value), file, "eval")
-    body = shell.compile(tree, file, "exec")
-    with watch:
-        exec(body, shell.user_global_ns, shell.user_ns)
-        return eval(value, shell.user_global_ns, shell.user_ns) if value else None
-    return None  # a trial ended
-
-
-class EveryCell:
-    """Watches every cell, for `%gpu on`."""
-
-    def __init__(self, shell: InteractiveShell) -> None:
-        self._shell = shell
-        self._show: bool | str = False
-        self._watch: Watch | None = None
-        self._depth = 0  # magics such as %%capture run cells within cells
-        self._events: dict[str, Any] = {"pre_run_cell": self._begin, "post_run_cell": self._end}
-
-    def turn_on(self, show: bool | str) -> None:
-        if not self._show:
-            for event, callback in self._events.items():
-                self._shell.events.register(event, callback)
-        self._show = show
-
-    def turn_off(self) -> None:
-        if self._show:
-            for event, callback in self._events.items():
-                self._shell.events.unregister(event, callback)
-        self._show, self._depth = False, 0
-        self._close(None)
-
-    def _begin(self, info: ExecutionInfo) -> None:
-        self._depth += 1
-        if self._depth == 1 and not (info.raw_cell or "").lstrip().startswith("%%gpu"):
-            self._close(None)  # in case an interrupt kept the last cell's watch from ending
-            self._watch = Watch(None, self._show, lazy=True)
-            self._watch.__enter__()
-
-    def _end(self, result: ExecutionResult | None) -> None:
-        self._depth = max(0, self._depth - 1)
-        if not self._depth:
-            self._close(result.error_in_exec if result else None)
-
-    def _close(self, error: BaseException | None) -> None:
-        if self._watch:
-            self._watch.stop(error)
-            self._watch = None
+@contextmanager
+def _refusing_in_one_line() -> Iterator[None]:
+    """Shows a refusal without its traceback: no code of the user's is in it."""
+    try:
+        yield
+    except NbgpuError as error:
+        lines = [f"NbgpuError: {error}"]
+        vars(error)["_render_traceback_"] = lambda: lines  # IPython's hook for this
+        raise

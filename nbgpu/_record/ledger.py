@@ -246,6 +246,13 @@ class Ledger:
             return Tally()
         return sum((p.tally for p in list(self._open) if p.precedes(first)), self._lead_in)
 
+    @property
+    def untrained(self) -> Tally:
+        """The passes that no backward pass has followed. Safe to call from another thread."""
+        tallies = [tally for (_, role), (tally, _) in list(self._filed.items()) if role != TRAINING]
+        tallies += [each.tally for each in list(self._open) if each.role != TRAINING]
+        return sum(tallies, Tally())
+
     def summarize(self) -> tuple[list[LoaderNote], list[Span]]:
         """The loaders with their tallies, and the passes. Safe to call from another thread."""
         passes = list(self._open)

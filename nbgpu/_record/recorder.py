@@ -3,15 +3,15 @@
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 
 import torch
 
 from nbgpu import _one_off
-from nbgpu._errors import NbgpuWarning
+from nbgpu._errors import warn_without_raising
 from nbgpu._machine.accelerator import Cuda, other_gpu_in_use
 from nbgpu._machine.poller import Poller
 from nbgpu._marks import IGNORED, marked
@@ -20,14 +20,16 @@ from nbgpu._record.deadline import TrialOver as TrialOver
 from nbgpu._record.device import Device
 from nbgpu._record.gauges import Gauges, gpu_memory, own_rank
 from nbgpu._record.hooks import LoaderHooks, hook_tuned_steps
-from nbgpu._record.ledger import Ledger
+from nbgpu._record.ledger import FIRST_STEPS, TRAINING, Ledger
 from nbgpu._record.lines.profile import LineProfile
 from nbgpu._record.lines.sampler import POLL_PERIOD
 from nbgpu._record.patches import Patches
+from nbgpu._record.progress import BATCH, Forecast
 from nbgpu._record.recording import Point, Recording
 from nbgpu._record.roster import Roster
 from nbgpu._record.stopwatch import JOURNAL_SECONDS, Stopwatch
 from nbgpu._record.timeline import Timeline
+from nbgpu._user_code.loops import Loop, running_loops
 
 TICK = 0.5  # between readings of the machine; half of that in a run's first second
 
@@ -64,7 +66,7 @@ class Recorder:
         roster = Roster(self._ledger, on_loader)
         self._stopwatch = Stopwatch(self, self._ledger, roster, self._device, clock)
         self._journal = self._stopwatch.journal
-        self._timeline = Timeline()
+        self._timeline, self._forecast = Timeline(), Forecast()
         self._debug_modes: set[str] = set()
         self._rank, self._world_size = own_rank()
         self._on_other_gpu: bool | None = None
@@ -90,6 +92,7 @@ class Recorder:
             sampler.start()
         with self.guarded():
             self._device.refresh()
+        self._date = datetime.now().astimezone().isoformat(timespec="seconds")
         stopwatch.start(self._limit)
         self._started = self._ticked = time.monotonic()
         self._watcher.start()
@@ -112,7 +115,7 @@ class Recorder:
                 recording,
                 outcome=outcome,
                 seconds=now,
-                one_off_seconds=self._stopwatch.loading,
+                progress=recording.progress if outcome in ("trial", "interrupted") else None,
                 queued_steps=queued_steps,
                 gpu_memory=gpu_memory() if recording.on_cuda else None,
             )
@@ -149,6 +152,7 @@ class Recorder:
             self.name,
             outcome="running",
             seconds=self._stopwatch.seconds,
+            one_off_seconds=self._stopwatch.loading,
             setup_seconds=self._stopwatch.setup,
             lead_in_seconds=max(0.0, first.start - first.loading) if first else None,
             lead_in=self._ledger.lead_in,
@@ -166,6 +170,8 @@ class Recorder:
             points=points,
             spans=spans,
             sites=self._lines.sites(),
+            started=self._date,
+            progress=self._forecast.at(self._stopwatch.seconds),
         )
 
     @property
@@ -184,10 +190,9 @@ class Recorder:
         """Reports the first thing that breaks. Watching must never stop training."""
         if not self._warned:
             self._warned = True
-            message = f"nbgpu's monitor hit {error!r}. Training goes on; its figures may be off."
-            with warnings.catch_warnings():
-                warnings.simplefilter("always", NbgpuWarning)  # even under -W error
-                warnings.warn(message, NbgpuWarning, stacklevel=2)
+            warn_without_raising(
+                f"nbgpu's monitor hit {error!r}. Training goes on; its figures may be off."
+            )
 
     # The training thread.
 
@@ -226,7 +231,21 @@ class Recorder:
     def _tick_if_due(self) -> None:
         if self.is_tick_due and self._stopwatch.thread == threading.get_ident():
             self.is_tick_due = False
+            with self.guarded():
+                self._follow_loops()
             self._on_tick()
+
+    def _follow_loops(self) -> None:
+        current = self._journal.current
+        # The first steps are slow, and a validation pass says nothing of the epoch's progress.
+        if not current or self._ledger.batches < FIRST_STEPS:
+            return
+        if current.role == TRAINING or not self._journal.backward_calls:
+            length = self._ledger.notes[current.loader].pass_batches
+            batches = None
+            if length and current.batches <= length:
+                batches = Loop((BATCH, current.loader), BATCH, current.batches, length)
+            self._forecast.observe(self._stopwatch.seconds, running_loops(), batches)
 
     # The second thread.
 
@@ -245,6 +264,8 @@ class Recorder:
     def _read_machine(self, now: float) -> None:
         ledger, journal = self._ledger, self._journal.fetches
         point = Point(now, ledger.wait, ledger.samples, ledger.batches)
+        untrained = ledger.untrained
+        point.untrained_samples, point.untrained_batches = untrained.samples, untrained.batches
         if journal and now - (posted := journal[0][1] - self._journal.origin) < 2 * JOURNAL_SECONDS:
             point.time = posted  # the totals are those of that moment
         else:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from nbgpu._machine.gpus import Gpu as Gpu
 from nbgpu._record.out_of_memory import OutOfMemory
 from nbgpu._record.padding import Padding
+from nbgpu._record.progress import Progress
 from nbgpu._record.steps import StepNote
 from nbgpu._record.trend import Pace
 from nbgpu._record.tried import Tried
@@ -58,6 +59,8 @@ class Point:
     samples: int
     batches: int
     levels: dict[str, float] = field(default_factory=dict)
+    untrained_samples: int = 0  # of `samples`, those of passes with no backward pass
+    untrained_batches: int = 0
 
 
 @dataclass
@@ -202,6 +205,8 @@ class Recording:
     spans: list[Span] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     ranks: list["Recording"] = field(default_factory=list)  # that were merged into this one
+    started: str | None = None  # the local date and time, in ISO 8601
+    progress: Progress | None = None  # of a run that has not finished
 
     @property
     def training(self) -> Tally:
@@ -222,8 +227,16 @@ class Recording:
         return None if self.is_loaderless else self.training.samples
 
     @property
+    def working_seconds(self) -> float:
+        """The time that every throughput is taken over: all but nbgpu's own one-off loading."""
+        return max(0.0, self.seconds - self.one_off_seconds)
+
+    @property
     def steps_per_second(self) -> float | None:
-        return self.training.batches / self.seconds if self.loaders and self.seconds else None
+        return self._per_second(self.training.batches) if self.loaders else None
+
+    def _per_second(self, count: float) -> float | None:
+        return count / self.working_seconds if self.working_seconds else None
 
     @property
     def _has_fetches(self) -> bool:
@@ -239,13 +252,13 @@ class Recording:
 
     @property
     def samples_per_second(self) -> float | None:
-        return self.training.samples / self.seconds if self._has_fetches else None
+        return self._per_second(self.training.samples) if self._has_fetches else None
 
     @property
     def fresh_samples_per_second(self) -> float | None:
         """The throughput without the repeats of an echoing loader."""
         fresh = sum(loader.training.samples / loader.echoes for loader in self.loaders)
-        return fresh / self.seconds if self._has_fetches else None
+        return self._per_second(fresh) if self._has_fetches else None
 
     @property
     def gpu_utilization(self) -> float | None:

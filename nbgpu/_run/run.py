@@ -13,9 +13,9 @@ from nbgpu._record.recording import Gpu, Recording
 from nbgpu._run import saving
 from nbgpu._show import markup
 from nbgpu._show.chart import describe_chart
-from nbgpu._show.comparison import Comparison, Entry
 from nbgpu._show.displays import bundle
-from nbgpu._show.report import describe_run, report_text
+from nbgpu._show.report import describe_run, page_title
+from nbgpu._show.report_text import report_text
 
 
 @marked(IGNORED)
@@ -57,6 +57,7 @@ class Run:
 
     @property
     def samples_per_second(self) -> float | None:
+        """Training samples over `seconds`, less any time that a fix took to load the data."""
         return self._read().samples_per_second
 
     @property
@@ -83,9 +84,11 @@ class Run:
         """The main figures as a flat dict, for loggers."""
         run = Run._of(self._read(), self._findings)  # one moment, even of a live run
         figures = "name steps samples seconds samples_per_second data_wait gpu_utilization"
+        progress = run._read().progress
         return {name: getattr(run, name) for name in figures.split()} | {
             **break_down(run._read()).shares(),
             "fresh_samples_per_second": run._read().fresh_samples_per_second,
+            "seconds_left": progress.seconds_left if progress else None,
             "cause": next((finding.cause for finding in run.findings), None),
         }
 
@@ -102,7 +105,7 @@ class Run:
             case ".json":
                 text = saving.to_json(self._read(), self.findings)
             case ".html" | ".htm":
-                text = markup.page(self.name or "nbgpu run", self._repr_html_())
+                text = markup.page(page_title(self.name or "Run", self._read()), self._repr_html_())
             case _:
                 raise NbgpuError(f"Cannot tell a format from {str(path)!r}. Use .json or .html.")
         saving.write(path, text)
@@ -124,21 +127,3 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if path.is_dir() and (recordings := saving.read_all(path)):
         return Run._of(saving.merge(recordings, final=True))
     return Run._of(*saving.read(path))
-
-
-def compare(*runs: Run) -> Comparison:
-    """Runs side by side: time, throughput, wait, and predicted against actual gain."""
-    if len(runs) < 2 or not all(isinstance(run, Run) for run in runs):
-        given = ", ".join(type(run).__name__ for run in runs) or "nothing"
-        raise NbgpuError(
-            f"compare needs two or more runs, and was given {given}. "
-            "Try nbgpu.compare(*nbgpu.runs[-2:])."
-        )
-    names = [run.name for run in runs]
-    entries = []
-    for number, run in enumerate(runs, start=1):
-        unique = run.name and names.count(run.name) == 1
-        label = str(run.name) if unique else f"{run.name or 'run'} {number}"
-        promise = next((each for each in run.findings if each.fix and each.speedup), None)
-        entries.append(Entry(label, run._read(), promise))
-    return Comparison(entries)

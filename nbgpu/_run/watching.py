@@ -18,9 +18,10 @@ from nbgpu._record import out_of_memory
 from nbgpu._record.hooks import Tracked
 from nbgpu._record.recorder import Recorder, TrialOver
 from nbgpu._record.recording import Recording
+from nbgpu._run.live_log import LiveLog, Logger, check_logger
 from nbgpu._run.run import Run
 from nbgpu._run.saving import RankFile, RankFolder
-from nbgpu._show.displays import DISPLAYS, Display, choose_way, warm_up
+from nbgpu._show.displays import DISPLAYS, Display, choose_way
 from nbgpu._trial import WatchedLoaders, with_trials
 
 Batch = TypeVar("Batch")
@@ -42,17 +43,20 @@ def watch(
     show: bool | str = True,
     seconds: float | None = None,
     try_fixes: bool = True,
+    log: Logger | None = None,
 ) -> "Watch":
     """Measure the training inside a `with` block, which gives a `Run`.
 
     Args:
         name: What reports and comparisons call the run.
-        show: False draws nothing; "widget", "picture" or "text" overrides the host's way.
+        show: False draws nothing; "picture" or "text" overrides the host's way.
         seconds: Leave the block at the first batch or step after this long, as a trial.
         try_fixes: Before offering a fix, run it on a sample of the data for a few seconds.
             Setting NBGPU_TRY_FIXES=0 turns this off for every watch.
+        log: Called with a dict of the figures so far, about once a second and at the end.
+            `wandb.log` and `mlflow.log_metrics` fit as they are.
     """
-    return Watch(name, show, seconds, try_fixes=try_fixes)
+    return Watch(name, show, seconds, try_fixes=try_fixes, log=log)
 
 
 def track(iterable: Iterable[Batch]) -> Tracked[Batch]:
@@ -107,6 +111,7 @@ class Watch:
         *,
         lazy: bool = False,
         try_fixes: bool = True,
+        log: Logger | None = None,
     ) -> None:
         if not isinstance(name, str | None):
             raise NbgpuError(
@@ -115,8 +120,9 @@ class Watch:
             )
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise NbgpuError(f"seconds must be a positive number, not {seconds!r}.")
+        check_logger(log)
         self._name, self._seconds, self._lazy = name, seconds, lazy
-        self._try_fixes = try_fixes
+        self._try_fixes, self._logger = try_fixes, log
         self._given = show if isinstance(show, Display) else None
         self._way = None if isinstance(show, Display) else choose_way(show)
         self._drawing = threading.Lock()
@@ -135,12 +141,13 @@ class Watch:
         self._draws = bool(self._way or self._given) and not any(each._draws for each in outer)
         self._display = self._given
         self._next_draw = 0.0
+        self._log = None if self._logger is None else LiveLog(self._logger)
         tries = self._try_fixes and not outer and os.environ.get("NBGPU_TRY_FIXES") != "0"
         self._loaders, self._earlier_one_off = WatchedLoaders(), _one_off.state.seconds
         self._recorder = Recorder(
             self._name,
             limit=self._seconds,
-            on_tick=self._draw,
+            on_tick=self._tick,
             on_fork=_watch_forked_rank,
             on_loader=self._loaders.add if tries else lambda *_: None,
         )
@@ -182,6 +189,9 @@ class Watch:
         self._recorder.close()
         self._ranks.close()
         self._loaders.clear()
+        if self._display:
+            with self._recorder.guarded():
+                self._display.close()
         if self.is_running:
             _active.remove(self)
 
@@ -211,16 +221,18 @@ class Watch:
                 self._open_display()
             if self._display:
                 self._display.finish(recording, self._run.findings)
+        if self._log:
+            self._log.send(self._run)
 
     def _open_display(self) -> None:
         assert self._way
-        try:
-            warm_up(self._way)
-            self._display = DISPLAYS[self._way]()
-        except Exception as error:
-            self._recorder.warn(error)
-            self._way = "picture" if self._way == "widget" else "text"
-            self._display = DISPLAYS[self._way]()
+        self._display = DISPLAYS[self._way]()
+
+    def _tick(self) -> None:
+        self._draw()
+        # Some loggers keep their state by thread.
+        if self._log and threading.current_thread() is self._thread:
+            self._log.send_if_due(self._run)
 
     def _draw(self) -> None:
         if not self._draws or time.monotonic() < self._next_draw:

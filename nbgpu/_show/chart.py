@@ -5,14 +5,13 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
 from nbgpu._record.recording import Point, Recording
+from nbgpu._show.palette import BLUE, GREEN, GREY, ORANGE, PINK, RED, VIOLET
 from nbgpu._units import format_bytes, format_count
 
-# After Okabe and Ito's palette for colour-blind readers, at a lightness that has contrast on
-# both white and near-black. Lines in one panel also differ in dash or fill.
-BLUE, ORANGE, GREEN, PURPLE, GREY = "#2b8cd6", "#d97400", "#00996f", "#c4679c", "#7b7f87"
-DASHES = ("solid", "dash", "dashdot", "dot")
+# Lines in one panel differ in dash as well as colour.
+CARD_LINES = [(BLUE, "solid"), (GREEN, "dashed"), (PINK, "solid"), (VIOLET, "dashed")]
+RANK_LINES = [(ORANGE, "solid"), (RED, "dashed"), (RED, "solid"), (ORANGE, "dashed")]
 MAX_EPOCH_MARKS = 30
-MAX_RANKS = len(DASHES)
 
 Values = list[float | None]  # None where nothing was measured
 Ticks = list[tuple[float, str]]
@@ -31,6 +30,7 @@ class Series:
 
 @dataclass
 class Panel:
+    title: str
     series: list[Series]
     ticks: Ticks  # the last one is the top
 
@@ -62,16 +62,18 @@ def describe_chart(recording: Recording) -> Chart:
     ]
     top = _round_up(max((rate or 0 for rate in throughput), default=0))
     waits = [] if recording.is_loaderless else _wait_series(recording, [wait for wait, _ in rates])
-    rate = "Steps/s" if recording.is_loaderless else "Samples/s"
+    rate = "steps/s" if recording.is_loaderless else "samples/s"
     shares = [
         *waits,
         *_gpu_series(recording, "utilization"),
-        Series("CPU", GREY, _levels(points, "cpu"), dash="dot"),
+        Series("CPU", GREY, _levels(points, "cpu"), dash="dotted"),
     ]
+    speed = Series(rate, VIOLET, throughput, filled=True)
+    memory = [*_gpu_series(recording, "memory"), *_host_memory(recording)]
     panels = [
-        Panel(shares, _PERCENT),
-        Panel([Series(rate, GREEN, throughput, filled=True)], [(0, "0"), (top, _si(top))]),
-        Panel([*_gpu_series(recording, "memory"), *_host_memory(recording)], _PERCENT[::2]),
+        Panel("Activity", shares, _PERCENT),
+        Panel("Throughput", [speed], [(0, "0"), (top, _si(top))]),
+        Panel("Memory", memory, _PERCENT[::2]),
     ]
     for series in (series for panel in panels for series in panel.series):
         series.values[:0] = series.values[:1]  # the first point speaks for the time before it
@@ -92,18 +94,26 @@ def _rates(recording: Recording, moments: list[float]) -> tuple[Values, Values]:
     times = [point.time for point in points]
     per_batch = times[-1] / max(1, points[-1].batches)
     window = max(0.2, times[-1] / 100, min(6 * per_batch, times[-1] / 5))
-    is_loaderless = recording.is_loaderless
+    work = _work_done(recording, points)
     waits: Values = [None] * len(moments)
     throughputs: Values = [None] * len(moments)
     for index, moment in enumerate(moments):
-        point = points[min(len(times) - 1, bisect_left(times, moment))]
-        earlier = points[max(0, bisect_right(times, point.time - window) - 1)]
+        last = min(len(times) - 1, bisect_left(times, moment))
+        first = max(0, bisect_right(times, times[last] - window) - 1)
+        point, earlier = points[last], points[first]
         seconds = point.time - earlier.time
         if recording.loaders and seconds > 0 and moment <= times[-1] + 1:  # a rank may end early
             waits[index] = round(min(1.0, max(0.0, (point.wait - earlier.wait) / seconds)), 3)
-            steps, samples = point.batches - earlier.batches, point.samples - earlier.samples
-            throughputs[index] = round((steps if is_loaderless else samples) / seconds, 2)
+            throughputs[index] = round(max(0, work[last] - work[first]) / seconds, 2)
     return waits, throughputs
+
+
+def _work_done(recording: Recording, points: list[Point]) -> list[int]:
+    """The samples or steps up to each point. As in the headline, validation is left out."""
+    validates = bool(recording.validation.batches)  # or untrained passes are the work itself
+    if recording.is_loaderless:
+        return [point.batches - validates * point.untrained_batches for point in points]
+    return [point.samples - validates * point.untrained_samples for point in points]
 
 
 def _wait_series(recording: Recording, waits: list[Values]) -> list[Series]:
@@ -111,10 +121,10 @@ def _wait_series(recording: Recording, waits: list[Values]) -> list[Series]:
     if len(waits) == 1:
         return [Series("Data wait", ORANGE, waits[0], filled=True)]
     ranks = sorted(zip(recording.ranks, waits, strict=True), key=lambda r: -(r[0].data_wait or 0))
-    shown = sorted(ranks[:MAX_RANKS], key=lambda each: each[0].rank or 0)
+    shown = sorted(ranks[: len(RANK_LINES)], key=lambda each: each[0].rank or 0)
     return [
-        Series(f"Wait {rank.rank}", ORANGE, wait, dash)
-        for (rank, wait), dash in zip(shown, DASHES, strict=False)
+        Series(f"Rank {rank.rank} wait", color, wait, dash)
+        for (rank, wait), (color, dash) in zip(shown, RANK_LINES, strict=False)
     ]
 
 
@@ -126,23 +136,25 @@ def _gpu_series(recording: Recording, metric: str) -> list[Series]:
         capacity = gpu.memory_total if metric == "memory" else 1
         values = _levels(recording.points, f"gpu{gpu.index}.{metric}", capacity)
         if any(value is not None for value in values):
-            if len(cards) == 1:
-                name += f" {format_bytes(gpu.memory_peak or 0)}" if metric == "memory" else " busy"
-            series.append(Series(name, BLUE, values, DASHES[position % len(DASHES)]))
+            name += f": {format_bytes(gpu.memory_peak or 0)}" if metric == "memory" else " busy"
+            color, dash = CARD_LINES[position % len(CARD_LINES)]
+            series.append(Series(name, color, values, dash))
     return series
 
 
 def _host_memory(recording: Recording) -> list[Series]:
     machine, points = recording.machine, recording.points
     peak = max((point.levels.get("ram", 0) for point in points), default=0)
-    label = f"RAM {format_bytes(peak)}" if peak else "RAM"
-    series = [Series(label, PURPLE, _levels(points, "ram", machine.ram_total), filled=True)]
+    label = f"RAM: {format_bytes(peak)}" if peak else "RAM"
+    series = [Series(label, GREY, _levels(points, "ram", machine.ram_total), filled=True)]
     # Swap is drawn against RAM's size. These two appear only when they matter.
-    optional = (("swap", machine.ram_total, "dash"), ("shm", machine.shm_total, "dot"))
-    for name, capacity, dash in optional:
+    for name, label, capacity, dash in (
+        ("swap", "Swap", machine.ram_total, "dashed"),
+        ("shm", "Shared", machine.shm_total, "dotted"),
+    ):
         values = _levels(points, name, capacity)
         if any(value and value > 0.1 for value in values):
-            series.append(Series(name, GREY, values, dash))
+            series.append(Series(label, RED, values, dash))
     return series
 
 

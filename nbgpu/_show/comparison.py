@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from html import escape
 
 from nbgpu._explain import Finding
-from nbgpu._marks import IGNORED, marked
 from nbgpu._record.recording import LoaderNote, Recording
-from nbgpu._show.chart import BLUE, GREY, ORANGE
-from nbgpu._show.markup import Box, block, image, picture, rectangle, table, text, title
-from nbgpu._show.report import printable
-from nbgpu._units import format_count, format_seconds, format_table, plural
+from nbgpu._show.markup import ONE_LINE, div, faint, legend, stacked_bar, swatch
+from nbgpu._show.palette import BLUE, ORANGE, PINK
+from nbgpu._units import format_count, format_seconds, plural
 
-NOISE = 1.05  # identical runs differ by about this much
+NOISE = 1.05  # identical runs differ by about this much, however long they are
+SHORT_RUN_NOISE = 0.3  # and by this much more if they last a second, falling with its square root
 _LEAST_LOADING = 0.05  # seconds
-_BAR_LEFT, _BAR_WIDTH, _ROW_HEIGHT = 150, 590, 26
+_PARTS = {"Waiting for data": ORANGE, "The rest": BLUE, "nbgpu's loading": PINK}
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Entry:
     @property
     def seconds(self) -> float:
         """Its time without the loading."""
-        return self.recording.seconds - self.recording.one_off_seconds
+        return self.recording.working_seconds
 
     @property
     def loading(self) -> float:
@@ -74,24 +73,12 @@ class Entry:
         return promised + filling * (self.seconds_for(later) - promised)
 
 
-@marked(IGNORED)
-class Comparison:
-    """Runs side by side: a table and a chart in a notebook, and a table when printed."""
+class SideBySide:
+    """What is said about several runs: a conclusion, a table and bars."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self._in_steps = any(entry.recording.is_loaderless for entry in entries)
         self._entries = [replace(entry, in_steps=self._in_steps) for entry in entries]
-
-    def __repr__(self) -> str:
-        rows = [[printable(cell) for cell in row] for row in self._table()]
-        return (
-            f"{printable(self._conclusion())}\n{format_table(rows, '<'.ljust(len(rows[0]), '>'))}"
-        )
-
-    def _repr_html_(self) -> str:
-        conclusion = self._conclusion()
-        bars = image(self._bars(), conclusion)
-        return block(title(escape(conclusion)), table(self._table()), bars)
 
     def _gain(self, entry: Entry, seconds: float | None, loading: float = 0.0) -> float | None:
         """The baseline's time for a run's work, with this much loading, over `seconds`."""
@@ -103,11 +90,17 @@ class Comparison:
     def _gain_with_loading(self, entry: Entry) -> float | None:
         return self._gain(entry, entry.seconds + entry.loading, self._entries[0].loading)
 
-    def _conclusion(self) -> str:
+    def conclusion(self) -> str:
         first, *others = self._entries
         best = max(others, key=lambda entry: self._gain(entry, entry.seconds) or 0)
         if not (gain := self._gain(best, best.seconds)):
             return "These runs cannot be compared: one of them trained on no batches."
+        shorter = max(0.1, min(first.seconds, best.seconds))
+        if NOISE < max(gain, 1 / gain) <= NOISE + SHORT_RUN_NOISE / math.sqrt(shorter):
+            return (
+                f"No clear change: {best.label} had {_times(gain)} the throughput of "
+                f"{first.label}, but runs this short differ that much by chance."
+            )
         if gain > NOISE:
             repeats = ", counting echoed samples" if "echo" in best.fixes else ""
             faster = f"{best.label} is {_times(gain)} as fast as {first.label}{repeats}."
@@ -138,7 +131,7 @@ class Comparison:
             return f"Counting {loading} of loading, which paid back {when}, it is {gain} as fast."
         return f"Its {loading} of loading has not paid back yet, and would {when}."
 
-    def _table(self) -> list[list[str]]:
+    def table(self) -> list[list[str]]:
         rate = "Steps/s" if self._in_steps else "Samples/s"
         heads = ["Run", "Time", rate, "Data wait", "GPU busy", "Predicted", "Actual"]
         rows = [heads + ["With loading"] * any(entry.loading for entry in self._entries)]
@@ -159,33 +152,23 @@ class Comparison:
             rows.append(row[: len(rows[0])])
         return rows
 
-    def _bars(self) -> str:
-        """Draws the time per thousand samples, so that a trial can stand beside a whole run."""
+    def bars_html(self) -> str:
+        """Bars of the time per thousand samples, so that a trial can stand beside a whole run."""
         entries = [entry for entry in self._entries if entry.rate]
         costs = [1000 * (entry.seconds + entry.loading) / entry.work for entry in entries]
-        unit = "steps" if self._in_steps else "samples"
-        parts = [
-            text(_BAR_LEFT, 14, "■ Data wait", color=ORANGE),
-            text(_BAR_LEFT + 90, 14, "■ The rest", color=BLUE),
-            text(_BAR_LEFT + _BAR_WIDTH, 14, f"time per 1,000 {unit}", "end"),
-        ]
-        if any(entry.loading for entry in entries):
-            parts.append(text(_BAR_LEFT + 172, 14, "■ Loading"))
-        for row, (entry, cost) in enumerate(zip(entries, costs, strict=True), start=1):
-            top, left = row * _ROW_HEIGHT, float(_BAR_LEFT)
-            scale = _BAR_WIDTH * cost / max(costs) / (entry.seconds + entry.loading)
+        shown = list(_PARTS.items())[: 3 if any(entry.loading for entry in entries) else 2]
+        html = legend([(swatch(color), label) for label, color in shown])
+        html += faint(f" time per 1,000 {'steps' if self._in_steps else 'samples'}")
+        html = div(html, "margin:8px 0 0 140px;font-size:12px")
+        for entry, cost in zip(entries, costs, strict=True):
+            scale = cost / max(costs) / (entry.seconds + entry.loading)
             wait = min(entry.seconds, (entry.recording.data_wait or 0) * entry.recording.seconds)
-            for seconds, color in (
-                (wait, ORANGE),
-                (entry.seconds - wait, BLUE),
-                (entry.loading, GREY),
-            ):
-                parts.append(rectangle(Box(left, top, seconds * scale, 18), color, 0.9))
-                left += seconds * scale
-            label = entry.label if len(entry.label) <= 20 else f"{entry.label[:19]}…"
-            parts.append(text(_BAR_LEFT - 8, top + 13, printable(label), "end"))
-            parts.append(text(left + 6, top + 13, format_seconds(cost)))
-        return picture("".join(parts), (len(entries) + 1) * _ROW_HEIGHT)
+            times = wait, entry.seconds - wait, entry.loading
+            parts = [(*part, t * scale) for part, t in zip(_PARTS.items(), times, strict=True)]
+            html += div(escape(entry.label), f"clear:both;float:left;width:130px;{ONE_LINE}")
+            html += div(format_seconds(cost), "float:right;width:60px;text-align:right")
+            html += div(stacked_bar(parts), "margin:0 60px 0 140px;overflow:hidden")
+        return html
 
 
 def _percent(share: float | None) -> str:

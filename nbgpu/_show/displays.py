@@ -1,30 +1,27 @@
-"""The three ways of showing a run while it lasts, and choosing one for this host."""
+"""The two ways of showing a run while it lasts, and choosing one for this host."""
 
-import functools
 import os
 import sys
 from abc import ABC, abstractmethod
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TextIO
 
-import psutil
 from tqdm import tqdm
 
 from nbgpu._errors import NbgpuError
 from nbgpu._explain import Finding
 from nbgpu._machine import host
-from nbgpu._record.recording import Machine, Recording
-from nbgpu._show import markup
+from nbgpu._record.recording import Recording
 from nbgpu._show.chart import describe_chart
-from nbgpu._show.report import describe_run, report_text, status_line
+from nbgpu._show.clearing import ClearGuard
+from nbgpu._show.report import describe_run
+from nbgpu._show.report_html import report_html
+from nbgpu._show.report_text import report_text, status_line
 
 
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     """A notebook output that needs no script, widget or trust."""
     report = describe_run(recording, findings)
-    picture = markup.draw_chart(describe_chart(recording))
-    html = markup.report_html(report, picture, live=recording.outcome == "running")
+    html = report_html(report, describe_chart(recording))
     return {"text/html": html, "text/plain": report_text(report)}
 
 
@@ -36,6 +33,9 @@ class Display(ABC):
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         self.update(recording, findings)
+
+    def close(self) -> None:  # noqa: B027  # most have nothing to undo
+        """Undoes what showing needed. It may be repeated."""
 
     def pause(self, elapsed: float) -> float:
         """Seconds to the next update. Late in a long run, little changes between two."""
@@ -59,77 +59,41 @@ class Text(Display):
 
 
 class Picture(Display):
-    """An SVG that is updated through its display id, leaving the cell's other output alone."""
+    """An output that is updated through its display id, leaving the cell's others alone.
+
+    Unlike a widget it is whole at every moment, so a page can be saved or reloaded at any time,
+    and the browser has no library to load.
+    """
 
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
 
         self._handle: Any = DisplayHandle()
-        self._shown = False
+        self._output: dict[str, str] = {}
+        self._guard = ClearGuard(self._show)
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
-        self._show(bundle(recording, findings), raw=True)
+        is_shown, self._output = bool(self._output), bundle(recording, findings)
+        if is_shown:
+            self._handle.update(self._output, raw=True)
+        else:
+            self._show()
+            self._guard.open()
 
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
-        output = bundle(recording, findings)
-        self._show(output, raw=True)
+        self.update(recording, findings)
         if host.in_kaggle_batch():
-            print_above_bars(output["text/plain"])
+            print_above_bars(self._output["text/plain"])
 
-    def _show(self, output: object, raw: bool) -> None:
-        (self._handle.update if self._shown else self._handle.display)(output, raw=raw)
-        self._shown = True
+    def close(self) -> None:
+        self._guard.close()
 
-
-class Widget(Picture):
-    """A plotly widget, which gives way to the picture at the end: widgets are not saved."""
-
-    def __init__(self) -> None:
-        import ipywidgets
-
-        from nbgpu._show import figure
-
-        super().__init__()
-        self._update_figure = figure.update_figure
-        self._words = ipywidgets.HTML()
-        self._chart = describe_chart(_blank())
-        self._figure = figure.make_figure(self._chart, widget=True)
-        self._figure._config = {"displayModeBar": False, "responsive": True}
-        # plotly brings a widget's first state up to date only when it is displayed alone.
-        getattr(self._figure, "_repr_mimebundle_", dict)()
-        layout = {"max_width": f"{markup.WIDTH}px"}
-        self._box = ipywidgets.VBox([self._words, self._figure], layout=layout)
-
-    def update(self, recording: Recording, findings: list[Finding]) -> None:
-        self._words.value = markup.report_html(describe_run(recording, findings), None, live=True)
-        chart = describe_chart(recording)
-        self._update_figure(self._figure, chart, self._chart)
-        self._chart = chart
-        if not self._shown:
-            self._show(self._box, raw=False)
-
-    def finish(self, recording: Recording, findings: list[Finding]) -> None:
-        super().finish(recording, findings)
-        box, words = self._box, self._words
-        for widget in (box, box.layout, words.layout, words.style, words, self._figure):
-            widget.close()
+    def _show(self) -> None:
+        self._handle.display(self._output, raw=True)
 
 
-DISPLAYS: dict[str, type[Display]] = {"widget": Widget, "picture": Picture, "text": Text}
-
-
-@functools.cache
-def warm_up(way: str | None) -> None:
-    """Makes plotly's first figure, which imports for seconds, ahead of the run."""
-    if way == "widget":
-        from nbgpu._show import figure
-
-        chart = describe_chart(_blank())
-        figure.update_figure(figure.make_figure(chart), chart)
-
-
-def _blank() -> Recording:
-    return Recording(Machine(cores=1, ram_total=0, ram_free=0), outcome="running")
+# Programs written for release 0.1.0 may ask for "widget".
+DISPLAYS: dict[str, type[Display]] = {"picture": Picture, "text": Text, "widget": Picture}
 
 
 def print_above_bars(text: str, stream: TextIO | None = None) -> None:
@@ -147,38 +111,5 @@ def choose_way(show: bool | str) -> str | None:
     way = show if isinstance(show, str) else os.environ.get("NBGPU_SHOW") or None
     if way not in (*DISPLAYS, None):
         origin = "show" if isinstance(show, str) else "NBGPU_SHOW"
-        raise NbgpuError(f"{origin} cannot be {way!r}. Use 'widget', 'picture' or 'text'.")
-    if not hasattr(host.shell(), "kernel"):
-        return "text"
-    return way or ("widget" if _widgets_work() else "picture")
-
-
-def _widgets_work() -> bool:
-    """Whether widgets are known to work here. One that fails in the browser does so unseen."""
-    if host.on_kaggle() or host.on_colab():
-        return False
-    # VS Code can use a Jupyter server's kernels, and may fail to load anywidget:
-    # https://github.com/plotly/plotly.py/issues/5027
-    if "__vsc_ipynb_file__" in host.shell().user_ns:
-        return False
-    libraries = all(map(find_spec, ("anywidget", "ipywidgets", "plotly")))
-    return libraries and "JPY_SESSION_NAME" in os.environ and _server_has_extensions()
-
-
-def _server_has_extensions() -> bool:
-    """Whether the Jupyter server, perhaps in another environment, has the widgets' scripts."""
-    from jupyter_core.paths import jupyter_data_dir
-
-    try:
-        server = psutil.Process(int(os.environ.get("JPY_PARENT_PID", "")))
-        started, programs = server.create_time(), [*server.cmdline()[:2], server.exe()]
-    except (ValueError, psutil.Error):
-        return False
-    prefixes = [Path(program).parent.parent for program in programs]
-    folders = [prefix / "share/jupyter/labextensions" for prefix in prefixes]
-    folders.append(Path(jupyter_data_dir(), "labextensions"))
-    # An extension installed since the server started may be unknown to the open page.
-    return all(
-        any((f / name).is_dir() and (f / name).stat().st_ctime < started for f in folders)
-        for name in ("anywidget", "@jupyter-widgets")
-    )
+        raise NbgpuError(f"{origin} cannot be {way!r}. Use 'picture' or 'text'.")
+    return (way or "picture") if hasattr(host.shell(), "kernel") else "text"

@@ -1,18 +1,18 @@
-"""What is said about a run, whichever way it is drawn, and its form as plain text."""
+"""What is said about a run, whichever way it is drawn."""
 
-import re
-import textwrap
 from dataclasses import dataclass
+from datetime import datetime
 
 from nbgpu._address import page
 from nbgpu._explain import Finding
 from nbgpu._explain.breakdown import break_down
 from nbgpu._explain.setup_rules import epoch_seconds
 from nbgpu._machine.gpus import harmful
+from nbgpu._record.progress import BATCH, Progress
 from nbgpu._record.recording import Recording
 from nbgpu._show.fix_text import code_text, diff_text
 from nbgpu._show.time_table import TimeRow, describe_time
-from nbgpu._units import format_bytes, format_count, format_seconds, format_table, plural
+from nbgpu._units import format_bytes, format_count, format_seconds, plural
 
 UNEVEN = 0.2  # between cards, as when nn.DataParallel leaves the gathering to the first
 LEAST_GAIN = 1.05  # less would be shown as 1×
@@ -21,10 +21,8 @@ _NO_LOADER = (
     "No loader, optimizer or backward pass was seen. If there is a loop, wrap what it iterates "
     "over in nbgpu.track()."
 )
+_NO_BATCH = "The code {} before its first batch, so there is nothing to judge."
 _TOO_SHORT = "Too short to judge: a verdict needs ten steps and half a second."
-_WIDTH, _TABLE_WIDTH = 100, 120
-_GLUE = "\N{NO-BREAK SPACE}"
-_INDENT = " " * 9
 
 
 @dataclass
@@ -47,6 +45,7 @@ class Report:
     rows: list[VerdictRow]
     details: str
     time: list[TimeRow]
+    is_live: bool
 
     @property
     def title(self) -> str:
@@ -54,13 +53,25 @@ class Report:
 
 
 def describe_run(recording: Recording, findings: list[Finding]) -> Report:
-    if recording.outcome == "running":
-        rows, time = _live_rows(findings), []
+    is_live = recording.outcome == "running"
+    if is_live:
+        rows = _live_rows(findings)
     else:
         rows = [*map(_rank_row, recording.ranks), *_rows(recording, findings)]
-        only_died = [finding.cause for finding in findings] == ["out_of_memory"]
-        time = [] if only_died else describe_time(recording)
-    return Report(recording.name, headline(recording), rows, " · ".join(_details(recording)), time)
+    if recording.progress:
+        rows.append(_finish_row(recording.progress, is_live))
+    only_died = [finding.cause for finding in findings] == ["out_of_memory"]
+    time = [] if only_died else describe_time(recording)
+    details = " · ".join(_details(recording))
+    return Report(recording.name, headline(recording), rows, details, time, is_live)
+
+
+def page_title(name: str, recording: Recording) -> str:
+    """A name with the run's date, which runs of release 0.1.0 do not have."""
+    try:
+        return f"{name}, {datetime.fromisoformat(recording.started or ''):%Y-%m-%d %H:%M %Z}"
+    except ValueError:
+        return name
 
 
 def headline(recording: Recording) -> str:
@@ -97,6 +108,18 @@ def _live_rows(findings: list[Finding]) -> list[VerdictRow]:
     return [VerdictRow(_label(top), top.message.removesuffix(".") + where)]
 
 
+def _finish_row(progress: Progress, is_live: bool) -> VerdictRow:
+    """The projected finish, with the loop that it is of."""
+    unit = progress.unit if len(progress.unit.strip("_")) > 2 else "round"  # not "i" or "_"
+    place = f"{unit} {min(progress.done + 1, progress.total):,} of {progress.total:,}"
+    left = f"about {format_seconds(max(1, round(progress.seconds_left)))}"
+    work = "This epoch" if unit == BATCH else "The loop"
+    early = ", unless it stops early" if progress.may_stop_early else ""
+    if is_live:
+        return VerdictRow("Finish", f"{work} ends in {left}{early} ({place}).")
+    return VerdictRow("Finish", f"{work} would have taken {left} more{early} ({place}).")
+
+
 def _rank_row(rank: Recording) -> VerdictRow:
     return VerdictRow(f"Rank {rank.rank}", f"{headline(rank)} · {_details(rank)[0]}")
 
@@ -117,8 +140,16 @@ def _rows(recording: Recording, findings: list[Finding]) -> list[VerdictRow]:
             label = "Try" if finding.cause in ("compute_bound", "unknown") else "Fix"
             rows.append(VerdictRow(label, words, code_text(finding), diff=diff_text(finding)))
     if all(finding.cause == "setup" for finding in findings):
-        rows.append(VerdictRow("Note", _TOO_SHORT if recording.loaders else _NO_LOADER))
+        rows.append(VerdictRow("Note", _why_no_verdict(recording)))
     return rows
+
+
+def _why_no_verdict(recording: Recording) -> str:
+    if recording.loaders:
+        return _TOO_SHORT
+    endings = {"failed": "failed", "interrupted": "was interrupted", "died": "was killed"}
+    ending = endings.get(recording.outcome)
+    return _NO_BATCH.format(ending) if ending else _NO_LOADER
 
 
 def _gain(finding: Finding) -> str:
@@ -160,7 +191,7 @@ def _details(recording: Recording) -> list[str]:
     parts.append(f"{plural(machine.cores, 'core')}, {format_bytes(machine.ram_total)} RAM")
     for gpu in recording.gpus:
         if gpu.used:
-            parts.append(gpu.name)
+            parts.append(f"GPU {gpu.index}: {gpu.name}" if len(recording.gpus) > 1 else gpu.name)
             if gpu.throttled and (reasons := " and ".join(harmful(gpu.throttle_reasons))):
                 parts.append(f"slowed by {reasons} {gpu.throttled:.0%} of the time")
             readings = {"utilization": gpu.utilization, "memory use": gpu.memory_peak}
@@ -168,54 +199,3 @@ def _details(recording: Recording) -> list[str]:
     if machine.gpu_absence and recording.on_other_gpu is None:
         parts.append(machine.gpu_absence)
     return parts
-
-
-def report_text(report: Report) -> str:
-    lines = [printable(report.title), printable(f"({report.details})")]
-    for row in report.rows:
-        code = [f"{_INDENT}    {line}" for line in (row.code or "").splitlines()]
-        lines += map(printable, _wrap(row) + code)
-        if row.diff:  # as it is: `git apply` takes neither indentation nor escapes
-            lines += ["", row.diff, ""]
-    lines += _time_text(report.time)
-    if link := next((row.link for row in report.rows if row.link), None):
-        lines.append(printable("See".ljust(len(_INDENT)) + link))
-    return "\n".join(lines)
-
-
-def _wrap(row: VerdictRow) -> list[str]:
-    """A row's label and words, with no break inside a path, or between a number and its unit."""
-    glued = re.sub(r"(?<=\d) (?=([mµ]?s|min|h|[kMGT]?B)\b)", _GLUE, row.words)
-    lines = textwrap.wrap(
-        glued, _WIDTH - len(_INDENT), break_long_words=False, break_on_hyphens=False
-    )
-    return _labelled(row.label, [line.replace(_GLUE, " ") for line in lines])
-
-
-def _labelled(label: str, lines: list[str]) -> list[str]:
-    return [("" if n else label).ljust(len(_INDENT)) + line for n, line in enumerate(lines)]
-
-
-def _time_text(rows: list[TimeRow]) -> list[str]:
-    cells = []
-    for row in rows:
-        heavy = [(line.seconds, printable(f"{line.place} {line.source}")) for line in row.lines]
-        first, *others = heavy or [("", "")]
-        cells.append([row.label, row.seconds, f"{row.percent}%", "", *first])
-        cells += [["", "", "", "", *other] for other in others]
-    lines = format_table(cells, "<>><><").split("\n") if cells else []
-    labelled = _labelled("Time", lines)
-    return [
-        line if len(line) <= _TABLE_WIDTH else f"{line[: _TABLE_WIDTH - 1]}…" for line in labelled
-    ]
-
-
-def status_line(report: Report) -> str:
-    return printable(" · ".join([report.title, *(row.words for row in report.rows)]))
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a name or a line of source cannot drive a terminal."""
-    return re.sub(
-        r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text
-    )

@@ -7,9 +7,10 @@ from pathlib import PurePath
 from nbgpu._explain.breakdown import Part, break_down
 from nbgpu._explain.finding import Culprit, call_of, lines_among
 from nbgpu._record.recording import Recording, Site, total_seconds
+from nbgpu._show.palette import BLUE, GREEN, GREY, ORANGE, PINK, RED, VIOLET
 from nbgpu._units import format_seconds
 
-WAITING, MAKING, STEP = "Waiting for data", "Making batches", "The step"
+WAITING, STEP = "Waiting for data", "The step"
 LINES_FROM = (3, 15)  # percent of the run from which a part lists one line, and two
 LEAST_LINE, LEAST_CALL = 0.1, 0.25  # of its part, for a line of the user's and a library's call
 
@@ -29,6 +30,7 @@ class TimeRow:
     seconds: str
     percent: int
     lines: list[HeavyLine]
+    color: str
 
 
 def describe_time(recording: Recording) -> list[TimeRow]:
@@ -37,21 +39,21 @@ def describe_time(recording: Recording) -> list[TimeRow]:
     if not time.seconds:
         return []
     parts = {
-        "Set-up": time.setup,
-        "nbgpu's loading": time.loading,
-        WAITING: time.waiting,
-        MAKING: time.making,
-        STEP: time.step,
-        "Validation": time.validation,
-        "The rest": time.rest,
+        "Set-up": (time.setup, VIOLET),
+        "nbgpu's loading": (time.loading, PINK),
+        WAITING: (time.waiting, ORANGE),
+        "Making batches": (time.making, RED),
+        STEP: (time.step, BLUE),
+        "Validation": (time.validation, GREEN),
+        "The rest": (time.rest, GREY),
     }
-    shares = {label: 100 * part.seconds / time.seconds for label, part in parts.items()}
+    shares = {label: 100 * part.seconds / time.seconds for label, (part, _) in parts.items()}
     percents = _whole_percents(shares, kept=WAITING)  # as the headline gives it
     always = () if recording.data_wait is None else (WAITING, STEP)
     return [
-        TimeRow(label, format_seconds(part.seconds), percents[label], _lines(part, percents[label]))
-        for label, part in parts.items()
-        if percents[label] or label in always
+        TimeRow(label, format_seconds(part.seconds), percent, _lines(part, percent), color)
+        for label, (part, color) in parts.items()
+        if (percent := percents[label]) or label in always
     ]
 
 

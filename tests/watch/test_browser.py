@@ -7,14 +7,19 @@ import nbformat
 import pytest
 from nbconvert import HTMLExporter
 
-from tests.lab import command
+from nbgpu import compare
+from nbgpu._record.recording import Span
+from nbgpu._run import Run
+from tests.explain.recordings import recording, site, t4
+from tests.lab import command, wait_for_kernel
 from tests.test_picker import MARKUP, write_inputs
 
 pytestmark = pytest.mark.browser
 
 SETUP = """\
 %load_ext nbgpu
-import os, time, torch
+import os, time, torch, ipywidgets
+from IPython.display import clear_output
 from tqdm.auto import tqdm
 
 class Slow(torch.utils.data.Dataset):
@@ -26,20 +31,40 @@ class Slow(torch.utils.data.Dataset):
             time.sleep(0.05)
         return torch.ones(8), index % 2
 
-loader, model = torch.utils.data.DataLoader(Slow(), 8), torch.nn.Linear(8, 2)"""
-TRAIN = """\
-%%gpu "<b>$a$</b>" {options}
-for epoch in tqdm(range(1000), desc="epochs"):
+loader, model = torch.utils.data.DataLoader(Slow(), 8), torch.nn.Linear(8, 2)
+def epoch():
     for x, y in loader:
-        model(x).sum().backward()
+        model(x).sum().backward()"""
+TRAIN = """\
+%%gpu "<b>$a$</b>"
+for number in tqdm(range(1000), desc="epochs"):
+    epoch()
     if os.path.exists("stop"):
         break
 print("done")"""
-DRAWING = {
-    "widget": "[...document.querySelectorAll('.js-plotly-plot path.js-line')]"
-    ".map(path => path.getAttribute('d')).join()",
-    "picture": "document.querySelector('.nbgpu img')?.src",
-}
+CLEARING = """\
+%%gpu
+print("first words")
+for number in range(1000):
+    epoch()
+    clear_output(wait=number % 2)
+    print("latest:", number)
+    if os.path.exists("stop"):
+        break
+display(panel := ipywidgets.Output())
+panel.clear_output()"""
+DRAWING = "document.querySelector('.nbgpu img')?.src"
+CHART_IS_DRAWN = """
+[...document.querySelectorAll('.jp-RenderedHTML img')].filter(i => i.naturalWidth).length == 3"""
+FAULTS = Path(__file__).with_name("legibility.js").read_text()
+FIX = "nbgpu.preload(loader)"
+
+
+@pytest.fixture
+def stop(lab):
+    """The file that ends a loop."""
+    (lab.root / "stop").unlink(missing_ok=True)
+    return lab.root / "stop"
 
 
 def shoot(page, name):
@@ -47,35 +72,42 @@ def shoot(page, name):
         page.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def see_it_move(page, way, times=3):
+def see_it_move(page, times=3):
     for _ in range(times):
-        before = page.evaluate(DRAWING[way])
+        before = page.evaluate(DRAWING)
         page.wait_for_function(
-            f"old => {{ const now = {DRAWING[way]}; return now && now != old }}", arg=before
+            f"old => {{ const now = {DRAWING}; return now && now != old }}", arg=before
         )
 
 
-@pytest.mark.parametrize(("way", "options"), [("widget", ""), ("picture", "--show picture")])
-def test_chart_moves_while_busy_and_survives_saving(lab, way, options):
-    name, stall, stop = f"{way}.ipynb", lab.root / "stall", lab.root / "stop"
-    stop.unlink(missing_ok=True)
-    lab.write(name, [SETUP, TRAIN.format(options=options)])
-    with lab.open(name, dark=way == "picture") as page:
+def report_on(page):
+    """The words around the page's one chart."""
+    page.wait_for_function(CHART_IS_DRAWN)
+    assert "model not found" not in page.locator(".jp-Notebook").inner_text()
+    return page.locator(".jp-RenderedHTML", has=page.locator("img")).inner_text()
+
+
+def test_the_chart_moves_while_busy_and_survives_a_restart_and_reopening(lab, stop):
+    stall = lab.root / "stall"
+    lab.write("live.ipynb", [SETUP, TRAIN])
+    with lab.open("live.ipynb") as page:
         command(page, "notebook:run-all-cells")
-        see_it_move(page, way, times=8)
-        page.get_by_text("waits for a disk").first.wait_for()
+        see_it_move(page)
+        page.get_by_text("unless it stops early (number").wait_for()
+        assert page.evaluate(FAULTS) == []
+        shoot(page, "live")
         stall.touch()
-        see_it_move(page, way, times=4)
+        see_it_move(page)
         assert page.locator(".jp-InputPrompt", has_text="*").count() == 1
-        shoot(page, f"{way}-live")
         stall.unlink()
         stop.touch()
-        page.get_by_text("nbgpu.preload(loader)").wait_for()
-        assert page.locator(".js-plotly-plot").count() == 0
+        page.get_by_text(FIX).wait_for()
         assert page.locator(".jp-OutputArea").get_by_text("epochs:").count() == 1
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        assert FIX in report_on(page)
         command(page, "docmanager:save", wait=True)
 
-    notebook = nbformat.read(lab.root / name, 4)
+    notebook = nbformat.read(lab.root / "live.ipynb", 4)
     (chart,) = [o for o in notebook.cells[1].outputs if "text/html" in o.get("data", {})]
     assert set(chart.data) == {"text/html", "text/plain"}
     assert "Waiting for data" in chart.data["text/plain"]
@@ -84,13 +116,11 @@ def test_chart_moves_while_busy_and_survives_saving(lab, way, options):
     assert "Waiting for data" in HTMLExporter().from_notebook_node(notebook)[0]
 
     notebook.metadata.edited = True  # breaks the signature, so it opens untrusted
-    nbformat.write(notebook, lab.root / f"untrusted-{name}")
-    with lab.open(f"untrusted-{name}", dark=way == "picture") as page:
+    nbformat.write(notebook, lab.root / "untrusted.ipynb")
+    with lab.open("untrusted.ipynb", dark=True) as page:
         assert not page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(1).trusted")
-        page.wait_for_function("document.querySelector('.jp-RenderedHTML img')?.naturalWidth > 0")
-        text = page.locator(".jp-RenderedHTML", has=page.locator("img")).inner_text()
-        assert "Waiting for data" in text
-        assert "<b>$a$</b>" in text
+        assert FIX in report_on(page)
+        assert "<b>$a$</b>" in report_on(page)
         # The table of the time keeps its rows on one line, where styles are sanitized.
         label, line = (
             page.locator(".jp-RenderedHTML").get_by_text(words, exact=True).last
@@ -98,7 +128,104 @@ def test_chart_moves_while_busy_and_survives_saving(lab, way, options):
         )
         assert label.bounding_box()["x"] < line.bounding_box()["x"]
         assert abs(label.bounding_box()["y"] - line.bounding_box()["y"]) < 30
-        shoot(page, f"{way}-reopened")
+        shoot(page, "reopened")
+
+
+def test_the_chart_needs_no_script_and_survives_a_reload_during_the_run(lab):
+    lab.write("slow.ipynb", [SETUP, "%%gpu --show widget\nwhile True: epoch()"])
+    with lab.open("slow.ipynb") as page:
+        # anywidget gives plotly 2 s to load. This leaves it none.
+        page.evaluate("AbortSignal.timeout = () => AbortSignal.abort(); 0")
+        command(page, "notebook:run-all-cells")
+        see_it_move(page)
+        page.get_by_text("(cell 1, line 10)").wait_for()
+        command(page, "docmanager:save", wait=True)
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.reload()
+        assert "(cell 1, line 10)" in report_on(page)
+
+
+def test_clear_output_leaves_the_chart_and_the_verdict(lab, stop):
+    lab.write("clearing.ipynb", [SETUP, CLEARING])
+    with lab.open("clearing.ipynb") as page:
+        command(page, "notebook:run-all-cells")
+        for waits in (0, 1):  # after each kind of clearing
+            page.wait_for_function(
+                f"""document.querySelector('.nbgpu') &&
+                [...document.querySelectorAll('.jp-OutputArea-output pre')]
+                    .some(each => each.innerText.split('latest: ')[1] % 2 == {waits})"""
+            )
+        stop.touch()
+        page.get_by_text(FIX).first.wait_for()
+        wait_for_kernel(page)
+        assert FIX in report_on(page)
+        assert page.locator(".jp-OutputArea-output").get_by_text("first words").count() == 0
+        assert page.locator(".jp-OutputArea-output").get_by_text("latest:").count() == 1
+
+
+def test_run_all_adds_no_cell_and_compares_the_trainings_by_one_throughput(lab):
+    cells = [
+        SETUP,
+        "%%gpu slow run\nfor _ in range(3): epoch()",
+        "%gpu fix",
+        "%%gpu fast run\nloader = nbgpu.preload(loader)\nfor _ in range(3): epoch()",
+        "%%gpu\nwith torch.no_grad():\n    for x, y in loader: model(x)",
+        "%gpu compare",
+    ]
+    lab.write("again.ipynb", cells)
+    with lab.open("again.ipynb", height=2400) as page:
+        command(page, "notebook:run-all-cells", wait=True)
+        page.get_by_text("as fast as slow run").wait_for()
+        page.get_by_text("which did not train").wait_for()
+        rate = page.locator(".nbgpu tr", has_text="fast run").locator("td").nth(2).inner_text()
+        assert page.get_by_text(f"· {rate} samples/s").count() == 1
+        shoot(page, "run-all")
+        command(page, "notebook:run-all-cells", wait=True)
+        command(page, "docmanager:save", wait=True)
+    sources = [cell.source for cell in nbformat.read(lab.root / "again.ipynb", 4).cells]
+    assert sources == [cell.replace("%gpu fix", f"loader = {FIX}") for cell in cells]
+
+
+def crowded_run(cards):
+    """With every series and mark that a chart can have, and long labels."""
+
+    def levels(time):
+        busy = {f"gpu{n}.utilization": 0.2 + 0.3 * n + time % 7 / 50 for n in range(cards)}
+        memory = {f"gpu{n}.memory": (4 + 6 * n) * 1e9 for n in range(cards)}
+        return busy | memory | {"cpu": 0.9, "ram": 2e10, "swap": 4e9, "shm": 5e8}
+
+    source = "image = Image.open(self.folder / self.table.iloc[index].file).convert('RGB')"
+    measured = recording(
+        site("item", cpu=75, source=source, libraries=["PIL"], call="PIL.Image.Image.convert"),
+        wait=80,
+        name="a fairly long name for a run",
+        gpus=[t4(0.26 + 0.3 * n, index=n, memory_peak=(4 + 6 * n) * 10**9) for n in range(cards)],
+        levels=levels,
+        spans=[Span(0, 40, False), Span(40, 50, True), Span(50, 90, False), Span(90, 100, True)],
+    )
+    return Run._of(measured)
+
+
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+def test_everything_is_legible_in_wide_and_narrow_windows(lab, dark):
+    runs, name = [crowded_run(1), crowded_run(2)], f"legible-{dark}.ipynb"
+    lab.write(name, ["pass"])
+    notebook = nbformat.read(lab.root / name, 4)
+    notebook.cells[0].outputs = [
+        nbformat.v4.new_output("display_data", {"text/html": each._repr_html_()})
+        for each in (*runs, compare(*runs))
+    ]
+    nbformat.write(notebook, lab.root / name)
+    with lab.open(name, dark=dark, height=1600) as page:
+        for trusted in ("false", "true"):
+            page.evaluate(f"jupyterapp.shell.currentWidget.model.cells.get(0).trusted = {trusted}")
+            page.get_by_text("GPU 1 busy").wait_for()
+            for width in (1150, 700):
+                page.set_viewport_size({"width": width, "height": 1600})
+                notebook_width = "document.querySelector('.jp-Notebook').clientWidth"
+                page.wait_for_function(f"Math.abs({notebook_width} - {width}) < 150")
+                shoot(page, f"{'dark' if dark else 'light'}-{width}-{trusted}")
+                assert page.evaluate(FAULTS) == []
 
 
 def test_a_click_in_the_picker_loads_a_dataset(lab, tmp_path):
