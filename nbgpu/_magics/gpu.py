@@ -138,9 +138,7 @@ class GpuMagics(Magics):
                 code = edited_cell(cells, edits, self._shell.transform_cell) or finding.fix or ""
                 in_place = _in_place_of_magic(cells[-1], code)
                 self._shell.set_next_input(in_place or code, replace=bool(in_place))
-                print(
-                    f"The fix is in {'this' if in_place else 'a new'} cell. Run it to apply it."
-                )
+                print(f"The fix is in {'this' if in_place else 'a new'} cell. Run it to apply it.")
         elif not findings:
             print("That run was too short to judge, so there is no fix.")
         else:
