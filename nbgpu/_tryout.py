@@ -1,6 +1,7 @@
 """Timed trials that leave no trace, for `tune`, `tune_step` and `find_batch_size`."""
 
 import gc
+import numbers
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from nbgpu._errors import NbgpuError
 from nbgpu._items.replica import quietly
 from nbgpu._one_off import Progress
 
@@ -59,6 +61,11 @@ class Tryout:
                 self._bar.update(self.seconds - max(0.0, self.seconds_left) - self._bar.n)
         gc.collect()  # out here, where no traceback holds the trial's tensors
         return failure
+
+
+def check_seconds(seconds: object) -> None:
+    if not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+        raise NbgpuError(f"seconds={seconds!r} leaves no time to try. Pass a positive number.")
 
 
 @contextmanager

@@ -65,6 +65,15 @@ def few_rereads(monkeypatch):
     monkeypatch.setattr("nbgpu._items.reader.REREADS", 24)
 
 
+@pytest.fixture
+def monitor_never_breaks(monkeypatch):
+    """A watch only warns of its own errors, which would let a test pass."""
+    errors = []
+    monkeypatch.setattr("nbgpu._record.recorder.Recorder.warn", lambda _, e: errors.append(e))
+    yield
+    assert errors == []
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["NBGPU_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from nbgpu._explain import thresholds
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.finding import Finding
+from nbgpu._machine.accelerator import NATIVE_BFLOAT16, TENSOR_CORES
 from nbgpu._record.recording import Gpu, Recording
 from nbgpu._user_code.step import ACCELERATE, FASTAI, LIGHTNING, TRANSFORMERS
 
@@ -72,8 +72,8 @@ def emulated_bf16(costs: Costs) -> Iterator[Finding]:
 
 
 def _has_tensor_cores(gpu: Gpu) -> bool:
-    return (gpu.capability or 0) >= thresholds.TENSOR_CORES and "GTX" not in gpu.name
+    return (gpu.capability or 0) >= TENSOR_CORES and "GTX" not in gpu.name
 
 
 def _emulates_bfloat16(gpu: Gpu) -> bool:
-    return gpu.capability is not None and gpu.capability < thresholds.NATIVE_BFLOAT16
+    return gpu.capability is not None and gpu.capability < NATIVE_BFLOAT16

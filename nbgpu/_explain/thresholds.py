@@ -57,8 +57,7 @@ STEP_JITTER = 1.15  # an undisturbed loop's mean step over its quick ones
 BUSY_GPU = 0.75  # utilization from which a GPU counts as filled
 IDLE_GPU = 0.05  # and below which it counts as unused
 IDLE_MEMORY = 0.05  # of a card's: the driver alone holds less
-# Compute capabilities from which a card has these.
-TENSOR_CORES, TRITON, NATIVE_BFLOAT16 = 7.0, 7.0, 8.0
+TRITON = 7.0  # the compute capability that torch.compile needs
 NVML_LAG = 0.25  # seconds at the end of a run that its readings do not cover yet
 SLOW_FIRST_STEP = 2  # times the usual step: what a first step takes beyond that is warm-up
 # Bytes a second that pinned memory uploads at, from a compute capability on: PCIe 5, 4 and 3.

@@ -1,6 +1,5 @@
 """`nbgpu.tune`."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from nbgpu._items.workers import WorkerSettings, rank_count
 from nbgpu._machine.devices import resolve_device
 from nbgpu._marks import IGNORED, marked
 from nbgpu._stores.preload.store import Preloaded
+from nbgpu._tryout import check_seconds
 
 SECONDS = 10.0
 
@@ -42,8 +42,7 @@ def tune(loader: Batches, *, step: Step | None = None, seconds: float = SECONDS)
     """
     if step is not None and not callable(step):
         raise NbgpuError(f"step is a {type(step).__name__}. Pass a function that takes a batch.")
-    if not (isinstance(seconds, numbers.Real) and seconds > 0):
-        raise NbgpuError(f"seconds={seconds!r} leaves no time to try. Pass a positive number.")
+    check_seconds(seconds)
     if step and rank_count() > 1:
         warnings.warn(
             "nbgpu.tune measures without your step in distributed training: each rank would run "

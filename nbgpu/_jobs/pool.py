@@ -1,12 +1,9 @@
 """The notebook's side of the workers: one loky executor for each card."""
 
 import os
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from joblib.externals import loky
 
 from nbgpu._jobs import worker
 from nbgpu._machine import cards, host
+from nbgpu._machine.interrupts import interrupts_deferred
 
 _REFRESH_SECONDS = 0.2
 _THREAD_LIMITS = (
@@ -24,14 +22,18 @@ _THREAD_LIMITS = (
 
 
 class Worker:
-    """Runs one job at a time, in a process that starts with the first."""
+    """Runs one job at a time, in a process that starts with the first.
+
+    Interrupts wait, since one would lose a process that is half started or half stopped.
+    """
 
     def __init__(self, environment: dict[str, str], folder: Path) -> None:
         self._environment, self._folder = environment, folder
         self._executor: Any = None
 
     def submit(self, job_folder: Path) -> Future[int]:
-        with _uninterrupted():
+        """Starts the job in this folder, and gives its future exit code."""
+        with interrupts_deferred():
             if self._executor:
                 with suppress(loky.BrokenProcessPool):
                     return self._submit(job_folder)
@@ -47,7 +49,7 @@ class Worker:
 
     def close(self) -> None:
         """Kills the worker, its job and all that the job has started."""
-        with _uninterrupted():
+        with interrupts_deferred():
             if self._executor:
                 self._executor.shutdown(kill_workers=True)
                 self._executor = None
@@ -74,21 +76,5 @@ def workers_for(jobs: int, folder: Path) -> list[Worker]:
 
 def ended_among(exit_codes: list[Future[int]]) -> set[Future[int]]:
     """Waits for a job to end, but only until it is time to pass on their output."""
-    with _uninterrupted():  # or a lock that loky needs could stay held
+    with interrupts_deferred():  # or a lock that loky needs could stay held
         return wait(exit_codes, _REFRESH_SECONDS, FIRST_COMPLETED).done
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds an interrupt back, which would lose a process that is half started or half stopped."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received = []
-    previous = signal.signal(signal.SIGINT, lambda *_: received.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if received:
-            signal.raise_signal(signal.SIGINT)

@@ -8,6 +8,7 @@ import torch
 
 CUDA_STARTUP = "torch.cuda:_lazy_init"  # the function under which a process starts CUDA
 GRAPH_REPLAY = "torch.cuda.graphs:replay"  # and that which launches a CUDA graph
+TENSOR_CORES, NATIVE_BFLOAT16 = 7, 8  # the compute capabilities from which a card has these
 
 
 class Cuda:
@@ -147,20 +148,21 @@ def half_precision(device: torch.device) -> torch.dtype | None:
     """The 16-bit type that a device has hardware for. Before Ampere, bfloat16 is only emulated."""
     if is_cuda(device):
         major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+        half = torch.bfloat16 if major >= NATIVE_BFLOAT16 else torch.float16
+        return half if major >= TENSOR_CORES else None
     has_bfloat16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if device.type == "cpu" and has_bfloat16 else None
 
 
-def uses_tf32(device: torch.device, *, convolves: bool) -> bool:
-    """Whether the device rounds float32 to TF32's ten bits in a model's products."""
+def uses_tf32(device: torch.device, *, cudnn: bool) -> bool:
+    """Whether a model's products are rounded to TF32's ten bits, given whether it uses cuDNN."""
     if not has_tf32(device):
         return False
     # The older flags raise an error once these newer ones have been set.
     if hasattr(torch.backends.cudnn, "conv"):
-        kernels = [torch.backends.cuda.matmul] + [torch.backends.cudnn.conv] * convolves
+        kernels = [torch.backends.cuda.matmul] + [torch.backends.cudnn.conv] * cudnn
         return any(each.fp32_precision == "tf32" for each in kernels)
-    return torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32)
+    return torch.backends.cuda.matmul.allow_tf32 or (cudnn and torch.backends.cudnn.allow_tf32)
 
 
 @contextmanager
@@ -179,7 +181,8 @@ def cudnn_benchmark() -> Iterator[None]:
 
 
 def has_tf32(device: torch.device) -> bool:
-    return is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= 8
+    """Whether a device has TF32, which came with the same cards as bfloat16."""
+    return is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= NATIVE_BFLOAT16
 
 
 def cuda_version() -> str | None:

@@ -59,7 +59,7 @@ class Pool:
             empty.capture_end()
 
 
-class Rehearsal(Pool):
+class DryRun(Pool):
     """A pool whose graphs only show that a capture would succeed, and are not to be replayed.
 
     Waiting for the card ruins a capture, from which recovery is not assured. Here torch

@@ -6,7 +6,7 @@ from types import CodeType, FunctionType, ModuleType
 
 import torch
 
-from nbgpu._batches import arrays_in
+from nbgpu._batches import arrays_in, as_tensor, is_dense
 from nbgpu._items.probe import WORKER
 from nbgpu._user_code.source import is_users_file
 
@@ -16,11 +16,9 @@ _MAX_OBJECTS = 300
 
 
 def probe(batch: object) -> list[torch.Tensor]:
-    """Some values from each row of a batch's fields, but for those that a device would hold up."""
-    tensors = (each for each in arrays_in(batch) if isinstance(each, torch.Tensor))
-    dense = (t for t in tensors if t.is_cpu and t.layout is torch.strided and not t.is_nested)
-    fields = (t.detach().as_subclass(torch.Tensor) for t in dense if t.ndim and t.numel())
-    tables = (each[:_PROBED_ROWS] for each in fields if not each.is_complex())
+    """Some values from each row of a batch's tensors. Reading those on a GPU would wait for it."""
+    fields = (t for t in map(as_tensor, filter(is_dense, arrays_in(batch))) if t.is_cpu and t.ndim)
+    tables = (each[:_PROBED_ROWS] for each in fields if each.numel() and not each.is_complex())
     tables = (each.reshape(len(each), -1) for each in tables)
     return [t[:, :: t.shape[1] // _PROBED_VALUES + 1].to(torch.float64, copy=True) for t in tables]
 

@@ -48,12 +48,10 @@ class Loan:
         self.modules = modules
         self._attributes = Tables.of_modules(modules)
         self._state = Tables(_tables_in(optimizer))
-        groups = optimizer.param_groups if optimizer is not None else []
-        weights = [weight for module in modules for weight in module.parameters()]
-        weights += [weight for group in groups for weight in group["params"]]
-        self.weights: list[torch.Tensor] = _distinct(weights)
+        own = (weight for module in modules for weight in module.parameters())
+        self.weights = _distinct([*own, *weights_of(optimizer)])
         buffers = [buffer for module in modules for buffer in module.buffers()]
-        tensors = [*weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
+        tensors = [*self.weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
         saved = _worth_saving([t for t in _distinct(tensors) if not nn.parameter.is_lazy(t)])
         self._values = [(t, t.data, t.data.to("cpu", copy=True)) for t in saved]
         self._grads = [weight.grad for weight in self.weights]
@@ -104,6 +102,12 @@ def trial_training(device: torch.device) -> Iterator[None]:
     finally:
         gc.collect()
         accelerator.empty_cache()
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    """The weights that an optimizer updates; none if it is None."""
+    groups = () if optimizer is None else optimizer.param_groups
+    return [weight for group in groups for weight in group["params"]]
 
 
 def is_lazy(module: nn.Module) -> bool:

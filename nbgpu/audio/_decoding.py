@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from nbgpu._errors import NbgpuError
+from nbgpu._machine.interrupts import interrupts_deferred
 from nbgpu.audio._checks import as_number, as_path, library
-from nbgpu.audio._in_memory import MemoryFile, interrupts_deferred
+from nbgpu.audio._in_memory import MemoryFile
 
 Samples = np.ndarray[Any, np.dtype[np.float32]]  # (frames, channels)
 
@@ -83,6 +84,7 @@ class AudioFile(NamedTuple):
     def _opened(self) -> Iterator[Any]:
         soundfile = library("soundfile")
         file = os.fsencode(self.path) if self.content is None else MemoryFile(self.content)
+        # An interrupt inside a call from libsndfile to Python would be lost, and spoil the read.
         guard = nullcontext() if self.content is None else interrupts_deferred()
         try:
             with guard, soundfile.SoundFile(file) as sound:

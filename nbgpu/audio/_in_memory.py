@@ -2,10 +2,7 @@
 
 import math
 import os
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,23 +51,6 @@ class MemoryFile:
         buffer[: len(part)] = part
         self._place += len(part)
         return len(part)
-
-
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """An interrupt inside a call from libsndfile to Python would be lost, and spoil the read."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    arrived: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])
 
 
 def encode(samples: torch.Tensor, dtype: torch.dtype, path: str) -> tuple[torch.Tensor, int]:

@@ -3,12 +3,11 @@ import gc
 import pytest
 import torch
 
-from nbgpu._record.recorder import Recorder
 from tests import simcuda
 
 
 @pytest.fixture(autouse=True)
-def idle_cards():
+def idle_cards(monitor_never_breaks):
     """Tests count the cards' memory and time, so nothing of an earlier test's may be left."""
     gc.collect()
     gc.freeze()  # or each collection would go through all of torch again
@@ -18,15 +17,6 @@ def idle_cards():
                 torch.cuda.synchronize(index)
                 torch.cuda.reset_peak_memory_stats(index)
         torch.cuda.empty_cache()
-
-
-@pytest.fixture(autouse=True)
-def monitor_never_breaks(monkeypatch):
-    """A watch only warns of its own errors, which would let a test pass."""
-    errors = []
-    monkeypatch.setattr(Recorder, "warn", lambda recorder, error: errors.append(error))
-    yield
-    assert errors == []
 
 
 @pytest.fixture

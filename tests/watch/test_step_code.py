@@ -9,17 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from nbgpu._explain.step_advice import tuning
-from nbgpu._record.recorder import Recorder
 from nbgpu._user_code.loss import written_loss
 from tests.watch.parts import backward, loader_of, recorded
 
-
-@pytest.fixture(autouse=True)
-def monitor_never_breaks(monkeypatch):
-    errors = []
-    monkeypatch.setattr(Recorder, "warn", lambda recorder, error: errors.append(error))
-    yield
-    assert errors == []
+pytestmark = pytest.mark.usefixtures("monitor_never_breaks")
 
 
 class Net(nn.Linear):

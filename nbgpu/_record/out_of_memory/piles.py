@@ -4,16 +4,15 @@ import ast
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType
 
 import torch
 
-from nbgpu._record.out_of_memory.scopes import Scope
+from nbgpu._record.out_of_memory.scopes import Scope, users_code
 from nbgpu._record.out_of_memory.tensors import has_graph, is_a
-from nbgpu._user_code.holders import users_methods, value_of
+from nbgpu._user_code.holders import value_of
 from nbgpu._user_code.source import (
     assigned_in,
-    is_users_text,
     last_line,
     own_statements,
     root_of,
@@ -62,8 +61,8 @@ def piles_in(scope: Scope) -> Iterator[Pile]:
 def piles_of(values: Iterable[object], namespace: Mapping[str, object]) -> Iterator[Pile]:
     """The attributes and globals that the user's functions and methods among `values` add to."""
     for value in values:
-        for code in [value.__code__] if type(value) is FunctionType else users_methods(value):
-            if code.co_name == "__init__" or not is_users_text(code.co_filename):
+        for code in users_code(value):
+            if code.co_name == "__init__":
                 continue
             names = {name: namespace.get(name) for name in code.co_names}
             names |= dict.fromkeys(code.co_varnames)

@@ -63,10 +63,14 @@ def with_their_needs(names: set[str], namespace: Mapping[str, object]) -> set[st
     while todo:
         if (name := todo.pop()) in namespace and name not in found:
             found.add(name)
-            value = namespace[name]
-            codes = [value.__code__] if type(value) is FunctionType else users_methods(value)
-            todo += [n for c in codes if is_users_text(c.co_filename) for n in _names_in(c)]
+            todo += [each for code in users_code(namespace[name]) for each in _names_in(code)]
     return found
+
+
+def users_code(value: object) -> list[CodeType]:
+    """The code of a function, or of an object's methods, as far as the user wrote it."""
+    codes = [value.__code__] if type(value) is FunctionType else users_methods(value)
+    return [code for code in codes if is_users_text(code.co_filename)]
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -20,7 +20,7 @@ from nbgpu._steps.borrowing import Loan, Tables
 from nbgpu._steps.tuning.inputs import form_of
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, GRAPHS, MIXED, Recipe
 from nbgpu._steps.tuning.replays import WARM_UP, NotCapturable
-from nbgpu._steps.tuning.subject import Step, Subject
+from nbgpu._steps.tuning.subject import CONVOLUTION, Step, Subject
 
 # Relative differences that always pass. One ReLU that flips its sign moves a gradient this much.
 _LOSS, _GRADIENTS, _UPDATE = 1e-5, 2e-3, 1e-3
@@ -135,9 +135,7 @@ class Examiner:
         subject = self._subject
         types = {weight.dtype for weight in self._loan.weights if weight.is_floating_point()}
         types |= {half for half in (subject.half_in_use, MIXED in recipe and recipe.half) if half}
-        cudnns = (nn.modules.conv._ConvNd, nn.RNNBase)
-        convolves = any(isinstance(module, cudnns) for module in subject.model.modules())
-        if accelerator.uses_tf32(subject.device, convolves=convolves):
+        if accelerator.uses_tf32(subject.device, cudnn=subject.has_layer(CONVOLUTION, nn.RNNBase)):
             types.add(torch.float16)  # which has as many bits
         return max(_SUMMED, *(torch.finfo(dtype).eps for dtype in types))
 

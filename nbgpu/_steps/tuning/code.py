@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nbgpu._batches import Structure, flatten
+from nbgpu._steps.borrowing import weights_of
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.recipe import Recipe
 from nbgpu._steps.tuning.step import Job
@@ -90,9 +91,7 @@ class BatchCode:
         lines = [f"real = {' | '.join(marks)}", "width = int(real.any(0).nonzero().max()) + 1"]
         lines += [f"width = max(width, int({fields[p]}.max()))" for p in recipe.trimming.lengths]
         if recipes.GRAPHS in recipe:
-            lines.append(
-                f"width += -width % -(-real.shape[1] // {MOST_WIDTHS})  # for fewer graphs"
-            )
+            lines += [f"width += -width % -(-real.shape[1] // {MOST_WIDTHS})  # for fewer graphs"]
         cut = self.each("x[:, :width].contiguous() if x.shape[:2] == real.shape else x")
         return [*lines, f"batch = {cut}"]
 
@@ -133,11 +132,10 @@ def _setting_up(job: Job, recipe: Recipe, functions: str) -> Iterator[str]:
 
 
 def _weights(job: Job) -> str:
-    """Those that are trained."""
-    groups = [] if job.optimizer is None else job.optimizer.param_groups
-    trained = {id(weight) for group in groups for weight in group["params"]}
+    """The source for the weights that are trained."""
+    trained = {*map(id, weights_of(job.optimizer))}
     own = {id(weight) for weight in job.model.parameters() if weight.requires_grad}
-    if not groups or own <= trained <= {*map(id, job.model.parameters())}:
+    if job.optimizer is None or own <= trained <= {*map(id, job.model.parameters())}:
         return "model.parameters()"
     return '[w for group in optimizer.param_groups for w in group["params"]]'
 
@@ -166,11 +164,8 @@ def _passes(job: Job, recipe: Recipe) -> list[str]:
 def _update(job: Job, recipe: Recipe) -> list[str]:
     if job.optimizer is None:
         return []
-    lines = (
-        ["scaler.step(optimizer)", "scaler.update()"]
-        if recipe.scales_loss
-        else ["optimizer.step()"]
-    )
+    scaled = ["scaler.step(optimizer)", "scaler.update()"]
+    lines = scaled if recipe.scales_loss else ["optimizer.step()"]
     if job.max_grad_norm is not None:
         clipping = f"torch.nn.utils.clip_grad_norm_({_weights(job)}, {job.max_grad_norm})"
         lines[:0] = [*["scaler.unscale_(optimizer)"] * recipe.scales_loss, clipping]

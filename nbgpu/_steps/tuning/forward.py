@@ -13,13 +13,7 @@ from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.guard import Guard
 from nbgpu._steps.tuning.inputs import Inputs, graph_key
 from nbgpu._steps.tuning.recipe import Recipe
-from nbgpu._steps.tuning.replays import (
-    NotCapturable,
-    Replays,
-    fall_back,
-    refuse,
-    weights_to_capture,
-)
+from nbgpu._steps.tuning.replays import NotCapturable, Replays, weights_to_capture
 
 
 class TunedForward:
@@ -31,8 +25,7 @@ class TunedForward:
         self._compiled = recipes.Compiled(model.forward) if recipes.COMPILE in recipe else None
         self._replays: Replays[_Graphs] | None = None
         if recipes.GRAPHS in recipe and accelerator.is_cuda(self._device):
-            on_failure = refuse if is_trial else fall_back
-            self._replays = Replays([model], self._device, on_failure, is_trial=is_trial)
+            self._replays = Replays([model], self._device, is_trial=is_trial)
 
     @property
     def is_needed(self) -> bool:

@@ -11,7 +11,7 @@ from nbgpu._machine import accelerator
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.inputs import form_of
 from nbgpu._steps.tuning.recipe import Recipe
-from nbgpu._steps.tuning.subject import Subject
+from nbgpu._steps.tuning.subject import CONVOLUTION, Subject
 
 _NEEDS_CUDA = (recipes.GRAPHS, recipes.BENCHMARK)
 _NEEDS_CONVOLUTIONS = (recipes.CHANNELS_LAST, recipes.BENCHMARK)
@@ -23,7 +23,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
     """What stands in the way of a recipe's newest option, if anything."""
     model, device = subject.model, subject.device
     filters = [m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.ConvTranspose2d)]
-    convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
+    convolves = subject.has_layer(CONVOLUTION)
     if option in _NEEDS_CUDA and not accelerator.is_cuda(device):
         return "the model is not on a CUDA GPU"
     if option in _NEEDS_CONVOLUTIONS and not convolves:
@@ -58,8 +58,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
 
 def _why_no_graphs(recipe: Recipe, subject: Subject, batches: list[Any]) -> str | None:
     model, device = subject.model, subject.device
-    is_spread = any(isinstance(module, nn.DataParallel) for module in model.modules())
-    if is_spread or any(weight.device != device for weight in model.parameters()):
+    if subject.has_layer(nn.DataParallel) or any(w.device != device for w in model.parameters()):
         return "the model is on several devices"
     if any(isinstance(m, nn.RNNBase) and m.dropout and m.num_layers > 1 for m in model.modules()):
         return "any seeding would replace the RNN's dropout state under a graph"

@@ -11,7 +11,7 @@ from torch import nn
 from nbgpu._engine.background import settle_all
 from nbgpu._errors import NbgpuWarning
 from nbgpu._items.rng import Generators
-from nbgpu._machine.graphs import Pool, Rehearsal, forget_streams
+from nbgpu._machine.graphs import DryRun, Pool, forget_streams
 from nbgpu._one_off import standalone
 from nbgpu._steps.tuning.guard import Guard
 from nbgpu._steps.tuning.trimming import MOST_WIDTHS
@@ -34,19 +34,15 @@ class NotCapturable(Exception):
 class Replays(Generic[Graph]):
     """A graph for each key, such as a batch's shapes, once that has come up often enough.
 
-    When anything that `roots` lead to changes, the graphs are dropped and captured anew.
+    When anything that `roots` lead to changes, the graphs are dropped and captured anew. If graphs
+    cannot work, a trial raises `NotCapturable` and training warns, unless it `is_quiet`.
     """
 
     def __init__(
-        self,
-        roots: list[object],
-        device: torch.device,
-        on_failure: Callable[[str], None],
-        *,
-        is_trial: bool,
+        self, roots: list[object], device: torch.device, *, is_trial: bool, is_quiet: bool = False
     ) -> None:
-        self._roots, self._device, self._on_failure = roots, device, on_failure
-        self._is_trial = is_trial
+        self._roots, self._device = roots, device
+        self._is_trial, self._is_quiet = is_trial, is_quiet
         self._changes = self._replays = 0
         self._has_captured = self._is_given_up = False
         self._forget()
@@ -95,7 +91,7 @@ class Replays(Generic[Graph]):
             with standalone(), generators.preserved():
                 before = generators.mark()
                 if self._is_trial and not self._has_captured:
-                    capture(Rehearsal(self._device), self._guard)
+                    capture(DryRun(self._device), self._guard)
                 graph = capture(self._pool, self._guard)
                 if generators.mark() != before:
                     raise NotCapturable("a graph would repeat the step's draws on the CPU")
@@ -109,15 +105,12 @@ class Replays(Generic[Graph]):
     def _give_up(self, reason: str) -> None:
         self._forget()
         self._is_given_up = True
-        self._on_failure(reason)
-
-
-def fall_back(reason: str) -> None:
-    warnings.warn(f"The step goes on without CUDA graphs: {reason}.", NbgpuWarning, stacklevel=6)
-
-
-def refuse(reason: str) -> None:
-    raise NotCapturable(reason)
+        if self._is_quiet:
+            return
+        if self._is_trial:
+            raise NotCapturable(reason)
+        message = f"The step goes on without CUDA graphs: {reason}."
+        warnings.warn(message, NbgpuWarning, stacklevel=5)
 
 
 def _reason(error: Exception) -> str:

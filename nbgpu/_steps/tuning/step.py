@@ -10,18 +10,14 @@ from torch import nn
 from nbgpu import _marks
 from nbgpu._errors import NbgpuError
 from nbgpu._machine.graphs import Pool, Replay
+from nbgpu._steps.borrowing import weights_of
 from nbgpu._steps.losses import Way
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.guard import Guard
 from nbgpu._steps.tuning.inputs import Inputs, graph_key
 from nbgpu._steps.tuning.recipe import Recipe
-from nbgpu._steps.tuning.replays import (
-    Replays,
-    fall_back,
-    refuse,
-    weights_to_capture,
-)
-from nbgpu._steps.tuning.update import Update, weights_of
+from nbgpu._steps.tuning.replays import Replays, weights_to_capture
+from nbgpu._steps.tuning.update import Update
 
 
 class Job(NamedTuple):
@@ -57,8 +53,7 @@ class TunedStep:
         if recipes.GRAPHS in recipe:
             groups = [] if job.optimizer is None else job.optimizer.param_groups
             roots = [job.model, job.loss_fn, *(group["params"] for group in groups)]
-            on_failure = refuse if is_trial else fall_back
-            self._replays = Replays(roots, job.device, on_failure, is_trial=is_trial)
+            self._replays = Replays(roots, job.device, is_trial=is_trial)
         if job.optimizer is not None:
             self._update = Update(job.optimizer, self.scaler, job.max_grad_norm)
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import optim
+from torch import nn, optim
 
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import accelerator
@@ -26,6 +26,8 @@ from nbgpu._steps.tuning.recipe import (
 )
 from nbgpu._steps.tuning.step import Job, TunedStep
 from nbgpu._steps.tuning.update import kernels_of, set_kernels
+
+CONVOLUTION = nn.modules.conv._ConvNd  # the base of them all
 
 
 class Step(Protocol):
@@ -60,6 +62,9 @@ class Subject(ABC):
     @abstractmethod
     def tuned(self, recipe: Recipe, batch: Any) -> tuple[Any, str]:
         """Applies a recipe for good. Gives what `tune_step` returns, and the same as source."""
+
+    def has_layer(self, *kinds: type) -> bool:
+        return any(isinstance(module, kinds) for module in self.model.modules())
 
     def install(self, recipe: Recipe) -> None:
         """Makes the changes to the user's objects that the recipe's step relies on."""

@@ -17,14 +17,13 @@ from nbgpu._machine import accelerator
 from nbgpu._marks import IGNORED, marked
 from nbgpu._steps.arguments import Training
 from nbgpu._steps.batches import first_batches
-from nbgpu._steps.borrowing import is_lazy, trial_training
+from nbgpu._steps.borrowing import is_lazy, trial_training, weights_of
 from nbgpu._steps.tuning.outcome import Outcome
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, MIXED, OPTIONS, Recipe
 from nbgpu._steps.tuning.search import Search
 from nbgpu._steps.tuning.subject import PlainSubject, Subject
 from nbgpu._steps.tuning.trimming import Trimming
-from nbgpu._steps.tuning.update import weights_of
-from nbgpu._tryout import Failure, is_out_of_memory, tryout
+from nbgpu._tryout import Failure, check_seconds, is_out_of_memory, tryout
 
 _BATCHES = 8  # that the trials train on
 _STREAM_STEPS = 1000  # the epoch that is assumed for a loader with no length
@@ -66,7 +65,8 @@ def tune_step(
     """
     training = Training.checked(model_or_learner, loader, loss_fn, "tune_step")
     force = _checked_force(force or {}, mixed_precision)
-    _check(training, optimizer, seconds, max_grad_norm)
+    check_seconds(seconds)
+    _check(training, optimizer, max_grad_norm)
     if training.learner is None:
         subject: Subject = PlainSubject(training, optimizer, max_grad_norm)
     else:
@@ -92,11 +92,9 @@ def tune_step(
             "compare with. Free what else is there, or let nbgpu.find_batch_size pick a batch size."
         )
     result, code = subject.tuned(outcome.best, batches[0])
-    print(
-        outcome,
-        *[textwrap.indent(code, "    ")] * bool(code),
-        sep="\n\nWithout nbgpu, you would write:\n\n",
-    )
+    print(outcome)
+    if code:
+        print(f"\nWithout nbgpu, you would write:\n\n{textwrap.indent(code, '    ')}")
     return result
 
 
@@ -106,8 +104,9 @@ def _checked_force(force: object, mixed_precision: object) -> Mapping[str, bool]
             f"mixed_precision={mixed_precision!r} is neither True nor False. Pass True: the type "
             "is chosen to suit the GPU."
         )
-    is_table = isinstance(force, Mapping) and all(isinstance(v, bool) for v in force.values())
-    if not (isinstance(force, Mapping) and is_table and set(force) <= set(OPTIONS)):
+    if not isinstance(force, Mapping) or not all(
+        option in OPTIONS and isinstance(value, bool) for option, value in force.items()
+    ):
         raise NbgpuError(
             f"force={force!r} is no choice of options. Pass a dict such as "
             f"{{'cuda_graphs': True, 'compile': False}}, with any of: {', '.join(OPTIONS)}."
@@ -117,9 +116,7 @@ def _checked_force(force: object, mixed_precision: object) -> Mapping[str, bool]
     return force
 
 
-def _check(training: Training, optimizer: Any, seconds: object, max_grad_norm: object) -> None:
-    if not _is_positive(seconds):
-        raise NbgpuError(f"seconds={seconds!r} leaves no time to try. Pass a positive number.")
+def _check(training: Training, optimizer: Any, max_grad_norm: object) -> None:
     if is_lazy(training.model):
         raise NbgpuError("Some of this model's layers are lazy. Run one batch through it first.")
     if torch.is_autocast_enabled(next(training.model.parameters()).device.type):
@@ -128,7 +125,8 @@ def _check(training: Training, optimizer: Any, seconds: object, max_grad_norm: o
         raise NbgpuError(
             "A Learner has its own optimizer, and clips with GradientClip. Call tune_step(learn)."
         )
-    if max_grad_norm is not None and (optimizer is None or not _is_positive(max_grad_norm)):
+    is_norm = isinstance(max_grad_norm, numbers.Real) and float(max_grad_norm) > 0
+    if max_grad_norm is not None and (optimizer is None or not is_norm):
         raise NbgpuError("max_grad_norm needs a positive number, and optimizer= beside it.")
     if optimizer is not None:
         _check_optimizer(optimizer, training.model)
@@ -151,10 +149,6 @@ def _check_optimizer(optimizer: object, model: nn.Module) -> None:
             "This optimizer holds none of this model's weights. Was the model made again since? "
             "Build the optimizer again, from model.parameters()."
         )
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, numbers.Real) and float(value) > 0
 
 
 def _epoch_steps(loader: Any) -> int:

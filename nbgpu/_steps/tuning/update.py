@@ -7,14 +7,11 @@ from torch import optim
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from nbgpu._machine.graphs import Pool, Replay
+from nbgpu._steps.borrowing import weights_of
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, Recipe, lay_out_state
 from nbgpu._steps.tuning.replays import Replays
 
 _TORCHS = (optim.SGD, optim.Adam, optim.AdamW)  # whose insides are known, unlike a wrapper's
-
-
-def weights_of(optimizer: Any) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def kernels_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -53,8 +50,8 @@ class Update:
         """Where to keep its graph, for gradients that are always at the same addresses."""
         if self._scaler or type(self._optimizer) not in _TORCHS:
             return None
-        # Under a schedule for each step this gives up, which costs too little to tell of.
-        return Replays([self._optimizer], device, lambda reason: None, is_trial=is_trial)
+        # A schedule that acts at each step makes it give up, which costs too little for a warning.
+        return Replays([self._optimizer], device, is_trial=is_trial, is_quiet=True)
 
     def __call__(self, replays: Replays[Replay] | None) -> bool:
         """Updates the weights, and tells whether a graph did it."""
@@ -92,9 +89,7 @@ class Update:
 
     def _capture(self, pool: Pool, guard: object) -> Replay:
         # Fused Adam is the same either way, but refuses to be captured without this flag.
-        groups = [
-            group for group in self._optimizer.param_groups if group.get("capturable") is False
-        ]
+        groups = [each for each in self._optimizer.param_groups if each.get("capturable") is False]
         try:
             _set_capturable(groups, True)
             return pool.capture(self._run)[0]
