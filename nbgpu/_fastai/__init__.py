@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from nbgpu._fastai.adapter import FastaiView as view_of
-from nbgpu._fastai.adapter import regrouped
+from nbgpu._fastai.fixed import regrouped
 from nbgpu._fastai.steps import WholeAccumulation as accumulation
 from nbgpu._fastai.steps import device_of, losses
 from nbgpu._fastai.tuning import LearnerSubject as subject

@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 import traceback
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
@@ -21,10 +20,9 @@ from nbgpu._record.device import Device, Event
 from nbgpu._record.journal import Journal
 from nbgpu._record.ledger import FIRST_STEPS, Ledger, Pass
 from nbgpu._record.loaderless import Loaderless, Optimizers
-from nbgpu._record.patches import Patches
 from nbgpu._record.recording import LOADERLESS, LoaderNote
 from nbgpu._record.roster import Roster
-from nbgpu._record.steps import StepNote, StepStudy
+from nbgpu._record.step_studies import StepStudies, StepStudy
 from nbgpu._user_code.source import is_users_text
 
 JOURNAL_SECONDS = 0.1  # for which the ledger may lag behind quick steps
@@ -64,10 +62,10 @@ class Stopwatch:
         self.hand_over = owner.hand_over
         self._owner, self._ledger, self._roster = owner, ledger, roster
         self._device, self._clock = device, clock
-        self._study = BatchStudy()
-        self._steps: defaultdict[int | None, StepStudy] = defaultdict(StepStudy)  # by loader
+        self._batches = BatchStudy()
+        self._steps = StepStudies(self.journal, self.listening, owner.warn)
+        self.main_step, self.follow_autocast = self._steps.main_step, self._steps.follow_autocast
         self._read_in = _NOTHING  # the pass in which the code was last read
-        self._autocast_hook: Patches | None = None
         self._optimizers = Optimizers()
         self._loaderless = Loaderless(ledger, self.journal, self._open_loaderless)
         self._due = self._weigh_at = 0.0
@@ -102,20 +100,6 @@ class Stopwatch:
         """The time in a fetch that has not returned yet, so that a long one shows at once."""
         began = self._fetch_began
         return 0.0 if began is None else max(0.0, self._clock() - began)
-
-    def main_step(self, loaders: list[LoaderNote]) -> StepNote:
-        """The note on the loader with most training steps, or else on what ran in no pass."""
-        main = max(range(len(loaders)), key=lambda at: loaders[at].training.batches, default=None)
-        return replace(self._steps.get(main, StepStudy()).note)
-
-    def follow_autocast(self, is_wanted: bool) -> None:
-        """Sets or removes the hook on autocast, which only a pass's first steps pay for."""
-        if is_wanted and not self._autocast_hook:
-            self._autocast_hook = Patches()
-            torch_private.hook_autocast(self._autocast_hook, self._in_autocast)
-        elif self._autocast_hook and not is_wanted:
-            self._autocast_hook.undo()
-            self._autocast_hook = None
 
     def listening(self) -> bool:
         """False on other threads and inside a fetch, so that a batch is counted once."""
@@ -175,7 +159,7 @@ class Stopwatch:
     def relay(self, batch: Any) -> Any:
         """Passes on the batch of a loader within a loader, which may be about to leave the host."""
         if self.thread == threading.get_ident():
-            self._study.relay(batch)
+            self._batches.relay(batch)
         return batch
 
     def _before(self, current: Pass) -> None:
@@ -183,8 +167,8 @@ class Stopwatch:
         if now >= self._deadline:
             self._end_trial()
         try:
-            self._catch_up(current, now, is_studied=self._study.wants(current))
-            self._study.before_fetch(current)
+            self._catch_up(current, now, is_studied=self._batches.wants(current))
+            self._batches.before_fetch(current)
         except Exception as error:
             self._owner.warn(error)
 
@@ -193,7 +177,7 @@ class Stopwatch:
         self.journal.turn_to(current, now)
         if is_studied or self._owner.is_tick_due:
             self._owner.look_around()
-            self._steps[current.loader].read_code(in_backward=False)
+            self._steps.by_loader[current.loader].read_code(in_backward=False)
         self.journal.may_train = torch.is_grad_enabled()
         is_known = current.is_settled and not is_studied
         self._due = min(now + JOURNAL_SECONDS * is_known, self._deadline)
@@ -224,8 +208,8 @@ class Stopwatch:
                     current.batch_bytes, self._weigh_at = bytes_in(batch), now + JOURNAL_SECONDS
             self.journal.fetches.append((current, began, now, marks, samples))
             if now >= self._due or samples is None:
-                if samples is not None and self._study.wants(current):
-                    self._study.add(self._ledger.notes[current.loader], current, batch, samples)
+                if samples is not None and self._batches.wants(current):
+                    self._batches.add(self._ledger.notes[current.loader], current, batch, samples)
                 self.journal.post()
                 self.journal.take_one_off()
         except Exception as error:
@@ -243,7 +227,7 @@ class Stopwatch:
         """Until an optimizer is seen, a backward pass that accumulates stands for a step."""
         self.journal.backward_calls += 1
         if accumulates and not self._is_fed:
-            if self._read_in is not self.journal.current and self._study_step(StepStudy.read_code):
+            if self._read_in is not self.journal.current and self._steps.look(StepStudy.read_code):
                 self._read_in = self.journal.current
             optimizers = self._optimizers
             optimizers.backwards += 1
@@ -273,7 +257,7 @@ class Stopwatch:
         if not self.listening() or _one_off.state.active:
             return
         if current := self.journal.current:
-            self._steps[current.loader].note.tuned = list(options)
+            self._steps.by_loader[current.loader].note.tuned = list(options)
         self.journal.backward_calls += replayed
         if updated is not None:
             self._optimizers.backwards += replayed
@@ -285,21 +269,6 @@ class Stopwatch:
         self._optimizers.backwards = 1
         if self._clock() >= self._deadline:
             self._end_loaderless_trial()
-
-    @torch_private.uncompiled
-    def _in_autocast(self) -> None:
-        self._study_step(StepStudy.read_autocast)
-
-    def _study_step(self, read: Callable[[StepStudy], None]) -> bool:
-        """Takes a look at the running step. False if it is not the watched loop's."""
-        if not self.listening() or _one_off.state.active:
-            return False
-        current = self.journal.current
-        try:
-            read(self._steps[current.loader if current and not current.is_over else None])
-        except Exception as error:
-            self._owner.warn(error)
-        return True
 
     def _step(self, may_end_trial: bool) -> None:
         now, current = self._clock(), self.journal.current

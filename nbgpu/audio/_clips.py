@@ -16,7 +16,8 @@ from nbgpu._stores.cache.options import Options
 from nbgpu._stores.preload.plan import KeepsRecordings
 from nbgpu._units import format_bytes, format_seconds, plural
 from nbgpu.audio._cached import CachedRecordings
-from nbgpu.audio._checks import as_count, as_list, as_number, as_path, encode_labels, one_of
+from nbgpu.audio._checks import as_count, as_list, as_number, as_path, one_of
+from nbgpu.audio._labels import encode_labels
 from nbgpu.audio._recordings import Recordings
 from nbgpu.audio._resident import ClipPlan
 from nbgpu.audio._windows import Windows, padded

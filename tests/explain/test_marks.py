@@ -5,7 +5,7 @@ import sys
 from nbgpu._marks import FETCH, IGNORED, THREAD_WAIT, marked
 from nbgpu._one_off import one_off
 from nbgpu._record.lines import stages
-from nbgpu._record.lines.stages import locate
+from nbgpu._record.lines.places import _MARKS, locate
 from nbgpu._user_code.source import capture
 
 
@@ -45,7 +45,7 @@ def test_a_methods_own_mark_wins():
 
 
 def test_no_mark_depends_on_one_of_nbgpus_own_names():
-    assert not [name for name in stages._MARKS if name.startswith("nbgpu")]
+    assert not [name for name in _MARKS if name.startswith("nbgpu")]
 
 
 def test_importing_a_debugger_is_not_debugging():

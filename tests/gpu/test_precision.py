@@ -15,6 +15,7 @@ from nbgpu import _marks
 from nbgpu._explain.costs import Costs
 from nbgpu._explain.precision_rules import emulated_bf16
 from nbgpu._record.lines import stages
+from nbgpu._record.lines.places import locate
 from nbgpu._user_code.source import capture
 from tests.gpu.test_loaderless import graphed_step
 from tests.watch.parts import loader_of
@@ -104,5 +105,5 @@ def test_replayed_steps_are_training_and_their_time_is_the_models():
         train_on_batch()
     finally:
         sys.setprofile(None)
-    place = stages.locate(next(stack for stack in stacks if stack[0][0].co_name == "replay"))
+    place = locate(next(stack for stack in stacks if stack[0][0].co_name == "replay"))
     assert (place.stage, place.callers) == (stages.MODEL, ())

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from nbgpu._record.lines.stages import is_entry, is_truth_test, subscripts_before
+from nbgpu._record.lines.instructions import is_entry, is_truth_test, subscripts_before
 from nbgpu._user_code.source import Stack
 
 _THREADS = Path("/proc/self/task")

@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 
 from nbgpu._record.lines import stages
 from nbgpu._record.lines.blind_spots import OwnThreads, Subscripts, TruthTests
-from nbgpu._record.lines.stages import DEBUGGER, IGNORED, Place, locate
+from nbgpu._record.lines.places import Place, locate
 from nbgpu._record.torch_private import uncompiled
 from nbgpu._user_code.source import Stack, capture
 
@@ -124,10 +124,10 @@ class LineSampler(Generic[When]):
         while self._raw:
             when, stack, cpu, blocked = self._raw.popleft()
             place = self._locate(self._subscripts.correct(stack))
-            self._is_training = when is not None and place.stage != IGNORED
-            if place.stage == DEBUGGER:
+            self._is_training = when is not None and place.stage != stages.IGNORED
+            if place.stage == stages.DEBUGGER:
                 self._timer.stop()  # or the user would step into the handler
-            elif place.stage != IGNORED:
+            elif place.stage != stages.IGNORED:
                 add_time(self.times, when, place, cpu, blocked)
 
     def close(self) -> None:
