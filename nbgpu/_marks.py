@@ -1,4 +1,4 @@
-"""Marks on nbgpu's own functions, which tell the line sampler what time under them means."""
+"""How lower layers speak to a watch: marks for its line sampler, and a hook for tuned steps."""
 
 import inspect
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 class _State(threading.local):
     active = False
     is_silent = False
-    count = 0  # of blocks so far
+    count = 0  # of `one_off` blocks so far
     seconds = 0.0  # spent so far on this thread
     claimed = 0.0  # of those, what has been counted towards a run
 
@@ -70,6 +70,8 @@ def say(message: str) -> None:
 
 
 class Progress(tqdm):  # type: ignore[type-arg]
+    """A progress bar, hidden during work that the user did not ask for."""
+
     monitor_interval = 0  # or tqdm leaves a thread running for good
 
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -92,9 +92,11 @@ def _clock(device: torch.device) -> float:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Whether the GPU or the host ran out of memory."""
     is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_named or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def first_line(error: Exception) -> str:
+    """The start of an error's message, to quote within a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".")

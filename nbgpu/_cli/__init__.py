@@ -37,18 +37,27 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="train on digits before and after the one-line fix")
     demo.add_argument(
-        "--save", type=_ending(".html"), default="nbgpu-demo.html", metavar="PATH", help="the page"
+        "--save",
+        type=_ending(".html"),
+        default="nbgpu-demo.html",
+        metavar="PATH",
+        help="where to write the results (default: %(default)s)",
     )
 
     run = commands.add_parser("run", help="watch an unchanged script, also under torchrun")
-    report = commands.add_parser("report", help="print a saved run, or render it as a page")
+    report = commands.add_parser("report", help="print a saved run, or save it as a web page")
     for command in (run, report):
         command.add_argument(
-            "--save", type=_ending(".json", ".html"), metavar="PATH", help="a .json or .html file"
+            "--save",
+            type=_ending(".json", ".html"),
+            metavar="PATH",
+            help="write the run to a .json or .html file",
         )
-    run.add_argument("script", type=Path)
+    run.add_argument("script", type=Path, help="the training script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
-    report.add_argument("path", type=Path, help="a .json file, or the folder that ranks left")
+    report.add_argument(
+        "path", type=Path, help="a saved .json file, or the .ranks folder of a torchrun job"
+    )
     return parser
 
 

@@ -77,9 +77,9 @@ class FastaiView(LoaderView):
     ) -> Any:
         if self.has_own_iter and (feed.prefetch or feed.passes):
             raise NbgpuError(
-                f"{ordinary_class(type(self.loader)).__name__} has an __iter__ of its own, which "
-                "cannot be run ahead of its batch transforms. Move that work into after_batch, or "
-                "use the loader as it is."
+                f"{ordinary_class(type(self.loader)).__name__} has an __iter__ of its own, so "
+                "prefetch and echo cannot take over its loading. Move that work into after_batch, "
+                "or use the loader as it is."
             )
         made, own = ordinary_copy(self.loader), vars(self.loader).get("_nbgpu_feed", Feed())
         if dataset is not None:
@@ -151,7 +151,7 @@ class FastaiView(LoaderView):
     def why_not_tunable(self) -> str | None:
         dl = self.loader
         if not (dl.indexed and dl.n and dl.bs):
-            return "it has no numbered items to share out"
+            return "its items have no indices for workers to share out"
         if has_own_generators([dl.dataset, dl.after_item]):
             return "workers would repeat the draws of the dataset's own random generator"
         return None

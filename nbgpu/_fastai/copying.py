@@ -19,6 +19,7 @@ def ordinary_class(kind: type) -> Any:
 
 
 def ordinary_state(dl: Any) -> dict[str, object]:
+    """A loader's attributes, without those of a fix."""
     return {name: value for name, value in vars(dl).items() if not name.startswith("_nbgpu")}
 
 

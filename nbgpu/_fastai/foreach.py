@@ -1,4 +1,4 @@
-"""fastai's Adam, with one launch for many weights where it has one for each."""
+"""fastai's Adam, updating many weights in each kernel in place of one."""
 
 from collections import defaultdict
 from typing import Any
@@ -34,20 +34,14 @@ def step_adam(optimizer: Any) -> None:
                     zeros = {name: torch.zeros_like(weight) for name in ("grad_avg", "sqr_avg")}
                     state.update(zeros, step=0)
                 state["step"] += 1
-                tensors = weight, weight.grad, state["grad_avg"], state["sqr_avg"]
-                alike[state["step"], settings.get("do_wd", state.get("do_wd", True))].append(
-                    tensors
-                )
+                key = state["step"], settings.get("do_wd", state.get("do_wd", True))
+                alike[key].append((weight, weight.grad, state["grad_avg"], state["sqr_avg"]))
         for (step, decays), rows in alike.items():
-            _update(
-                *map(list, zip(*rows, strict=True)), settings=settings, step=step, decays=decays
-            )
+            _update(rows, settings, step, decays)
 
 
-def _update(
-    *tensors: list[torch.Tensor], settings: dict[str, float], step: int, decays: bool
-) -> None:
-    weights, gradients, averages, squares = tensors
+def _update(rows: list[Any], settings: dict[str, float], step: int, decays: bool) -> None:
+    weights, gradients, averages, squares = map(list, zip(*rows, strict=True))
     rate, momentum, square_momentum = (float(settings[key]) for key in ("lr", "mom", "sqr_mom"))
     if decays and settings["wd"]:
         torch._foreach_mul_(weights, 1 - rate * float(settings["wd"]))

@@ -84,9 +84,8 @@ def _images_scaled_by(step: Any, table: Table) -> list[int] | None:
     if type(batch) is not tuple:
         return None
     images = [place for place, field in enumerate(batch) if isinstance(field, TensorImage)]
-    return (
-        images if len(images) + sum(type(f) in _NOT_SCALED for f in batch) == len(batch) else None
-    )
+    others = sum(type(field) in _NOT_SCALED for field in batch)
+    return images if len(images) + others == len(batch) else None
 
 
 def as_frame(batch: tuple[torch.Tensor, ...], table: Any) -> Any:

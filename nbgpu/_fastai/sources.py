@@ -1,4 +1,4 @@
-"""The source adapters for fastai's loaders."""
+"""Reading a fastai loader's items one at a time, for the fixes that keep them."""
 
 import copy
 import sys
@@ -44,7 +44,7 @@ class ItemSource(Source):
         if not dl.indexed or dl.n is None or not _inherits(dl, "create_item", "do_item"):
             raise NbgpuError(
                 f"A {type(dl).__name__} makes its items as it goes, so they may differ on each "
-                "pass. Only a loader over numbered items can be preloaded: use it as it is."
+                "epoch, and nbgpu cannot keep them. Use the loader as it is."
             )
         self.dataset, self.after_item = dl.dataset, copy.copy(ordinary_copy(dl).after_item)
         if isinstance(self.after_item, Pipeline):  # as at the start of an epoch

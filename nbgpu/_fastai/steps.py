@@ -17,7 +17,7 @@ from nbgpu._steps.losses import Guess, Way, returning_loss
 
 
 class WholeAccumulation(GradientAccumulation):  # type: ignore[misc]
-    """fastai's own carries a short last group into the next epoch, and drops the final one."""
+    """Accumulation that also updates on an epoch's short last group, which fastai's carries on."""
 
     count: int
 

@@ -81,9 +81,9 @@ class LearnerSubject(Subject):
 
     def why_not(self, option: str, recipe: Recipe) -> str | None:
         if option == recipes.FUSED:
-            return "fastai's optimizers have no such kernels"
+            return "fastai's optimizers have no such option"
         if option == recipes.FOREACH and not is_adam(self.optimizer):
-            return "it is offered only for fastai's Adam"
+            return "nbgpu has it only for fastai's default Adam"
         if option == recipes.BENCHMARK:
             return "fastai sets it, unless you have turned it off"
         if option == recipes.MIXED and not accelerator.is_cuda(self.device):
@@ -133,9 +133,7 @@ class _TrialStep:
             trial.one_batch(0, batch)
             loss: torch.Tensor = trial.loss.detach()
         finally:
-            if (
-                torch.is_autocast_enabled() and not was_autocast
-            ):  # an error left fastai's block open
+            if torch.is_autocast_enabled() and not was_autocast:  # an error left it open
                 trial.mixed_precision.autocast.__exit__(None, None, None)
             vars(trial).update(xb=(), yb=(), pred=None, loss=None, loss_grad=None)
         self.was_replayed = any(

@@ -1,1 +1,1 @@
-"""Independent jobs, one on each card at a time: notebook, a worker for each card, a job's fork."""
+"""`map_gpus`: the notebook starts a worker for each card, which forks a process for each job."""

@@ -42,7 +42,7 @@ def run(folder: Path) -> None:
         parcels.send_back(result, folder / RESULT, definitions)
     except BaseException as error:
         if "invalid device ordinal" in str(error):
-            advice = 'A job sees only its own card. Write "cuda" in place of "cuda:1".'
+            advice = 'A job sees only its own GPU. Write "cuda" in place of "cuda:1".'
         frames = error.__traceback__ and error.__traceback__.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames)) + advice
         (folder / FAILURE).write_text(text.strip(), "utf-8", "replace")

@@ -39,7 +39,7 @@ def map_gpus(function: Callable[[Any], Any], items: Iterable[Any]) -> Any:
     if not callable(function):
         raise NbgpuError("The first argument cannot be called. Write map_gpus(function, items).")
     if not isinstance(items, Iterable):
-        raise NbgpuError(f"items={items!r} is no list of items. Pass one such as range(5).")
+        raise NbgpuError(f"items is {items!r}. Pass a list or a range, such as range(5).")
     keyed = dict(items if isinstance(items, Mapping) else enumerate(items))
     results = _run(function, keyed) if keyed else {}
     return results if isinstance(items, Mapping) else list(results.values())

@@ -1,7 +1,7 @@
 """The files in which a job gets its function and item, and gives back its result.
 
-They are `torch.save`'s, which can move tensors between devices, written with cloudpickle, which
-can copy the classes and functions of a cell. Those copies are called definitions here.
+`torch.save` writes them, since it can move tensors between devices. It pickles with cloudpickle,
+which can copy the classes and functions that a cell defines: the "definitions".
 """
 
 import functools
@@ -28,7 +28,8 @@ from nbgpu._machine import cards
 
 Definitions = dict[int, Any]  # by their `id` in the notebook
 
-# `from random import shuffle` gives a method of the first, whose copy no seed would reach.
+# Global generators travel by name: `from random import shuffle` holds one, and no seed would
+# reach a copy of it.
 _GENERATORS = {
     id(pkgutil.resolve_name(name)): name
     for name in ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")

@@ -57,7 +57,7 @@ class Worker:
                     worker.end_session(self._pid.result())
 
     def _submit(self, job_folder: Path) -> Future[int]:
-        future: Future[int] = self._executor.submit(worker.run_apart, job_folder)
+        future: Future[int] = self._executor.submit(worker.run_in_new_process, job_folder)
         return future
 
 

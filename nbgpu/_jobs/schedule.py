@@ -83,7 +83,9 @@ class Schedule:
             ) from None
         if parcels.can_send(self._items[key]):
             place = tempfile.gettempdir()
-            self._fail(key, f"Its data could not be written: {error!r}. Make room in {place}.")
+            self._fail(
+                key, f"Its data could not be written: {error!r}. Free some disk space in {place}."
+            )
         else:
             advice = "Pass a name or a number, and create the object inside the function."
             self._fail(key, f"Its item cannot be pickled: {error!r}. {advice}")
@@ -100,7 +102,7 @@ class Schedule:
         elif (folder / job.FAILURE).exists():
             self._fail(key, (folder / job.FAILURE).read_text("utf-8"))
         else:
-            self._fail(key, _about_death(None if exit_code.exception() else exit_code.result()))
+            self._fail(key, _why_it_died(None if exit_code.exception() else exit_code.result()))
         del self._running[worker]
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -131,7 +133,7 @@ class Schedule:
             bar.set_postfix_str(status)
 
 
-def _about_death(exit_code: int | None) -> str:
+def _why_it_died(exit_code: int | None) -> str:
     if exit_code is None or exit_code == -9:  # the worker died too, or SIGKILL
         return (
             "Its process was killed, most likely by the system for lack of RAM. Each running job "

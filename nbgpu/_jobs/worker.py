@@ -29,8 +29,8 @@ def start(notebook: int, path: list[str], folder: Path) -> None:
     import_module("nbgpu._jobs.job")
 
 
-def run_apart(folder: Path) -> int:
-    """Runs a job in a new process, and returns its exit code."""
+def run_in_new_process(folder: Path) -> int:
+    """Runs the job in this folder, and returns its exit code."""
     context = multiprocessing.get_context(_START_METHOD)
     run = import_module("nbgpu._jobs.job").run
     process = context.Process(target=run, args=(folder,))  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""What the host has."""
+"""What the host has: cores, memory and GPUs. No other package calls `torch.cuda`."""

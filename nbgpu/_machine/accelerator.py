@@ -1,4 +1,4 @@
-"""What torch has put on the GPUs, read without starting CUDA or making a context."""
+"""The GPUs as torch sees them: their memory, their generators and the precisions they have."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ TENSOR_CORES, NATIVE_BFLOAT16 = 7, 8  # the compute capabilities from which a ca
 
 
 class Cuda:
-    """Follows CUDA once the user's code has started it. For the training thread only."""
+    """The `Device` of a watch, for the training thread. It never starts CUDA or makes a context."""
 
     def __init__(self) -> None:
         self.holding: list[str] = []
@@ -96,7 +96,7 @@ reset_peak = torch.cuda.reset_peak_memory_stats
 
 
 def card_memory(device: torch.device) -> int:
-    """All of it, in bytes. Unlike asking what is free, this is quick enough for each batch."""
+    """A card's total bytes. Unlike asking what is free, this is quick enough for each batch."""
     return int(torch.cuda.get_device_properties(device).total_memory)
 
 
@@ -124,14 +124,14 @@ _MPS_GENERATOR = _MpsGenerator()
 
 
 def default_generators() -> list[object]:
-    """Those of the GPUs that this process can draw on without starting CUDA."""
+    """The GPUs' random generators, as far as they are there without starting CUDA."""
     if torch.cuda.is_initialized():
         return list(torch.cuda.default_generators)
     return [_MPS_GENERATOR] if torch.backends.mps.is_available() else []
 
 
 def default_generator() -> torch.Generator:
-    """The one that a DataLoader draws from, which follows `torch.set_default_device`."""
+    """The generator that a DataLoader draws from, which follows `torch.set_default_device`."""
     device = torch.get_default_device()
     if is_cuda(device):
         torch.cuda.init()

@@ -1,4 +1,4 @@
-"""Taking a torch device into use for data. Unlike watching, this may start CUDA."""
+"""Choosing and checking the device that data goes to. Unlike watching, this may start CUDA."""
 
 import functools
 import gc

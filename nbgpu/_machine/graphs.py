@@ -81,7 +81,7 @@ class DryRun(Pool):
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good: the allocator reuses memory only within a stream."""
+    """One stream, kept: the allocator reuses memory only within a stream."""
     return torch.cuda.Stream(device)
 
 

@@ -12,7 +12,7 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
 class CardMemory(NamedTuple):
-    """Bytes, of which the first three do not overlap."""
+    """A card's bytes, by who holds them. `allocated`, `cached` and `outside` do not overlap."""
 
     device: torch.device
     allocated: int  # to torch's tensors
@@ -41,9 +41,8 @@ def memory_at_failure(message: str) -> CardMemory | None:
     cached = reserved - allocated if cached is None else cached
     allocated = min(allocated, space.total - outside)
     cached = max(0, min(cached, space.total - outside - allocated))
-    return CardMemory(
-        device, allocated, cached, outside, space.total, max(0, allocated - remaining)
-    )
+    freed = max(0, allocated - remaining)
+    return CardMemory(device, allocated, cached, outside, space.total, freed)
 
 
 def bytes_wanted(message: str) -> int | None:

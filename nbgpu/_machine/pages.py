@@ -9,7 +9,7 @@ _HUGE_PAGE = 2**21
 
 
 def in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Asks Linux for them, as NumPy does: small ones take several times as long to fill."""
+    """Asks Linux for huge pages, as NumPy does: small ones take several times as long to fill."""
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % _HUGE_PAGE

@@ -63,7 +63,7 @@ def receive(batch: Any, device: torch.device | None) -> Any:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good: the allocator keeps a pool per stream, which a new stream would strand."""
+    """One stream, kept: the allocator reuses memory only within a stream."""
     return torch.cuda.Stream(device)
 
 

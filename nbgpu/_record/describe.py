@@ -44,6 +44,7 @@ _LEAST_PROBED, _MOST_PROBED = 2**10, 2**18  # values; a few can fit in bytes by 
 
 
 def describe(loader: Any) -> LoaderNote:
+    """A note on a loader, on a tracked iterable, or on an iterator whose loader is unknown."""
     if isinstance(loader, Tracked):
         if hasattr(loader.iterable, "dataset"):
             return describe(loader.iterable)
@@ -91,6 +92,7 @@ def _loader_note(view: LoaderView) -> LoaderNote:
 
 
 def dataset_binding(note: LoaderNote, loader: object) -> Binding | None:
+    """Where the user's code keeps a torch loader's dataset."""
     if note.kind != "torch" or not isinstance(loader, DataLoader):
         return None
     return next(filter(None, map(find_binding, _layers(view_of(loader).dataset))), None)
@@ -186,9 +188,7 @@ class BatchStudy:
         if self._studied[current.loader] == 1 and not note.own_collate:
             note.compact_share = _compact_share(batch)
         note.sample_bytes = max(note.sample_bytes or 0, bytes_in(batch) / max(1, samples)) or None
-        note.on_device = any(
-            is_cuda(a.device) for a in arrays_in(batch) if isinstance(a, torch.Tensor)
-        )
+        note.on_device = any(torch.is_tensor(a) and is_cuda(a.device) for a in arrays_in(batch))
         inner, self._inner_batch = self._inner_batch, None
         note.padding = padding.with_batch(note.padding, inner if note.on_device else batch)
         if current.batches:  # the first fetch of a pass also shuffles

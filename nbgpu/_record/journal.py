@@ -1,4 +1,4 @@
-"""Fetches and steps that were noted in a hurry, on their way to the ledger."""
+"""A buffer of fetches and steps between the hooks, which must be quick, and the ledger."""
 
 import torch
 

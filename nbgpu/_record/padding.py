@@ -139,10 +139,8 @@ def _unmasked(sequences: torch.Tensor) -> torch.Tensor | None:
     """The real positions, if the ends hold a value that the sequences themselves hardly do."""
     if sequences.is_floating_point():
         # A picture's black border is at the top too, and a sparse row has zeros throughout.
-        is_padded = (
-            not sequences[:, -1].any(1).all() and sequences[:, 0].any(1).float().mean() > 0.9
-        )
-        pads = [0] if is_padded else []
+        ends_in_zeros = not sequences[:, -1].any(1).all()
+        pads = [0] if ends_in_zeros and sequences[:, 0].any(1).float().mean() > 0.9 else []
     else:
         ends = sequences[:, -1, 0], sequences[:, 0, 0]
         pads = [pad for end in ends if (end == (pad := int(end.mode().values))).sum() > 1]
@@ -152,13 +150,8 @@ def _unmasked(sequences: torch.Tensor) -> torch.Tensor | None:
         lengths, content = end - first, sequences[real]
         strays = int(lengths.sum() - real.sum()) + int((content == pad).sum()) / content.shape[1]
         # A table's empty last columns are alike in every row.
-        is_ragged = len(lengths.unique()) >= _LEAST_LENGTHS
-        if (
-            is_ragged
-            and not real.all()
-            and strays <= _STRAYS * len(content)
-            and _is_varied(content)
-        ):
+        is_ragged = len(lengths.unique()) >= _LEAST_LENGTHS and not real.all()
+        if is_ragged and strays <= _STRAYS * len(content) and _is_varied(content):
             return real
     return None
 

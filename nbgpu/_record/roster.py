@@ -1,4 +1,4 @@
-"""Knows each loader's note, at little cost where a loader is built for every task or client."""
+"""Finds each loader's note, cheaply even where a loop builds thousands of loaders."""
 
 import sys
 from collections.abc import Callable

@@ -25,18 +25,19 @@ class Training(NamedTuple):
             loader = learner.dls if loader is None else loader
             model, loss_fn = learner.model, learner.loss_func if loss_fn is None else loss_fn
         if not isinstance(model, nn.Module):
-            raise NbgpuError(f"This is a {type(model).__name__}. Pass an nn.Module or a Learner.")
+            kind = type(model).__name__
+            raise NbgpuError(f"The first argument is a {kind}. Pass an nn.Module or a Learner.")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise NbgpuError(
-                f"Ranks would run different trials and wait for each other. Call {caller} before "
-                "wrapping the model in DistributedDataParallel, and use its result on every rank."
+                f"{caller} would hang on a DistributedDataParallel model. Call it before you wrap "
+                "the model, and use the same result in every process."
             )
         if not any(weight.requires_grad for weight in model.parameters()):
             raise NbgpuError(
-                "This model has no weights to train. Unfreeze some with requires_grad_()."
+                "This model has no weights to train. Unfreeze it: model.requires_grad_()."
             )
         if loader is None:
-            raise NbgpuError(f"A model needs batches. Call {caller}(model, train_dl, loss_fn).")
+            raise NbgpuError(f"The loader is missing. Call {caller}(model, train_dl, loss_fn).")
         if not (loss_fn is None or callable(loss_fn)):
             raise NbgpuError(f"loss_fn is a {type(loss_fn).__name__}. Pass a function or a module.")
         return cls(model, training_loader(loader, caller), loss_fn, learner)

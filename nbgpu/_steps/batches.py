@@ -23,10 +23,11 @@ _SECONDS = 2.0
 
 
 def training_loader(source: object, caller: str) -> Any:
+    """The loader itself, or the training loader of a group."""
     return Loaders.checked(source, caller).views[0].loader
 
 
-def stated_size(loader: object) -> int | None:
+def _stated_size(loader: object) -> int | None:
     size = view_of(loader).batch_size
     return size if isinstance(size, int) else None
 
@@ -38,13 +39,13 @@ def resizer(loader: Any) -> tuple[Callable[[int], Any], int]:
         if isinstance(items := _largest(uncollated), list):
             return partial(_collated, items, loader.collate_fn), loader.batch_size
     batch = _largest(loader)
-    rows = _rows(batch, stated_size(loader))
-    return partial(_repeated, batch, rows), stated_size(loader) or rows
+    rows = _rows(batch, _stated_size(loader))
+    return partial(_repeated, batch, rows), _stated_size(loader) or rows
 
 
 def counted(loader: Any) -> Iterator[tuple[Any, int]]:
     """Each batch, with its number of samples."""
-    size = stated_size(loader)
+    size = _stated_size(loader)
     if size and _collates_itself(loader) and not isinstance(loader.dataset, IterableDataset):
         total = len(loader.sampler)
         return ((batch, min(size, total - i * size)) for i, batch in enumerate(loader))

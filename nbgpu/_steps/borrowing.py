@@ -18,7 +18,7 @@ _TABLES = (dict, OrderedDict, defaultdict, Counter, list)
 
 
 class Tables:
-    """The entries of some dicts and lists, such as modules' attributes, as they are now."""
+    """A snapshot of the entries of some dicts and lists, such as modules' attributes."""
 
     def __init__(self, tables: Iterable[Any]) -> None:
         self._saved = [(table, table.copy()) for table in tables if type(table) in _TABLES]
@@ -42,7 +42,7 @@ class Tables:
 
 
 class Loan:
-    """Modules and an optimizer as they were. The values wait in RAM: a copy would crowd the GPU."""
+    """A snapshot of modules and an optimizer, to put back. It is in RAM, not to crowd the GPU."""
 
     def __init__(self, modules: Sequence[nn.Module], optimizer: Any) -> None:
         self.modules = modules

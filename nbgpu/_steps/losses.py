@@ -27,7 +27,7 @@ _LOSSES = "there are several losses"
 
 
 class Way(NamedTuple):
-    """A function of the model and a batch, and the same as Python source."""
+    """A way to compute something from a model and a batch: as a function, and as its source."""
 
     run: Callable[[Any, Any], Any]
     source: str
@@ -55,9 +55,9 @@ def first_fit(guesses: Sequence[Guess], model: nn.Module, batch: Any) -> tuple[W
             errors.append(error)
     seen = dict.fromkeys(f"{type(error).__name__}: {first_line(error)}" for error in errors)
     raise NbgpuError(
-        f"No loss came of this model and batch ({'; '.join(list(seen)[:3])}). Pass a "
-        "loss_fn(output, target), or write the call out, with these very names: "
-        "loss_fn=lambda model, batch: ..."
+        f"nbgpu could not get a loss from this model and batch ({'; '.join(list(seen)[:3])}). "
+        "Pass a loss_fn(output, target), or compute the loss yourself, in a function whose "
+        "arguments are named model and batch: loss_fn=lambda model, batch: ..."
     ) from errors[0]
 
 
@@ -107,7 +107,7 @@ def _model_on(key: object, example: Any) -> Way:
 
 
 def _tensor_count(batch: Any) -> int:
-    """Of its fields that hold tensors."""
+    """How many of its fields hold tensors."""
     fields = batch.values() if isinstance(batch, Mapping) else batch
     return sum(next(arrays_in(field), None) is not None for field in fields)
 
@@ -116,7 +116,8 @@ def returning_loss(way: Way) -> Guess:
     """The guess that what this way returns is the loss, or holds it."""
 
     def guess(model: nn.Module, batch: Any) -> tuple[Way, torch.Tensor]:
-        return _to_one_number(way, way.run(model, batch), most=max(1, accelerator.card_count()))
+        cards = max(1, accelerator.card_count())  # DataParallel returns a loss for each
+        return _to_one_number(way, way.run(model, batch), most=cards)
 
     return guess
 
@@ -144,7 +145,7 @@ def _applying(
 
 
 def _to_one_number(way: Way, loss: Any, most: int | None) -> tuple[Way, torch.Tensor]:
-    """Leads a way on from its result to the loss. DataParallel has one for each card, at `most`."""
+    """Extends a way to pick the loss out of its result, which may have `most` values to average."""
 
     def follow(function: Callable[[Any], Any], template: str, doubt: str = "") -> None:
         nonlocal way, loss

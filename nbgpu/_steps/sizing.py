@@ -111,7 +111,7 @@ def find_batch_size(
         model_or_learner, loader, loss_fn, "find_batch_size"
     )
     if not (target is None or is_count(target)):
-        raise NbgpuError(f"target={target!r} is no number of samples. Pass a positive integer.")
+        raise NbgpuError(f"target={target!r} cannot be a batch size. Pass a positive integer.")
     device = next(model.parameters()).device if learner is None else fastai().device_of(learner)
     seconds = SECONDS["gpu" if accelerator.is_cuda(device) else "cpu"]
     with tryout(seconds, None, shows_progress=False) as budget, trial_training(device):

@@ -72,12 +72,12 @@ def train_together(
 
 def _check(steps: object, loader: object, epochs: int) -> None:
     if not (isinstance(steps, Mapping) and steps):
-        raise NbgpuError("steps names no models. Pass a dict such as {'small': step, ...}.")
+        raise NbgpuError("steps holds no models. Pass a dict of steps: {'small': step, ...}.")
     for name, step in steps.items():
         if not callable(step):
             raise NbgpuError(f"The step {name!r} cannot be called. Pass a function of a batch.")
     if not is_count(epochs):
-        raise NbgpuError(f"epochs={epochs!r} is no number of passes. Pass a positive integer.")
+        raise NbgpuError(f"epochs is {epochs!r}. Pass a positive integer.")
     if epochs > 1 and isinstance(loader, Iterator):
         raise NbgpuError("An iterator is empty after one epoch. Pass the loader itself, or a list.")
 
@@ -131,7 +131,7 @@ class _Models:
         del self.running[name]
         self.histories._stopped[name] = why
         done = len(self.histories[name])
-        message = f"{name!r} {why}, and is stopped after {done} steps. Any others go on.\n{details}"
+        message = f"{name!r} {why}, so it stops after {done} steps. Other models go on.\n{details}"
         warnings.warn(message.rstrip(), NbgpuWarning, stacklevel=5)
 
 

@@ -25,7 +25,7 @@ _LEAST_SHARE = 0.25  # of an item's time
 _LEAST_SHARED_HITS = 3  # from which different items are taken to share results
 
 
-class Spied(CachedFunction):
+class Observed(CachedFunction):
     """A cached function that notes what kind of arguments it is given."""
 
     most_arguments = 0  # that are plain values, unlike `self`
@@ -43,7 +43,7 @@ class Spied(CachedFunction):
     def bytes_when_full(self, source: Source, length: int) -> float | None:
         """Its size over a dataset that `source` is a sample of; None if no argument comes again.
 
-        As with marked fish, the share of calls that hit tells how many results there are.
+        The share of calls that hit what is cached so far tells how many results there are in all.
         """
         half, tiers = len(source) // 2, self._tiers
 
@@ -70,7 +70,7 @@ class Reader(NamedTuple):
 
     name: str
     edit: Edit
-    cached: Spied
+    cached: Observed
     substitutes: dict[int, object]
 
 
@@ -82,7 +82,7 @@ def readers_in(source: Source, sites: list[Site]) -> Iterator[Reader]:
         is_named = not function.__name__.startswith(("__", "<"))
         definition = is_named and _can_be_replaced(function, parts) and definition_of(function)
         if definition and (edit := cache_the_function(definition)):
-            cached = Spied(function)
+            cached = Observed(function)
             yield Reader(function.__name__, edit, cached, {id(function): cached})
     least = _LEAST_SHARE * seconds_in(sites, stages.ITEM)
     site = next((each for each in sites if each.excerpt and each.seconds >= least), None)
@@ -129,7 +129,7 @@ def _edited(function: FunctionType, edit: Edit) -> Reader:
     body: list[ast.stmt] = [n for n in nodes if isinstance(n, ast.FunctionDef) and n.name in wanted]
     own = {name: function.__globals__.get(name) for name in uses(function.__code__).globals}
     names = {name: value for name, value in own.items() if value is not None}
-    names |= {"__name__": function.__module__, "nbgpu": SimpleNamespace(cache=Spied)}
+    names |= {"__name__": function.__module__, "nbgpu": SimpleNamespace(cache=Observed)}
     exec(compile(ast.Module(body, []), function.__code__.co_filename, "exec"), names)
     substitutes = {id(function): names[function.__name__]}
     return Reader(CACHED_READER, edit, names[CACHED_READER], substitutes)

@@ -51,7 +51,7 @@ _SEARCH_SECONDS = 2.0
 
 
 class Rehearsal:
-    """One fix on `loader`, a replica. Each way gives `tried` filled in, or raises the refusal."""
+    """Tries one fix on a loader's replica. `run` fills in `tried`, or raises the fix's refusal."""
 
     def __init__(self, loader: Any, feed: FeedCosts, tried: Tried, device: torch.device) -> None:
         self._view, self._feed, self._tried, self._device = view_of(loader), feed, tried, device
@@ -106,7 +106,7 @@ class Rehearsal:
         whole = _plan(self._view.source(), device) if WindowPlan.may_replace(plan) else plan
         windows = whole if isinstance(whole, WindowPlan) else None
         fixed = preloaded(Loaders(sample), [plan])
-        plan.reader.can_be_checked = False  # a run counts the net's readings as loading
+        plan.reader.can_be_checked = False  # a run counts those re-readings as loading
         applying, store = time.perf_counter() - began, view_of(fixed).feed.store
         try:
             reading = (windows or plan).item_seconds * self._length

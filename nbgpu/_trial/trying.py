@@ -71,13 +71,11 @@ def _undone_by_the_loop(choice: Choice, index: int, replaced: dict[str, object])
     """
     length = choice.feed.recording.loaders[index].length
     for name, value in replaced.items() if choice.fix != "cache_function" else ():
-        is_rows = (
-            isinstance(value, list | np.ndarray | torch.Tensor) and length_hint(value) == length
-        )
+        is_array = isinstance(value, list | np.ndarray | torch.Tensor)
+        is_rows = is_array and length_hint(value) == length
         if is_rows or (callable(value) and choice.fix != "tune"):
-            return Tried(
-                index, choice.fix, choice.on_dataset, "The dataset changes.", replaced=name
-            )
+            refusal = "The dataset changes."
+            return Tried(index, choice.fix, choice.on_dataset, refusal, replaced=name)
     return None
 
 

@@ -42,7 +42,7 @@ class Namespace(NamedTuple):
 
 
 def namespaces(holds: Callable[[object], bool]) -> Iterator[Namespace]:
-    """Those that hold a value, the outermost first."""
+    """The running namespaces that hold a value for which `holds` is true, the outermost first."""
     frames = user_frames()
     for frame in frames:
         variables = variables_of(frame)
@@ -109,6 +109,7 @@ def value_of(node: ast.expr, variables: Mapping[str, object]) -> object:
 
 
 def is_public(name: object) -> bool:
+    """Whether a fix may use this name: not a private one, nor IPython's history."""
     return isinstance(name, str) and name.isidentifier() and name[0] != "_" and name != "Out"
 
 
@@ -120,6 +121,7 @@ def _uses_members(owner: object) -> bool:
 
 
 def users_methods(owner: object) -> list[CodeType]:
+    """The code of those of an object's methods that the user wrote."""
     members = (member for base in type(owner).__mro__ for member in vars(base).values())
     codes = (member.__code__ for member in members if type(member) is FunctionType)
     return [code for code in codes if is_users_text(code.co_filename)]
@@ -150,6 +152,7 @@ def user_frames() -> list[FrameType]:
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:
+    """A copy of a frame's variables, which keeps none of them alive once it is dropped."""
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 a function's frame keeps this snapshot, and with it a model that the

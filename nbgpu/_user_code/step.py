@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, optim
 
 from nbgpu._user_code.holders import attributes, namespaces, user_frames, value_of, variables_of
 from nbgpu._user_code.loss import written_loss
@@ -60,9 +60,8 @@ def read_step_code() -> StepCode:
         code.is_tunable = "GradientAccumulation" not in callbacks
         code.model = _name_of(learner, values) or "learn"
     elif not code.owner and len(models) < 2 and (optimizer := _sole_optimizer(nodes, values)):
-        code.is_tunable = not any(
-            isinstance(m, nn.parallel.DistributedDataParallel) for m in models
-        )
+        distributed = nn.parallel.DistributedDataParallel
+        code.is_tunable = not any(isinstance(model, distributed) for model in models)
         code.model = (_name_of(models[0], values) if models else None) or code.model
         code.optimizer = _name_of(values[optimizer], values) or optimizer
         code.loss_fn = _loss_function(nodes, values)
@@ -106,16 +105,14 @@ def _usual_dtype(models: list[nn.Module]) -> str | None:
 
 def _sole_optimizer(nodes: list[ast.AST], values: dict[str, object]) -> str | None:
     """The optimizer, if each backward pass has one update, on gradients clipped by norm at most."""
-    found = {
-        id(v): name for name, v in values.items() if issubclass(type(v), torch.optim.Optimizer)
-    }
+    found = {id(v): name for name, v in values.items() if issubclass(type(v), optim.Optimizer)}
     calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
     backwards = sum(call.endswith(".backward") for call in calls)
     norms = [*map(_clipping_norm, _clippings(nodes))]
     if len(found) != 1 or backwards != 1 or len(norms) > 1 or None in norms:
         return None
     (name,) = found.values()
-    if isinstance(values[name], torch.optim.LBFGS):  # its step runs the passes, many times
+    if isinstance(values[name], optim.LBFGS):  # its step runs the passes, many times
         return None
     for branch in (ast.unparse(node) for node in nodes if isinstance(node, ast.If)):
         if (f"{name}.step(" in branch or f".step({name})" in branch) and ".backward(" not in branch:

@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 class AudioFile(NamedTuple):
-    """Each method opens the file anew: a decoder that has been used seeks inexactly."""
+    """One audio file. Each method opens it anew: a decoder that has been used seeks inexactly."""
 
     path: str
     content: memoryview | None = None  # the file's bytes, if they are in memory

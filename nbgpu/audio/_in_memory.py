@@ -17,7 +17,7 @@ _LEAST_EXPONENT = -100  # silence; float32 could not hold the inverse of much le
 
 
 class Contents:
-    """One tensor for all files: forks share its pages, and torch shares it with other workers."""
+    """The bytes of all files, in one tensor, which forked and spawned workers can both share."""
 
     def __init__(self, paths: Sequence[str], sizes: Sequence[int]) -> None:
         self._bounds = np.cumsum([0, *sizes])

@@ -86,7 +86,7 @@ def _table(labels: Any, rows: list[Any], classes: Classes) -> tuple[torch.Tensor
 def _classes_of(names: set[Any]) -> list[Any]:
     if not names or not all(isinstance(name, str) for name in names):
         raise NbgpuError(
-            "The classes cannot be told from these labels. List them all in classes=, "
+            "These labels do not say which classes there are. List them all in classes=, "
             "such as classes=range(10) for class numbers."
         )
     return sorted(names)
@@ -95,7 +95,7 @@ def _classes_of(names: set[Any]) -> list[Any]:
 def _numbers(names: Iterable[Any], classes: list[Any]) -> dict[Any, int]:
     numbers = {name: number for number, name in enumerate(classes)}
     if len(numbers) < len(classes):
-        raise NbgpuError("classes names a class more than once. List each class once.")
+        raise NbgpuError("classes has the same class twice. List each class once.")
     if all(isinstance(name, str) for name in classes):  # labels may be positions in it already
         numbers |= {number: number for number in range(len(classes))}
     if unknown := sorted(repr(name) for name in names if name not in numbers):

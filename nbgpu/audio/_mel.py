@@ -63,9 +63,11 @@ class LogMel(torch.nn.Module):
         self._pad_mode = "constant" if librosa else "reflect"
         if top_db == "preset":
             top_db = 80.0 if librosa else None
-        self._top_db = None if top_db is None else as_number("top_db", top_db, "decibels")
-        low = as_number("f_min", f_min, "hertz")
-        high = rate / 2 if f_max is None else as_number("f_max", f_max, "hertz")
+        self._top_db = (
+            None if top_db is None else as_number("top_db", top_db, "a number of decibels")
+        )
+        low = as_number("f_min", f_min, "a frequency in Hz")
+        high = rate / 2 if f_max is None else as_number("f_max", f_max, "a frequency in Hz")
         if width > self._n_fft:
             raise NbgpuError(f"win_length is {width}. Pass at most n_fft, {self._n_fft}.")
         if low >= high:

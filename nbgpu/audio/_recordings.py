@@ -19,7 +19,7 @@ _MAX_NAMED = 10
 
 
 class Recordings:
-    """Places and lengths are frames at `rate`.
+    """A set of audio files. Places and lengths are counted in frames at `rate`.
 
     Everything is in arrays, which forked workers share, whereas they would each copy a list.
     """

@@ -38,7 +38,7 @@ class _ClipReader(ItemReader):
 
 
 class ClipPlan(Plan):
-    """What is random in a clip is known, so there is nothing to learn from a sample."""
+    """The plan for preloading clips. It needs no sample: what is random in a clip is known."""
 
     way_out = (
         "Pass a lower sample_rate=, preload a Subset, or keep what fits with nbgpu.cache. "

@@ -91,6 +91,7 @@ class Windows(NamedTuple):
 
 
 def padded(samples: torch.Tensor, frames: int, pad: str) -> torch.Tensor:
+    """A clip made `frames` long, with zeros or by repeating it."""
     missing = frames - samples.shape[1]
     if not missing:
         return samples

@@ -53,7 +53,7 @@ def test_labels_as_people_have_them(wavs, labels, classes, served, found):
         (["['owl']", "[]"], None, "literal_eval"),
         (["owl", "emu"], BIRDS, "not in classes: 'emu'"),
         ([0, 3], BIRDS, "not in classes: 3"),
-        (["owl", "jay"], ["owl", "jay", "owl"], "more than once"),
+        (["owl", "jay"], ["owl", "jay", "owl"], "same class twice"),
         ([[0, 2], [1]], None, "classes="),
         (["owl", 1], None, "classes="),
         (np.array(HOT), ["a", "b"], "3 columns"),

@@ -135,7 +135,7 @@ def logs(output, target, seen=[]):  # noqa: B006
     [
         (waits, "the capture failed, since the step waits for the GPU"),
         (lambda output, target: output[target > 0].mean(), "the capture failed, since"),
-        (draws, "would repeat the step's draws on the CPU"),
+        (draws, "draws random numbers on the CPU"),
         (logs, "the step changes an attribute or variable"),
     ],
 )

@@ -319,7 +319,7 @@ def test_the_printed_loop_matches_large_batches(count):
     [
         ({"model_or_learner": print}, "nn.Module or a Learner"),
         ({"model_or_learner": net().requires_grad_(False)}, "no weights to train"),
-        ({"loader": None}, "needs batches"),
+        ({"loader": None}, "loader is missing"),
         ({"loader": data()}, "loader of batches"),
         ({"loader": []}, "no batches"),
         ({"loader": iter([1])}, "iterator"),

@@ -42,7 +42,7 @@ def test_a_model_that_reads_the_padding_is_not_trimmed(dropout, is_careless, cap
     printed = capsys.readouterr().out
     assert bool(step.options) != is_careless
     assert ("left out: its loss differs by" in printed) == is_careless
-    assert ("checked without dropout" in printed) == (bool(dropout) and not is_careless)
+    assert ("checked with dropout off" in printed) == (bool(dropout) and not is_careless)
 
 
 def test_padding_that_only_some_batches_read_is_found_out(capsys):

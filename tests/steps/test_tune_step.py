@@ -288,7 +288,7 @@ def test_nothing_passes_a_check_that_the_plain_step_fails(capsys):
 
     step = tuned(Reader(is_careless=True), texts(), None, drifting, force=only("trim_padding"))
     assert step.options == ()
-    assert "does not repeat its own loss" in capsys.readouterr().out
+    assert "loss varies even with the same seed" in capsys.readouterr().out
 
 
 def test_mixed_precision_is_tried_only_when_asked_for(costs, monkeypatch, capsys):
@@ -327,7 +327,7 @@ def compiling(monkeypatch, clock):
     [
         (10, 0.5, 600, "compile: about 24 s of compiling would not pay back in 10 epochs"),
         (1000, 0.9, 600, "s of compiling would not pay back in 10 epochs\n"),
-        (1000, 0.5, 20, "compile: it needs more time, as with seconds=60"),
+        (1000, 0.5, 20, "compile: it needs more time; pass seconds=60"),
         (1000, 0.5, 600, "Chose compile"),
     ],
 )
@@ -375,13 +375,13 @@ def test_a_step_says_that_it_cannot_be_pickled():
         ({"optimizer": optim.Adam}, "built already"),
         ({"optimizer": optim.Adam(net().parameters())}, "none of this model's weights"),
         ({"optimizer": optim.LBFGS(net().parameters())}, "closure"),
-        ({"max_grad_norm": 1.0}, "optimizer= beside it"),
+        ({"max_grad_norm": 1.0}, "Pass optimizer= too"),
         ({"mixed_precision": "bf16"}, "Pass True"),
         ({"seconds": 0}, "positive number"),
         ({"force": {"graphs": True}}, "any of: trim_padding"),
         ({"force": ["cuda_graphs"]}, "Pass a dict"),
         ({"force": {"fused": True, "foreach": True}}, "only one"),
-        ({"loss_fn": None}, "No loss came"),
+        ({"loss_fn": None}, "could not get a loss"),
         ({"loss_fn": lambda output, target: output.sum() * torch.nan}, "loss is nan"),
     ],
 )
@@ -403,7 +403,7 @@ X, Y = data()[:8]
     ],
 )
 def test_a_loss_that_would_be_a_guess_is_refused(batch, loss_fn):
-    with pytest.raises(nbgpu.NbgpuError, match="Your loss may be"):
+    with pytest.raises(nbgpu.NbgpuError, match="cannot tell how you compute the loss"):
         nbgpu.tune_step(net(), [batch], loss_fn)
 
 

@@ -119,6 +119,6 @@ def test_tuning_again_replaces_the_callback_and_an_export_needs_no_nbgpu(tmp_pat
 def test_other_optimizers_keep_their_own_step(capsys):
     learn = learner(convnet(), images(), opt_func=fastai.RAdam)
     assert nbgpu.tune_step(learn, force=only("foreach")).tuned_step.options == ()
-    assert "only for fastai's Adam" in capsys.readouterr().out
+    assert "only for fastai's default Adam" in capsys.readouterr().out
     with pytest.raises(nbgpu.NbgpuError, match="its own optimizer"):
         nbgpu.tune_step(learn, optimizer=torch.optim.Adam(learn.model.parameters()))

@@ -17,7 +17,7 @@ Step = tuple[Pass, int]  # with how far the pass had come
 
 
 class Period(NamedTuple):
-    """What the moments have in common that belong to one phase, whatever the run does next."""
+    """A group of moments that will all get the same phase, whatever the run does next."""
 
     loader: int | None = None
     role: str | None = None  # of the pass, OUTSIDE or AMID_STEPS; None in a fetch

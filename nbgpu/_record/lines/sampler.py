@@ -177,6 +177,7 @@ class LineSampler(Generic[When]):
 
 
 def add_time(times: Times[When], when: When, place: Place, cpu: float, blocked: float) -> None:
+    """Adds a sample. Once there are too many places, a new one keeps only its stage."""
     if (when, place) not in times and len(times) >= MAX_PLACES:
         place = Place(place.stage, place.in_worker)
     seconds = times.setdefault((when, place), [0.0, 0.0])

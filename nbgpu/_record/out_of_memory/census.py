@@ -140,9 +140,7 @@ class Census:
     def _add_leftovers(self, roots: Iterable[object], known: Iterable[int] = ()) -> int:
         """Adds what `roots` hold beyond the `known`, and gives its size if that is worth naming."""
         found = self.search.blocks(roots, without=self._frames)
-        held = {
-            address: found[address] for address in found.keys() - self._in_use.keys() - {*known}
-        }
+        held = {at: found[at] for at in found.keys() - self._in_use.keys() - {*known}}
         self._left |= held
         return _size(held) if _size(held) >= _WORTH_NAMING * self.memory.total else 0
 

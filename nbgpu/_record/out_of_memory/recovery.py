@@ -20,7 +20,7 @@ _MAX_MEMBERS = 200
 
 @dataclass
 class Recovery:
-    """Expressions in the notebook's globals."""
+    """What a notebook should clear to free its card, as expressions in its globals."""
 
     variables: list[str] = field(default_factory=list)  # that hold leftovers
     containers: list[str] = field(default_factory=list)  # likewise, which a hook may still add to

@@ -43,6 +43,7 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 
 
 def has_graph(value: object) -> bool:
+    """Whether it is a tensor that keeps autograd's graph alive."""
     return is_a(value, torch.Tensor) and not _TENSOR.is_leaf.__get__(value)
 
 

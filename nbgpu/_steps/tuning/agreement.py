@@ -27,7 +27,7 @@ _LOSS, _GRADIENTS, _UPDATE = 1e-5, 2e-3, 1e-3
 _ROUNDINGS = 8  # a larger difference passes if rounding the weights makes an eighth of it
 _MOST_ROUNDINGS = 100  # but a loss never differs by more rounding errors than these
 _SUMMED = 2e-6  # what rounding comes to in a long sum of float32
-_NUDGE = 0.02
+_NUDGE = 0.02  # the size of the values that all-zero weights get
 _SETTLING = 20  # steps in which a loss scale halves until nothing overflows
 
 
@@ -40,7 +40,7 @@ class Results(NamedTuple):
 
     loss: torch.Tensor
     gradients: list[torch.Tensor | None]
-    drew: bool
+    drew: bool  # random numbers
 
 
 class Examiner:
@@ -67,7 +67,7 @@ class Examiner:
             )
 
     def check(self, step: Step, recipe: Recipe) -> bool:
-        """Raises `Differs`, or tells whether the step agrees only once dropout is left out."""
+        """Raises `Differs` unless the step agrees. True if it does so only without dropout."""
         expected = self._expected(True)
         actual = self._settled_results(step, recipe, dropout=True)
         if FUSED in recipe or FOREACH in recipe:
@@ -89,11 +89,9 @@ class Examiner:
             is_near = loss <= _MOST_ROUNDINGS * epsilon
             if not (is_near and loss <= _ROUNDINGS * self._noise(epsilon, dropout)[0]):
                 return f"its loss differs {_by(loss)}"
-        if not (
-            gradient <= _GRADIENTS or gradient <= _ROUNDINGS * self._noise(epsilon, dropout)[1]
-        ):
-            return f"its gradient differs {_by(gradient)}"
-        return None
+        if gradient <= _GRADIENTS or gradient <= _ROUNDINGS * self._noise(epsilon, dropout)[1]:
+            return None
+        return f"its gradient differs {_by(gradient)}"
 
     def _expected(self, dropout: bool) -> Results:
         if dropout not in self._references:
@@ -128,10 +126,10 @@ class Examiner:
     def _check_repeatable(self, dropout: bool, epsilon: float) -> None:
         loss = _errors(self._plain_results(dropout), self._expected(dropout))[0]
         if not loss <= max(_LOSS, epsilon):
-            raise Differs("it cannot be checked, since the plain step does not repeat its own loss")
+            raise Differs("it cannot be checked, since your loss varies even with the same seed")
 
     def _epsilon(self, recipe: Recipe) -> float:
-        """Of the coarsest type in the step."""
+        """The rounding error of the least precise type in the step."""
         subject = self._subject
         types = {weight.dtype for weight in self._loan.weights if weight.is_floating_point()}
         types |= {half for half in (subject.half_in_use, MIXED in recipe and recipe.half) if half}
@@ -144,9 +142,7 @@ class Examiner:
         self._rewind(recipe)
         results = self._results(step, dropout)
         if GRAPHS in recipe and not step.was_replayed:
-            raise NotCapturable(
-                "the step changes an attribute or variable, which a graph would not"
-            )
+            raise NotCapturable("the step changes an attribute or variable, which a graph cannot")
         return results
 
     def _settle(self, step: Step, recipe: Recipe, *, dropout: bool) -> None:

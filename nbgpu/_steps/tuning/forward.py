@@ -34,9 +34,8 @@ class TunedForward:
     def __call__(self, *inputs: Any) -> Any:
         graphs = None
         if self._replays:
-            graphs = self._replays.get(
-                graph_key(inputs, self._device), partial(self._capture, inputs)
-            )
+            key = graph_key(inputs, self._device)
+            graphs = self._replays.get(key, partial(self._capture, inputs))
         self.was_replayed = graphs is not None
         return graphs.forward(inputs) if graphs else self._run(inputs)
 

@@ -1,4 +1,4 @@
-"""Notices changes to what a CUDA graph has frozen: all that Python decided during its capture."""
+"""Notices when a CUDA graph is out of date: it repeats what Python decided during its capture."""
 
 import math
 import types
@@ -22,7 +22,7 @@ _autograd_settings = attrgetter("requires_grad", "_backward_hooks", "_post_accum
 
 
 class Guard:
-    """The attributes, entries and variables that some objects lead to, and their tensors' places.
+    """Tells whether any attribute, entry, variable or tensor address behind `roots` has changed.
 
     It is asked at every step, so it keeps live views of them, and compares by identity first.
     """

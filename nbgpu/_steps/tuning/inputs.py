@@ -10,7 +10,7 @@ from nbgpu._steps.tuning.replays import NotCapturable
 
 
 def form_of(batch: Any) -> Hashable:
-    """All but the values of a batch's tensors, or None if it holds objects of other kinds."""
+    """A batch's nesting, shapes, dtypes and plain values; None if it holds any other object."""
     leaves, structure = flatten(batch)
     form: list[object] = [structure]
     for leaf in leaves:

@@ -32,7 +32,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
         return "the batches differ in shape"
     match option:
         case recipes.TRIM if not recipe.trimming:
-            return "no padding was found at the batches' ends"
+            return "the batches have no padding at their ends"
         case recipes.TRIM if convolves:  # only in the longest row, which a check can miss
             return "the model's convolutions may read the padding"
         case recipes.MIXED if subject.half_in_use:
@@ -48,7 +48,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
         case recipes.BENCHMARK if _wants_repeatable_results():
             return "you have asked for deterministic results"
         case recipes.BENCHMARK if accelerator.has_tf32(device) and recipes.MIXED not in recipe:
-            return "cuDNN has chosen its kernels; set it at the top of the notebook"
+            return "too late; set torch.backends.cudnn.benchmark = True at the top of the notebook"
         case recipes.COMPILE if any(map(_is_compiled, model.modules())):
             return "already in use"
         case recipes.GRAPHS:
@@ -61,7 +61,7 @@ def _why_no_graphs(recipe: Recipe, subject: Subject, batches: list[Any]) -> str 
     if subject.has_layer(nn.DataParallel) or any(w.device != device for w in model.parameters()):
         return "the model is on several devices"
     if any(isinstance(m, nn.RNNBase) and m.dropout and m.num_layers > 1 for m in model.modules()):
-        return "any seeding would replace the RNN's dropout state under a graph"
+        return "a graph cannot safely replay the RNN's dropout"
     forms = Counter(form_of(recipe.trimmed(batch)) for batch in batches)
     if None in forms:
         return "the batches hold objects other than tensors"

@@ -10,7 +10,7 @@ from nbgpu._units import format_seconds, format_table
 
 
 class Row(NamedTuple):
-    """One option's trial. `speed` is over the plain step's, with the options kept before it."""
+    """One option's trial. `speed` includes the options kept before it; the plain step's is 1."""
 
     remark: str
     speed: float | None = None
@@ -54,7 +54,7 @@ class Outcome:
         if MIXED in self.best:
             lines.append("Mixed precision changes the results a little: check the final score.")
         else:
-            lines.append("Its loss and gradients are the plain step's, but for rounding.")
+            lines.append("Its loss and gradients match the plain step's, apart from rounding.")
         if self.draws_differ:
-            lines.append("That was checked without dropout, which now draws other random numbers.")
+            lines.append("That was checked with dropout off: it now drops other random units.")
         return lines

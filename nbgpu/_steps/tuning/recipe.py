@@ -1,4 +1,4 @@
-"""A way to run a step, as a set of options."""
+"""A way to run a step: a set of options, and what they do to the batch and the model."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,13 +16,13 @@ from nbgpu._steps.tuning.trimming import Trimming
 TRIM, MIXED, GRAPHS = "trim_padding", "mixed_precision", "cuda_graphs"
 FUSED, FOREACH = "fused", "foreach"
 CHANNELS_LAST, BENCHMARK, COMPILE = "channels_last", "cudnn_benchmark", "compile"
-# As they are tried: the largest gains first, and last what cannot be stopped once it has begun.
+# In the order of trying: the largest gains first, and last compiling, which cannot be stopped.
 OPTIONS = (TRIM, MIXED, GRAPHS, FUSED, FOREACH, CHANNELS_LAST, BENCHMARK, COMPILE)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options in use, and what two of them would need to know."""
+    """The options in use, with how to trim and which 16-bit type to use, should those be chosen."""
 
     options: tuple[str, ...] = ()
     trimming: Trimming | None = None

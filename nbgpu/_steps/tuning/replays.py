@@ -94,7 +94,9 @@ class Replays(Generic[Graph]):
                     capture(DryRun(self._device), self._guard)
                 graph = capture(self._pool, self._guard)
                 if generators.mark() != before:
-                    raise NotCapturable("a graph would repeat the step's draws on the CPU")
+                    raise NotCapturable(
+                        "the step draws random numbers on the CPU, which a graph cannot"
+                    )
             self._has_captured = True
             return graph
         except Exception as error:  # if it is the model's own, the plain step raises it again

@@ -20,8 +20,8 @@ from nbgpu._steps.tuning.subject import Step, Subject
 from nbgpu._tryout import Failure, Tryout, timed
 from nbgpu._units import format_seconds
 
-GAIN = 1.03  # a smaller ratio of times is not worth an option
-_CLEAR = 1.2  # a ratio that one round shows, if there is no time for more
+GAIN = 1.03  # the least speed-up for which an option is kept
+_CLEAR = 1.2  # a speed-up so large that one round shows it
 _LEAST_ROUNDS, _MOST_ROUNDS = 4, 25
 BLOCK_SECONDS = 0.1  # of steps, timed as one, so that the GPU runs behind the host as in a loop
 _BLOCK_BYTES = 256e6
@@ -97,7 +97,7 @@ class Search:
         trial = partial(self._try, option, recipe)
         row = self._tryout.attempt(option, trial, survives=lambda error: True)
         outcome.rows.pop(option, None)
-        outcome.rows[option] = Row(_account_of(row)) if isinstance(row, Failure) else row
+        outcome.rows[option] = Row(_remark_on(row)) if isinstance(row, Failure) else row
 
     def _why_not(self, option: str, recipe: Recipe) -> str | None:
         dropped = set(self._best.recipe.options) - set(recipe.options)
@@ -119,7 +119,7 @@ class Search:
             needed += compiling
         if needed > self._tryout.seconds_left:
             spent = self._tryout.seconds - self._tryout.seconds_left
-            return f"it needs more time, as with seconds={30 * math.ceil((spent + needed) / 20)}"
+            return f"it needs more time; pass seconds={30 * math.ceil((spent + needed) / 20)}"
         return None
 
     def _try(self, option: str, recipe: Recipe) -> Row:
@@ -182,7 +182,7 @@ class Search:
         return self._outcome.plain_seconds / self._outcome.speed
 
     def _saved(self, share: float) -> float:
-        """The seconds of a training that this share of each step comes to."""
+        """The seconds that a whole training gains if each step loses this share of its time."""
         return share * self._best_seconds * self._epoch_steps * EPOCHS
 
 
@@ -198,7 +198,7 @@ def _unpaid(seconds: float) -> str:
     return f"{format_seconds(seconds)} of compiling would not pay back in {EPOCHS} epochs"
 
 
-def _account_of(failure: Failure) -> str:
+def _remark_on(failure: Failure) -> str:
     if failure.is_out_of_memory:
         return "ran out of memory"
     if failure.kind in (Differs.__name__, NotCapturable.__name__):

@@ -67,7 +67,7 @@ class Subject(ABC):
         return any(isinstance(module, kinds) for module in self.model.modules())
 
     def install(self, recipe: Recipe) -> None:
-        """Makes the changes to the user's objects that the recipe's step relies on."""
+        """Changes the user's model and optimizer as the recipe's step needs them."""
         if CHANNELS_LAST in recipe or self._is_channels_last:
             self._is_channels_last = CHANNELS_LAST in recipe
             layout = torch.channels_last if self._is_channels_last else torch.contiguous_format
@@ -95,8 +95,8 @@ class PlainSubject(Subject):
             loss = first_fit(usual_guesses(batch, loss_fn), model, to_device(batch, device))[0]
             if loss.doubt:
                 raise NbgpuError(
-                    f"Your loss may be {loss.source}, but {loss.doubt}, and a wrong guess would "
-                    "train on something else. Write it out: loss_fn=lambda model, batch: ..."
+                    f"tune_step cannot tell how you compute the loss, since {loss.doubt}. Its best "
+                    f"guess is {loss.source}. Write yours out: loss_fn=lambda model, batch: ..."
                 )
             self._job = Job(model, loss_fn, loss, self.optimizer, self._max_grad_norm, device)
             yield loan
@@ -112,14 +112,14 @@ class PlainSubject(Subject):
         if self.optimizer is None:
             return "no optimizer= was given"
         if not all(option in flags for flags in self._kernels):
-            return f"{type(self.optimizer).__name__} has no such kernels"
+            return f"{type(self.optimizer).__name__} has no such option"
         if all(flags[option] for flags in self._kernels):
             return "already in use"
         is_unset = all({*flags.values()} == {None} for flags in self._kernels)
         if option == FOREACH and is_unset and accelerator.is_cuda(self.device):
-            return "the plain step has it, as torch's default on a GPU"
+            return "already in use, as torch's default on a GPU"
         if option == FUSED and any(group.get("dampening") for group in self.optimizer.param_groups):
-            return "it is not offered with dampening"
+            return "nbgpu does not use it with SGD's dampening"
         return None
 
     def tuned(self, recipe: Recipe, batch: Any) -> tuple[TunedStep, str]:

@@ -10,7 +10,7 @@ from nbgpu._batches import Structure, as_tensor, flatten, is_dense, unflatten
 
 _LEAST_WIDTH = 16
 _LEAST_CUT = 0.05  # of the columns, on average
-MOST_WIDTHS = 8  # that a batch is cut to, where each needs a CUDA graph
+MOST_WIDTHS = 8  # that batches are cut to under CUDA graphs, since each width needs its own
 
 
 @dataclass(frozen=True)

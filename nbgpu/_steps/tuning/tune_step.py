@@ -101,14 +101,14 @@ def tune_step(
 def _checked_force(force: object, mixed_precision: object) -> Mapping[str, bool]:
     if not isinstance(mixed_precision, bool):
         raise NbgpuError(
-            f"mixed_precision={mixed_precision!r} is neither True nor False. Pass True: the type "
-            "is chosen to suit the GPU."
+            f"mixed_precision={mixed_precision!r} is neither True nor False. Pass True, and nbgpu "
+            "picks float16 or bfloat16 to suit the GPU."
         )
     if not isinstance(force, Mapping) or not all(
         option in OPTIONS and isinstance(value, bool) for option, value in force.items()
     ):
         raise NbgpuError(
-            f"force={force!r} is no choice of options. Pass a dict such as "
+            f"force={force!r} is not understood. Pass a dict such as "
             f"{{'cuda_graphs': True, 'compile': False}}, with any of: {', '.join(OPTIONS)}."
         )
     if force.get(FUSED) and force.get(FOREACH):
@@ -118,7 +118,7 @@ def _checked_force(force: object, mixed_precision: object) -> Mapping[str, bool]
 
 def _check(training: Training, optimizer: Any, max_grad_norm: object) -> None:
     if is_lazy(training.model):
-        raise NbgpuError("Some of this model's layers are lazy. Run one batch through it first.")
+        raise NbgpuError("This model's lazy layers have no weights yet. Run one batch through it.")
     if torch.is_autocast_enabled(next(training.model.parameters()).device.type):
         raise NbgpuError("Call tune_step outside torch.autocast, and pass mixed_precision=True.")
     if training.learner is not None and (optimizer is not None or max_grad_norm is not None):
@@ -127,7 +127,7 @@ def _check(training: Training, optimizer: Any, max_grad_norm: object) -> None:
         )
     is_norm = isinstance(max_grad_norm, numbers.Real) and float(max_grad_norm) > 0
     if max_grad_norm is not None and (optimizer is None or not is_norm):
-        raise NbgpuError("max_grad_norm needs a positive number, and optimizer= beside it.")
+        raise NbgpuError("max_grad_norm must be a positive number. Pass optimizer= too.")
     if optimizer is not None:
         _check_optimizer(optimizer, training.model)
 
@@ -146,7 +146,7 @@ def _check_optimizer(optimizer: object, model: nn.Module) -> None:
         )
     if not {*map(id, weights_of(optimizer))} & {*map(id, model.parameters())}:
         raise NbgpuError(
-            "This optimizer holds none of this model's weights. Was the model made again since? "
+            "This optimizer holds none of this model's weights. Did you re-create the model? "
             "Build the optimizer again, from model.parameters()."
         )
 

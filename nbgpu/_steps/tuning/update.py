@@ -11,7 +11,7 @@ from nbgpu._steps.borrowing import weights_of
 from nbgpu._steps.tuning.recipe import FOREACH, FUSED, Recipe, lay_out_state
 from nbgpu._steps.tuning.replays import Replays
 
-_TORCHS = (optim.SGD, optim.Adam, optim.AdamW)  # whose insides are known, unlike a wrapper's
+_KNOWN = (optim.SGD, optim.Adam, optim.AdamW)  # whose insides nbgpu relies on, unlike a wrapper's
 
 
 def kernels_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -47,8 +47,8 @@ class Update:
         self._state = optimizer.state
 
     def replays(self, device: torch.device, *, is_trial: bool) -> Replays[Replay] | None:
-        """Where to keep its graph, for gradients that are always at the same addresses."""
-        if self._scaler or type(self._optimizer) not in _TORCHS:
+        """A keeper for the update's graph, if it can have one. The gradients must not move."""
+        if self._scaler or type(self._optimizer) not in _KNOWN:
             return None
         # A schedule that acts at each step makes it give up, which costs too little for a warning.
         return Replays([self._optimizer], device, is_trial=is_trial, is_quiet=True)
@@ -74,7 +74,7 @@ class Update:
         if not scaler:
             optimizer.step()
             return
-        if type(optimizer) in _TORCHS:  # as its constructor says it: the scaler need not wait
+        if type(optimizer) in _KNOWN:  # as its constructor says it: the scaler need not wait
             optimizer._step_supports_amp_scaling = _is_fused(optimizer)
         scaler.step(optimizer)
         scaler.update()
