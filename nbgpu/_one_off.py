@@ -22,7 +22,7 @@ state = _State()
 
 @contextmanager
 def one_off() -> Iterator[None]:
-    """Batches fetched inside this block are not counted by a watch. Also a decorator."""
+    """A block of one-off work, whose fetches a watch does not count. Also a decorator."""
     if state.active:
         yield
         return

@@ -22,7 +22,7 @@ from nbgpu._stores.cache.store import Cached
 
 
 class FixedDL(DataLoader):  # type: ignore[misc]
-    """Mixed into the class of the user's loader. Saved or copied, it is the ordinary one again."""
+    """A mixin that gives the user's loader its fixes. Saved or copied, it is ordinary again."""
 
     _ordinary: type
     _nbgpu_feed: Feed
@@ -46,7 +46,7 @@ class FixedDL(DataLoader):  # type: ignore[misc]
         yield from super().__iter__()
 
     def do_item(self, s: int | None) -> Item:
-        """From the store, for a class with an `__iter__` of its own."""
+        """Reads an item from the store, for a class with an `__iter__` of its own."""
         store = self._nbgpu_store
         return super().do_item(s) if store is None else store.read(s or 0)
 
@@ -79,7 +79,7 @@ class FixedDL(DataLoader):  # type: ignore[misc]
 
 
 class CachedDLs(DataLoaders):  # type: ignore[misc]
-    """Mixed into the class of the user's DataLoaders, so that printing them shows the cache."""
+    """A mixin for the user's DataLoaders, so that printing them shows the cache."""
 
     _ordinary: type
 

@@ -12,7 +12,7 @@ _CUDNN = ("enabled", "benchmark", "deterministic")
 
 
 class Settings:
-    """Read in the notebook, and applied in each job."""
+    """The settings of torch, warnings and logging: read in the notebook, applied in each job."""
 
     def __init__(self) -> None:
         self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device().type

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """An interrupt that comes during the block takes effect at its end."""
+    """Holds back an interrupt that comes during the block, until the block ends."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -102,7 +102,7 @@ class Stopwatch:
         return 0.0 if began is None else max(0.0, self._clock() - began)
 
     def listening(self) -> bool:
-        """False on other threads and inside a fetch, so that a batch is counted once."""
+        """Whether to count a call: not on other threads or in a fetch, so a batch counts once."""
         return not self.is_fetching and self.thread == threading.get_ident()
 
     def open_pass(self, loader: object) -> Pass | None:
@@ -224,7 +224,7 @@ class Stopwatch:
 
     @torch_private.uncompiled
     def before_backward(self, accumulates: bool) -> None:
-        """Until an optimizer is seen, a backward pass that accumulates stands for a step."""
+        """Counts a backward pass. Until an optimizer is seen, one that accumulates is a step."""
         self.journal.backward_calls += 1
         if accumulates and not self._is_fed:
             if self._read_in is not self.journal.current and self._steps.look(StepStudy.read_code):

@@ -1,4 +1,4 @@
-"""Every private name of torch that watching uses. A missing one loses only its own feature."""
+"""The private parts of torch that a watch hooks. A missing one loses only its own feature."""
 
 import functools
 import time

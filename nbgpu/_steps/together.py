@@ -72,7 +72,8 @@ def train_together(
 
 def _check(steps: object, loader: object, epochs: int) -> None:
     if not (isinstance(steps, Mapping) and steps):
-        raise NbgpuError("steps holds no models. Pass a dict of steps: {'small': step, ...}.")
+        cause = "holds no models" if isinstance(steps, Mapping) else f"is a {type(steps).__name__}"
+        raise NbgpuError(f"steps {cause}. Pass a dict of steps: {{'small': step, ...}}.")
     for name, step in steps.items():
         if not callable(step):
             raise NbgpuError(f"The step {name!r} cannot be called. Pass a function of a batch.")

@@ -120,7 +120,10 @@ def _opens_for_writing(file: object, mode: str = "r", *_: object, **__: object) 
 
 
 def _is_under_users_code(start: FrameType) -> bool:
-    """False on other threads, whose stacks do not hold `start`, and while a library is imported."""
+    """Whether the user's code is on the stack, called since `start`.
+
+    False on other threads, whose stacks do not hold `start`, and while a library is imported.
+    """
     is_users = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame is start:

@@ -109,7 +109,10 @@ def _slow_functions(source: Source, parts: Parts) -> list[FunctionType]:
 
 
 def _can_be_replaced(function: FunctionType, parts: Parts) -> bool:
-    """A script is run again. In a notebook a new value reaches only those who look the name up."""
+    """Whether defining the function again would reach all that call it.
+
+    A script is run again. In a notebook a new value reaches only those who look the name up.
+    """
     return shell() is None or all(
         isinstance(holder, type | staticmethod | classmethod)
         or getattr(holder, "__globals__", None) is function.__globals__

@@ -80,7 +80,7 @@ def _undone_by_the_loop(choice: Choice, index: int, replaced: dict[str, object])
 
 
 def _try(choice: Choice, index: int, loader: object) -> Tried | None:
-    """None if the trial could tell nothing, and the verdict has to estimate."""
+    """Tries one fix. None if the trial could tell nothing, and the verdict has to estimate."""
     tried = Tried(index, choice.fix, choice.on_dataset, shrink=choice.shrink)
     recording, device = choice.feed.recording, torch.device("cpu")
     try:

@@ -150,7 +150,7 @@ class Clips(Dataset[Any], KeepsRecordings):
 
     @property
     def _stored_bytes(self) -> int:
-        """Of the decoded recordings, which are what the fixes keep."""
+        """The size of the decoded recordings, which are what the fixes keep."""
         recordings = self._recordings
         return int(recordings.lengths.sum()) * recordings.channels * self._dtype.itemsize
 

@@ -53,7 +53,7 @@ class AudioFile(NamedTuple):
                 return header._replace(frames=first + found)
 
     def read(self, first: int, count: int, header: Header) -> Samples:
-        """Frames that `header`, read earlier, says are there."""
+        """Decodes frames that `header`, read earlier, says are there."""
         with self._opened() as sound:
             if (sound.samplerate, sound.channels) != (header.rate, header.channels):
                 raise self.failure("it has changed since the clips were made")
@@ -121,7 +121,10 @@ class AudioFile(NamedTuple):
             _skip(sound, first - max(0, place))
 
     def _last_page_frames(self, frames: int) -> int:
-        """libsndfile miscounts after a seek into an ogg's last page, whose end is trimmed."""
+        """The frames in an ogg's last page, or all `frames` if that page is not found.
+
+        libsndfile miscounts after a seek into an ogg's last page, whose end is trimmed.
+        """
         for size in (_OGG_PAGE_BYTES // 4, _OGG_PAGE_BYTES * 3):
             counts = {struct.unpack("<q", n)[0] for n in _OGG_PAGE.findall(self._tail(size))}
             if len(ends := sorted(counts - {-1})) > 1:

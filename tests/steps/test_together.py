@@ -193,7 +193,7 @@ def test_a_watch_counts_each_batch_once():
     ("steps", "loader", "epochs", "words"),
     [
         ({}, [1], 1, "no models"),
-        ([float], [1], 1, "Pass a dict"),
+        ([float], [1], 1, "is a list. Pass a dict"),
         ({"a": 3}, [1], 1, "cannot be called"),
         ({"a": float}, [1], 0, "positive integer"),
         ({"a": float}, [1], 1.5, "positive integer"),

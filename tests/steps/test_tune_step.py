@@ -376,6 +376,7 @@ def test_a_step_says_that_it_cannot_be_pickled():
         ({"optimizer": optim.Adam(net().parameters())}, "none of this model's weights"),
         ({"optimizer": optim.LBFGS(net().parameters())}, "closure"),
         ({"max_grad_norm": 1.0}, "Pass optimizer= too"),
+        ({"max_grad_norm": -1}, "max_grad_norm is -1"),
         ({"mixed_precision": "bf16"}, "Pass True"),
         ({"seconds": 0}, "positive number"),
         ({"force": {"graphs": True}}, "any of: trim_padding"),

@@ -44,7 +44,7 @@ def feeding_line(calls: Sequence[Call], stepping: Sequence[Call]) -> Call | None
 
 @functools.lru_cache(maxsize=512)
 def _feeds(source: str, line: int, stepping: tuple[int, ...]) -> bool | None:
-    """None if the function around the line does not train."""
+    """Whether training uses the line's result; None if the function around it does not train."""
     learners = _functions_that_learn(source)
     statements = list(own_statements(scope_at(source, line)))
     steps = [each for each in statements if _learns(own_nodes(each), learners)]

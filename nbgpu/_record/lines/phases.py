@@ -24,7 +24,7 @@ class Period(NamedTuple):
     is_early: bool = False  # before any training
 
     def phase(self, has_trained: bool) -> str | None:
-        """In a run that trains nothing, the passes with no backward work are the steps."""
+        """Its phase, if any. In a run that trains nothing, passes with no backward are steps."""
         if self.role is None:
             return None
         if self.loader is None or (self.is_early and has_trained):

@@ -98,7 +98,7 @@ class Search:
                 todo += _members(value, role)
 
     def _may_hold_tensors(self, value: Any) -> bool:
-        """False for a long container, such as a list of paths, whose sample has none."""
+        """Whether to search it: not if it is a long container whose sample has no tensors."""
         if type(value) not in (list, tuple, dict, set, deque, defaultdict) or len(value) < _LONG:
             return True
         members = value.values() if isinstance(value, dict) else value
@@ -161,7 +161,10 @@ def _saved_by(kind: type) -> tuple[str, ...] | None:
 
 
 def _in_node(node: Any, saved: tuple[str, ...]) -> Iterator[object]:
-    """Saved tensors are read raw: unpacking one would run its hooks, and recompute a checkpoint."""
+    """What a node of autograd's graph holds.
+
+    Saved tensors are read raw: unpacking one would run its hooks, and recompute a checkpoint.
+    """
     yield from (parent for parent, _ in node.next_functions)
     yield getattr(node, "variable", None)
     for name in saved:

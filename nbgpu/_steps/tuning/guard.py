@@ -89,6 +89,6 @@ def _values_of(array: Any) -> bytes:
 
 
 def _same(now: object, before: object) -> bool:
-    """A schedule may set the same number again."""
+    """Whether it is the same object, or an equal scalar: a schedule may set a number again."""
     is_scalar = type(now) is type(before) and isinstance(now, SCALARS)
     return now is before or (is_scalar and bool(now == before))

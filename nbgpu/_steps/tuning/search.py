@@ -145,7 +145,7 @@ class Search:
         return Row("kept, as forced" if self._force.get(option) else "kept", speed)
 
     def _check_other_batches(self, contender: _Contender) -> None:
-        """A model may read its padding only now and then, as a maximum over positions does."""
+        """Checks trimming on more batches: a model may read its padding only now and then."""
         until = _SHARE_LEFT * self._tryout.seconds_left
         for batch in self._most_padded_first[1:]:
             if self._tryout.seconds_left - _TRIAL_STEPS / 2 * self._best_seconds > until:

@@ -125,9 +125,11 @@ def _check(training: Training, optimizer: Any, max_grad_norm: object) -> None:
         raise NbgpuError(
             "A Learner has its own optimizer, and clips with GradientClip. Call tune_step(learn)."
         )
-    is_norm = isinstance(max_grad_norm, numbers.Real) and float(max_grad_norm) > 0
-    if max_grad_norm is not None and (optimizer is None or not is_norm):
-        raise NbgpuError("max_grad_norm must be a positive number. Pass optimizer= too.")
+    if max_grad_norm is not None:
+        if not (isinstance(max_grad_norm, numbers.Real) and float(max_grad_norm) > 0):
+            raise NbgpuError(f"max_grad_norm is {max_grad_norm!r}. Pass a positive number.")
+        if optimizer is None:
+            raise NbgpuError("max_grad_norm clips before the update. Pass optimizer= too.")
     if optimizer is not None:
         _check_optimizer(optimizer, training.model)
 

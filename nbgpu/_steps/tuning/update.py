@@ -107,7 +107,10 @@ def _is_fused(optimizer: Any) -> bool:
 
 
 def _start_momentum(optimizer: optim.SGD) -> None:
-    """Fused SGD mishandles a missing momentum: after an unfreezing, or a skipped first step."""
+    """Gives a momentum of zero to each weight that lacks one.
+
+    Fused SGD mishandles a missing momentum: after an unfreezing, or a skipped first step.
+    """
     for group in optimizer.param_groups:
         for weight in group["params"] if group[FUSED] and group["momentum"] else ():
             if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
