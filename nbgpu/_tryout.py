@@ -1,6 +1,7 @@
 """Timed trials that leave no trace, for `tune`, `tune_step` and `find_batch_size`."""
 
 import gc
+import numbers
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from nbgpu._errors import NbgpuError
 from nbgpu._items.replica import quietly
 from nbgpu._one_off import Progress
 
@@ -61,6 +63,11 @@ class Tryout:
         return failure
 
 
+def check_seconds(seconds: object) -> None:
+    if not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+        raise NbgpuError(f"seconds={seconds!r} leaves no time to try. Pass a positive number.")
+
+
 @contextmanager
 def tryout(seconds: float, used: object, *, shows_progress: bool) -> Iterator[Tryout]:
     """A tryout that no watch counts. Its draws are taken back, from `used`'s generators too."""
@@ -85,9 +92,11 @@ def _clock(device: torch.device) -> float:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Whether the GPU or the host ran out of memory."""
     is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_named or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def first_line(error: Exception) -> str:
+    """The start of an error's message, to quote within a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".")

@@ -59,7 +59,7 @@ class Pool:
             empty.capture_end()
 
 
-class Rehearsal(Pool):
+class DryRun(Pool):
     """A pool whose graphs only show that a capture would succeed, and are not to be replayed.
 
     Waiting for the card ruins a capture, from which recovery is not assured. Here torch
@@ -81,7 +81,7 @@ class Rehearsal(Pool):
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good: the allocator reuses memory only within a stream."""
+    """One stream, kept: the allocator reuses memory only within a stream."""
     return torch.cuda.Stream(device)
 
 

@@ -18,7 +18,7 @@ _TABLES = (dict, OrderedDict, defaultdict, Counter, list)
 
 
 class Tables:
-    """The entries of some dicts and lists, such as modules' attributes, as they are now."""
+    """A snapshot of the entries of some dicts and lists, such as modules' attributes."""
 
     def __init__(self, tables: Iterable[Any]) -> None:
         self._saved = [(table, table.copy()) for table in tables if type(table) in _TABLES]
@@ -42,18 +42,16 @@ class Tables:
 
 
 class Loan:
-    """Modules and an optimizer as they were. The values wait in RAM: a copy would crowd the GPU."""
+    """A snapshot of modules and an optimizer, to put back. It is in RAM, not to crowd the GPU."""
 
     def __init__(self, modules: Sequence[nn.Module], optimizer: Any) -> None:
         self.modules = modules
         self._attributes = Tables.of_modules(modules)
         self._state = Tables(_tables_in(optimizer))
-        groups = optimizer.param_groups if optimizer is not None else []
-        weights = [weight for module in modules for weight in module.parameters()]
-        weights += [weight for group in groups for weight in group["params"]]
-        self.weights: list[torch.Tensor] = _distinct(weights)
+        own = (weight for module in modules for weight in module.parameters())
+        self.weights = _distinct([*own, *weights_of(optimizer)])
         buffers = [buffer for module in modules for buffer in module.buffers()]
-        tensors = [*weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
+        tensors = [*self.weights, *buffers, *self._attributes.tensors(), *self._state.tensors()]
         saved = _worth_saving([t for t in _distinct(tensors) if not nn.parameter.is_lazy(t)])
         self._values = [(t, t.data, t.data.to("cpu", copy=True)) for t in saved]
         self._grads = [weight.grad for weight in self.weights]
@@ -104,6 +102,12 @@ def trial_training(device: torch.device) -> Iterator[None]:
     finally:
         gc.collect()
         accelerator.empty_cache()
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    """The weights that an optimizer updates; none if it is None."""
+    groups = () if optimizer is None else optimizer.param_groups
+    return [weight for group in groups for weight in group["params"]]
 
 
 def is_lazy(module: nn.Module) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from nbgpu._errors import NbgpuError
+from nbgpu._machine.interrupts import interrupts_deferred
 from nbgpu.audio._checks import as_number, as_path, library
-from nbgpu.audio._in_memory import MemoryFile, interrupts_deferred
+from nbgpu.audio._in_memory import MemoryFile
 
 Samples = np.ndarray[Any, np.dtype[np.float32]]  # (frames, channels)
 
@@ -31,7 +32,7 @@ class Header(NamedTuple):
 
 
 class AudioFile(NamedTuple):
-    """Each method opens the file anew: a decoder that has been used seeks inexactly."""
+    """One audio file. Each method opens it anew: a decoder that has been used seeks inexactly."""
 
     path: str
     content: memoryview | None = None  # the file's bytes, if they are in memory
@@ -52,7 +53,7 @@ class AudioFile(NamedTuple):
                 return header._replace(frames=first + found)
 
     def read(self, first: int, count: int, header: Header) -> Samples:
-        """Frames that `header`, read earlier, says are there."""
+        """Decodes frames that `header`, read earlier, says are there."""
         with self._opened() as sound:
             if (sound.samplerate, sound.channels) != (header.rate, header.channels):
                 raise self.failure("it has changed since the clips were made")
@@ -83,6 +84,7 @@ class AudioFile(NamedTuple):
     def _opened(self) -> Iterator[Any]:
         soundfile = library("soundfile")
         file = os.fsencode(self.path) if self.content is None else MemoryFile(self.content)
+        # An interrupt inside a call from libsndfile to Python would be lost, and spoil the read.
         guard = nullcontext() if self.content is None else interrupts_deferred()
         try:
             with guard, soundfile.SoundFile(file) as sound:
@@ -119,7 +121,10 @@ class AudioFile(NamedTuple):
             _skip(sound, first - max(0, place))
 
     def _last_page_frames(self, frames: int) -> int:
-        """libsndfile miscounts after a seek into an ogg's last page, whose end is trimmed."""
+        """The frames in an ogg's last page, or all `frames` if that page is not found.
+
+        libsndfile miscounts after a seek into an ogg's last page, whose end is trimmed.
+        """
         for size in (_OGG_PAGE_BYTES // 4, _OGG_PAGE_BYTES * 3):
             counts = {struct.unpack("<q", n)[0] for n in _OGG_PAGE.findall(self._tail(size))}
             if len(ends := sorted(counts - {-1})) > 1:

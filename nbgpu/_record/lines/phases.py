@@ -17,14 +17,14 @@ Step = tuple[Pass, int]  # with how far the pass had come
 
 
 class Period(NamedTuple):
-    """What the moments have in common that belong to one phase, whatever the run does next."""
+    """A group of moments that will all get the same phase, whatever the run does next."""
 
     loader: int | None = None
     role: str | None = None  # of the pass, OUTSIDE or AMID_STEPS; None in a fetch
     is_early: bool = False  # before any training
 
     def phase(self, has_trained: bool) -> str | None:
-        """In a run that trains nothing, the passes with no backward work are the steps."""
+        """Its phase, if any. In a run that trains nothing, passes with no backward are steps."""
         if self.role is None:
             return None
         if self.loader is None or (self.is_early and has_trained):

@@ -11,7 +11,7 @@ from nbgpu._machine import accelerator
 from nbgpu._steps.tuning import recipe as recipes
 from nbgpu._steps.tuning.inputs import form_of
 from nbgpu._steps.tuning.recipe import Recipe
-from nbgpu._steps.tuning.subject import Subject
+from nbgpu._steps.tuning.subject import CONVOLUTION, Subject
 
 _NEEDS_CUDA = (recipes.GRAPHS, recipes.BENCHMARK)
 _NEEDS_CONVOLUTIONS = (recipes.CHANNELS_LAST, recipes.BENCHMARK)
@@ -23,7 +23,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
     """What stands in the way of a recipe's newest option, if anything."""
     model, device = subject.model, subject.device
     filters = [m.weight for m in model.modules() if isinstance(m, nn.Conv2d | nn.ConvTranspose2d)]
-    convolves = any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
+    convolves = subject.has_layer(CONVOLUTION)
     if option in _NEEDS_CUDA and not accelerator.is_cuda(device):
         return "the model is not on a CUDA GPU"
     if option in _NEEDS_CONVOLUTIONS and not convolves:
@@ -32,7 +32,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
         return "the batches differ in shape"
     match option:
         case recipes.TRIM if not recipe.trimming:
-            return "no padding was found at the batches' ends"
+            return "the batches have no padding at their ends"
         case recipes.TRIM if convolves:  # only in the longest row, which a check can miss
             return "the model's convolutions may read the padding"
         case recipes.MIXED if subject.half_in_use:
@@ -48,7 +48,7 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
         case recipes.BENCHMARK if _wants_repeatable_results():
             return "you have asked for deterministic results"
         case recipes.BENCHMARK if accelerator.has_tf32(device) and recipes.MIXED not in recipe:
-            return "cuDNN has chosen its kernels; set it at the top of the notebook"
+            return "too late; set torch.backends.cudnn.benchmark = True at the top of the notebook"
         case recipes.COMPILE if any(map(_is_compiled, model.modules())):
             return "already in use"
         case recipes.GRAPHS:
@@ -58,11 +58,10 @@ def why_not(option: str, recipe: Recipe, subject: Subject, batches: list[Any]) -
 
 def _why_no_graphs(recipe: Recipe, subject: Subject, batches: list[Any]) -> str | None:
     model, device = subject.model, subject.device
-    is_spread = any(isinstance(module, nn.DataParallel) for module in model.modules())
-    if is_spread or any(weight.device != device for weight in model.parameters()):
+    if subject.has_layer(nn.DataParallel) or any(w.device != device for w in model.parameters()):
         return "the model is on several devices"
     if any(isinstance(m, nn.RNNBase) and m.dropout and m.num_layers > 1 for m in model.modules()):
-        return "any seeding would replace the RNN's dropout state under a graph"
+        return "a graph cannot safely replay the RNN's dropout"
     forms = Counter(form_of(recipe.trimmed(batch)) for batch in batches)
     if None in forms:
         return "the batches hold objects other than tensors"
