@@ -18,7 +18,7 @@ from nbgpu._adapters.datasets import FixedDataset, dataset_over
 from nbgpu._adapters.torch_source import TorchSource, restack
 from nbgpu._engine.epoch import run_epoch, workers_of
 from nbgpu._engine.order import Order, epoch_order
-from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading
+from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Parts
@@ -247,13 +247,20 @@ class TorchView(ServesAsTorch):
 
     def _watch(self) -> None:
         """Starts to watch all that new workers take with them."""
-        fingerprint, settings = Fingerprint(hashing=False), vars(self.loader)
-        for name in ("collate_fn", "worker_init_fn", "num_workers"):
-            fingerprint.add(fingerprint.changes.get(self.loader, settings, name, None))
-        self.state.changes = fingerprint.add_source(TorchSource(self.dataset)).watched()
+        # Nothing here may refer to the loader. In a cycle it would keep its workers until the
+        # next garbage collection, which then waits 5 s for each.
+        state, fingerprint = self.state, Fingerprint(hashing=False)
+        state.settings = self._worker_settings()
+        fingerprint.add(state.settings)
+        state.changes = fingerprint.add_source(TorchSource(self.dataset)).watched()
 
     def _has_changed(self) -> bool:
-        return bool(self.state.changes and self.state.changes.thorough())
+        state = self.state
+        is_same = all(map(is_same_setting, state.settings, self._worker_settings()))
+        return not is_same or bool(state.changes and state.changes.thorough())
+
+    def _worker_settings(self) -> tuple[object, ...]:
+        return self.loader.collate_fn, self.worker_init, self.workers
 
 
 def fixed_repr(feed: Feed, text: str) -> str:

@@ -55,6 +55,7 @@ class LoaderState(Internal):
     echo: "EchoPlan | None" = None
     augment: "AugmentPlan | None" = None
     version: object = None  # that its persistent workers were started with
+    settings: tuple[object, ...] = ()  # likewise
     changes: Changes | None = None  # since they were started
     has_started: bool = False
     takes_turns: bool = False  # with the training loop, and has warned of it

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import math
 import multiprocessing
@@ -184,6 +185,26 @@ def test_persistent_workers_are_restarted_by_set_epoch(costs):
     for epoch in range(2):
         loader.dataset.set_epoch(epoch)
         assert (loader.num_workers, next(iter(loader))[0]) == (2, epoch)
+
+
+def test_persistent_workers_are_restarted_by_a_new_collate_fn(costs):
+    costs(more_is_better)
+    loader = tuned(DataLoader(range(4), 4, collate_fn=min), 10)
+    assert (loader.persistent_workers, list(loader)) == (True, [0])
+    loader.collate_fn = max
+    assert list(loader) == [3]
+
+
+def test_deleting_a_loader_stops_its_workers_without_a_garbage_collection(costs):
+    costs(more_is_better)
+    before, loader = running(), tuned(DataLoader(range(4)), 10)
+    gc.disable()
+    try:
+        assert (len(list(loader)), len(running() - before)) == (4, 2)
+        del loader
+        assert_stopped(before)
+    finally:
+        gc.enable()
 
 
 def test_an_open_file_gets_no_workers(costs, tmp_path, capsys):
