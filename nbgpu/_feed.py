@@ -12,7 +12,7 @@ from nbgpu._adapters.iterables import FixedIterable
 from nbgpu._adapters.torch_loader import TorchView
 from nbgpu._adapters.torch_source import TorchSource
 from nbgpu._engine.view import Feed
-from nbgpu._items.bytecode import FIRST_HOMES
+from nbgpu._items.stored_names import FIRST_HOMES
 from nbgpu._stores.batched.rest import BatchedRest
 from nbgpu._stores.cache.options import Options
 from nbgpu._stores.cache.store import Cached

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from nbgpu._items.replica import quietly
+from nbgpu._items.rng import quietly
 from nbgpu._one_off import Progress
 
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from nbgpu._adapters.torch_loader import ServesAsTorch, fixed_repr, sampling_parts
+from nbgpu._adapters.torch_like import ServesAsTorch, fixed_repr, own_iter_refusal, sampling_parts
 from nbgpu._engine.epoch import run_epoch
 from nbgpu._engine.view import Feed, Loading
 from nbgpu._errors import NbgpuError
@@ -69,10 +69,7 @@ class IterableView(ServesAsTorch):
         return len(self.inner)
 
     def source(self) -> NoReturn:
-        raise NbgpuError(
-            f"{type(self.inner).__name__} has an __iter__ of its own, which would be lost. Pass "
-            "its dataset instead, and build the loader on the result."
-        )
+        raise own_iter_refusal(type(self.inner))
 
     def rebuild(
         self, feed: Feed, *, dataset: object = None, workers: WorkerSettings | None = None

@@ -4,22 +4,22 @@ A fixed loader is a real one, of a subclass of the user's class. So assignments 
 and trainers treat it as they would the original.
 """
 
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
+from nbgpu._adapters.accelerate import settings_for_accelerate
 from nbgpu._adapters.datasets import FixedDataset, dataset_over
+from nbgpu._adapters.torch_like import ServesAsTorch, fixed_repr, own_iter_refusal, sampling_parts
 from nbgpu._adapters.torch_source import TorchSource, restack
 from nbgpu._engine.epoch import run_epoch, workers_of
 from nbgpu._engine.order import Order, epoch_order
-from nbgpu._engine.view import Feed, LoaderState, LoaderView, Loading, is_same_setting
-from nbgpu._errors import NbgpuError
+from nbgpu._engine.view import Feed, LoaderState, Loading, is_same_setting
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Parts
 from nbgpu._items.rng import Generators, draw_seed
@@ -32,10 +32,7 @@ from nbgpu._items.workers import (
     stop,
     with_settings,
 )
-from nbgpu._machine.uploads import to_device
-from nbgpu._stores.base import Batch, BatchTransform
-from nbgpu._stores.cache.store import Cached
-from nbgpu._stores.preload.store import Preloaded
+from nbgpu._stores.base import Batch
 
 
 class FixedLoader(DataLoader[Any]):
@@ -68,13 +65,14 @@ class FixedLoader(DataLoader[Any]):
         return TorchView(self).length() * (self._feed.passes or 1)
 
     def __getattr__(self, name: str) -> bool:
-        if name == "_is_accelerate_prepared":  # `prepare` asks this first
-            return _stays_under_accelerate(TorchView(self))
-        raise AttributeError(f"This loader has no attribute {name!r}")
+        if name != "_is_accelerate_prepared":  # which Accelerate's `prepare` asks first
+            raise AttributeError(f"This loader has no attribute {name!r}")
+        if changes := settings_for_accelerate(view := TorchView(self)):
+            vars(self).update(_settings(with_settings(view._plain(), **changes)))
+        return changes is None
 
     def __copy__(self) -> "FixedLoader":
-        view = TorchView(self)
-        return _fixed(self._ordinary, _settings(self), view.feed)
+        return _fixed(self._ordinary, _settings(self), TorchView(self).feed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         feed = TorchView(self).feed
@@ -86,30 +84,6 @@ class FixedLoader(DataLoader[Any]):
         if "cache" in view.fixes:
             return fixed_repr(view.feed, repr(unwrap(self.dataset)[0]))
         return fixed_repr(view.feed, f"<loader of {view.length():,} batches from {self.dataset!r}>")
-
-
-class ServesAsTorch(LoaderView):
-    """What the views of torch's loaders and of other iterables share."""
-
-    def to_device(self, batch: Batch) -> Batch:
-        return batch if self.device is None else to_device(batch, self.device)
-
-    def transform(self, batch: Batch) -> Batch:
-        for step in self._batch_transforms:
-            batch = step(batch)
-        return batch
-
-    @cached_property
-    def _batch_transforms(self) -> list[BatchTransform]:
-        owners = (owner for owner in (self.feed.store, self.feed) if owner is not None)
-        return [owner.batch_transform for owner in owners if owner.batch_transform is not None]
-
-    def _study(self, loader: Any) -> None:
-        batches = getattr(loader, "batch_sampler", False)
-        collate = getattr(loader, "collate_fn", default_collate)
-        self.may_regroup = batches is False or type(batches) is BatchSampler
-        if collate in (default_collate, restack) and batches is not None:
-            self.stack = collate
 
 
 class TorchView(ServesAsTorch):
@@ -137,10 +111,7 @@ class TorchView(ServesAsTorch):
 
     def source(self) -> TorchSource:
         if self.has_own_iter:
-            raise NbgpuError(
-                f"{self._class.__name__} has an __iter__ of its own, which would be lost. Pass its "
-                "dataset instead, and build the loader on the result."
-            )
+            raise own_iter_refusal(self._class)
         return TorchSource(self.dataset, self._plain())
 
     def recipe(self) -> list[object]:
@@ -263,19 +234,6 @@ class TorchView(ServesAsTorch):
         return self.loader.collate_fn, self.worker_init, self.workers
 
 
-def fixed_repr(feed: Feed, text: str) -> str:
-    """`text`, within what `echo` and `prefetch` add to it."""
-    text = f"<echoing {feed.passes} times from {text}>" if feed.passes else text
-    return f"<prefetching to {feed.device} from {text}>" if feed.prefetch else text
-
-
-def sampling_parts(loader: object) -> Iterator[object]:
-    """The samplers' generators and code, without the dataset that they refer to."""
-    for sampler in (getattr(loader, name, None) for name in ("sampler", "batch_sampler")):
-        yield getattr(type(sampler), "__iter__", None)
-        yield from getattr(sampler, "__dict__", {}).values()
-
-
 def _fixed(ordinary: type, settings: dict[str, Any], feed: Feed) -> FixedLoader:
     """A loader of a new class. If `settings` has no dataset, it gets one over the feed's store."""
     members = {"_ordinary": ordinary, "_feed": replace(feed, store=None)}
@@ -306,34 +264,3 @@ def _follow_the_original(loader: FixedLoader) -> None:
 def _spare_generator() -> torch.Generator:
     with Generators().preserved():
         return torch.Generator(torch.get_default_device()).manual_seed(draw_seed())
-
-
-def _stays_under_accelerate(view: TorchView) -> bool:
-    """Whether `Accelerator.prepare` should leave a fixed loader as it is.
-
-    Else it builds a loader of its own on the same dataset. That one is sharded, and tells gradient
-    accumulation where an epoch ends, but it runs none of the feed's steps.
-    """
-    feed, store, state = view.feed, view.feed.store, sys.modules.get("accelerate.state")
-    is_sharded = state and state.PartialState._shared_state.get("num_processes", 1) > 1
-    accumulates = state and state.GradientState._shared_state.get("plugin_kwargs", {})
-    alters = feed.passes or feed.batch_transform or (store is not None and store.batch_transform)
-    if alters and is_sharded:
-        raise NbgpuError(
-            "Accelerate shards a loader by building a new one, which would lose echo and "
-            "batch_transform=. Apply those to the result: nbgpu.prefetch(accelerator.prepare("
-            "loader), batch_transform=...), or nbgpu.echo(accelerator.prepare(loader), ...)."
-        )
-    is_faster = (
-        feed.prefetch or isinstance(store, Preloaded) or (isinstance(store, Cached) and store.gpu)
-    )
-    needs_its_own = is_sharded or (accumulates and accumulates.get("num_steps", 1) > 1)
-    if alters or (is_faster and not needs_its_own):
-        return True
-    changes: dict[str, object] = {"num_workers": workers_of(view)}
-    if isinstance(store, Preloaded) and not store.is_on_host:
-        changes["pin_memory"] = False
-    if feed.restarts_workers:
-        changes["persistent_workers"] = False  # nothing would restart them
-    vars(view.loader).update(_settings(with_settings(view._plain(), **changes)))
-    return False

@@ -1,5 +1,6 @@
 """The adapter for torch's datasets and loaders, and for bare tensors and arrays."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -148,7 +149,7 @@ def _check(dataset: Any) -> None:
         raise NbgpuError(
             f"A {name} is not a dataset. Pass its numbers: (x.to_numpy(), y.to_numpy())."
         )
-    if isinstance(dataset, str) or hasattr(dataset, "__fspath__"):
+    if isinstance(dataset, str | os.PathLike):
         raise NbgpuError(f"{str(dataset)!r} is a name or a path, not a dataset. Use nbgpu.load.")
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, data.IterableDataset) or (not indexed and hasattr(dataset, "__iter__")):

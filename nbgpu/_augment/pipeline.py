@@ -12,7 +12,7 @@ from nbgpu._augment.policies.choices import Chain
 from nbgpu._augment.recognising import Example, UnknownStep, recognise, run
 from nbgpu._augment.values import Value, arranged_like, as_planes
 from nbgpu._items import pipelines
-from nbgpu._items.bytecode import is_users_class
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.pipelines import Pipeline
 from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators

@@ -15,7 +15,7 @@ from nbgpu._augment.policies import recognising as policies
 from nbgpu._augment.policies.choices import Chain, OneOf, SomeOf, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
 from nbgpu._augment.values import Value, as_planes, copy_of, described, kind_of
-from nbgpu._items.bytecode import is_users_function
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import shallow_copy
 
 _TOLERANCE = 2 / 255

@@ -59,13 +59,12 @@ def write(pixels: Tensor, values: Tensor) -> Tensor:
     return pixels
 
 
-def write_in_chunks(pixels: Tensor, floats_each: int, work: Callable[[slice], Tensor]) -> Tensor:
+def write_in_chunks(pixels: Tensor, floats_each: int, work: Callable[[slice], Tensor]) -> None:
     """Writes what `work` gives for a few rows at a time, given the scratch that each row needs."""
     count = max(1, scratch_floats(pixels.device) // floats_each)
     for first in range(0, len(pixels), count):
         rows = slice(first, first + count)
         write(pixels[rows], work(rows))
-    return pixels
 
 
 def scratch_floats(device: torch.device) -> int:

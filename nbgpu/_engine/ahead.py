@@ -10,7 +10,7 @@ from functools import partial
 from nbgpu._engine.background import Background
 from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuWarning
-from nbgpu._items.bytecode import is_users_function
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import package
 from nbgpu._items.rng import GLOBAL, Generators
 from nbgpu._items.workers import draw_order, stop

@@ -10,7 +10,6 @@ from nbgpu._engine.cuts import Cut, earliest_cut, postponing
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Changes
-from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.packing import decoded
 from nbgpu._items.parts import Internal
 from nbgpu._items.probe import Probe
@@ -116,14 +115,8 @@ class AugmentPlan(Internal):
 
     def _settings_of(self, view: LoaderView) -> list[object]:
         reader = None if self._cached is None else self._cached.reader
-        return [
-            view.feed.store,
-            reader,
-            view.workers,
-            view.worker_init,
-            view.device,
-            *view.recipe(),
-        ]
+        workers = view.workers, view.worker_init
+        return [view.feed.store, reader, *workers, view.device, *view.recipe()]
 
     def _is_outdated(self, view: LoaderView) -> bool:
         is_same = all(map(is_same_setting, self._settings, self._settings_of(view)))
@@ -147,9 +140,7 @@ class AugmentPlan(Internal):
                 cut.handover.rest.ensure_quicker(self._device, view.workers)
             self.cut = cut
         finally:
-            fingerprint = Fingerprint(ignored=probe.scratch(), hashing=False).add_source(source)
-            self._changes = fingerprint.changes
-            self._changes.accept()
+            self._changes = probe.changes()
 
 
 def _wish(view: LoaderView) -> bool | None:

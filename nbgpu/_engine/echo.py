@@ -17,7 +17,7 @@ from nbgpu._items.rng import draw_seed
 from nbgpu._items.workers import draw_order
 from nbgpu._machine.uploads import receive, send
 from nbgpu._stores.base import Batch
-from nbgpu._stores.budget import buffer_room
+from nbgpu._stores.budget import CPU, buffer_room
 from nbgpu._stores.preload.store import Preloaded
 
 # A larger chunk spreads a sample's repeats further, but nothing trains until the first is in.
@@ -83,4 +83,4 @@ def _chunk_batches(view: LoaderView) -> int:
 def _size_and_place(batches: list[Batch]) -> tuple[int, torch.device]:
     packed = sum(len(leaf) for leaf in flatten(batches)[0] if isinstance(leaf, bytes))
     places = (array.device for array in arrays_in(batches) if isinstance(array, torch.Tensor))
-    return bytes_in(batches) + packed, next(places, torch.device("cpu"))
+    return bytes_in(batches) + packed, next(places, CPU)

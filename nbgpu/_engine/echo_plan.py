@@ -12,7 +12,6 @@ from nbgpu._engine.augment_plan import AugmentPlan
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Changes
-from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Internal
 from nbgpu._items.probe import Probe, StatefulError
@@ -118,9 +117,7 @@ class EchoPlan(Internal):
                 "Its random steps cannot be parted from its loading, so a sample's repeats share "
                 "one draw, which is new each epoch."
             )
-        fingerprint = Fingerprint(ignored=probe.scratch(), hashing=False).add_source(source)
-        self._changes = fingerprint.changes
-        self._changes.accept()
+        self._changes = probe.changes()
 
     def _probed(self, source: Source) -> tuple[ItemReader | None, bool, Probe]:
         """The reader if there is one, whether batches are made from items, and the probe."""

@@ -65,9 +65,8 @@ def gather(view: LoaderView, store: Preloaded, order: Order) -> Iterator[Batch]:
     # A loader with workers would not see a change in the midst of an epoch either.
     follows, data = not (view.workers or store.data.is_shared), store.data
     for indices, size in order:
-        for start, rows in enumerate(
-            in_batches(table_of(store).place(store.rows_of(indices)), size)
-        ):
+        placed = table_of(store).place(store.rows_of(indices))
+        for start, rows in enumerate(in_batches(placed, size)):
             if follows and data.has_changed():
                 yield _from_source(view, store, indices[start * size :][:size])
             else:

@@ -124,10 +124,9 @@ def cached(
 
 def cached_dataset(source: Source, options: Options, reader: ItemReader | None = None) -> object:
     """A dataset with a cache."""
-    dataset = _cached_otherwise(source, options)
-    return (
-        CachedDataset(_store(source, Tiers(None, options), reader)) if dataset is None else dataset
-    )
+    if (dataset := _cached_otherwise(source, options)) is not None:
+        return dataset
+    return CachedDataset(_store(source, Tiers(None, options), reader))
 
 
 def _cached(source: Any, options: Options) -> Any:

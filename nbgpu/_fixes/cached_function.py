@@ -15,12 +15,13 @@ import torch
 
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.bytecode import class_name, is_users_class
 from nbgpu._items.changes import Allowance
 from nbgpu._items.file_tracking import tracked_readers
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.probe import CLOCK, WORKER
 from nbgpu._items.replica import Replica
+from nbgpu._items.stored_names import class_name
 from nbgpu._stores.cache.codec import Names
 from nbgpu._stores.cache.identity import Identity
 from nbgpu._stores.cache.memo import Job, NotFixed, fetch
@@ -70,14 +71,9 @@ class CachedFunction:
         given, instances = self._describe(args, kwargs)
         if self._identity is None or self._identity.is_outdated():
             self._identity = self._identify(self._add_code, self._identity)
-            tracked = (
-                tracked_readers(self._identity.builtins) if self._tiers.disk is not None else None
-            )
-            self._function = (
-                Replica(self.__wrapped__, tracked, private=False).root
-                if tracked
-                else self.__wrapped__
-            )
+            self._function = self.__wrapped__
+            if self._tiers.disk is not None and (spies := tracked_readers(self._identity.builtins)):
+                self._function = Replica(self.__wrapped__, spies, private=False).root
         known = [self._identity, *instances]
         job = Job(
             functools.partial(self._compute, known, args, kwargs),
@@ -132,7 +128,7 @@ class CachedFunction:
         arguments = dict(bound.arguments)
         if callable(key):
             given.add_argument(_call_key(key, args, kwargs))
-            given.paths += [str(a) for a in arguments.values() if _is_path(a)]
+            given.paths += [str(a) for a in arguments.values() if isinstance(a, str | os.PathLike)]
             arguments = {}
         elif key is not None and self._is_method:
             del arguments[next(iter(arguments))]
@@ -197,10 +193,6 @@ def _call_key(key: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NbgpuError(
             f"key= failed: {error}. It must take the cached function's arguments, self included."
         ) from error
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str) or hasattr(value, "__fspath__")
 
 
 def _drop(function: "weakref.ref[CachedFunction]", slot: tuple[str, int]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nbgpu._batches import bytes_in, copied, same
-from nbgpu._items.bytecode import is_users
+from nbgpu._items.ownership import is_users
 from nbgpu._items.parts import SCALARS
 from nbgpu._items.probe import Probe
 

@@ -2,12 +2,11 @@
 
 import dis
 import functools
-import sys
 import types
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple
 
-from nbgpu._user_code.source import is_users_file
+from nbgpu._items.ownership import is_users_function
 
 Chain = tuple[str, ...]  # `self.config.size`
 Load = tuple[bool, Chain]  # the flag is true for a global
@@ -21,16 +20,6 @@ _ENTROPY = {"SystemRandom", "secrets", "urandom", "uuid4", "time_ns"}
 _COPYING = {"array", "astype", "clone", "copy", "deepcopy", "tensor"}
 _TALLY = {"add", "add_", "append", "extend", "put", "touch", "update", "write"}
 
-# Disk caches know these classes by the homes that they had in release 0.1.0.
-FIRST_HOMES = {
-    "nbgpu._compact": "nbgpu._feed.storage.compact",
-    "nbgpu._items.pipelines": "nbgpu._sources.pipelines",
-    "nbgpu._items.split.deferring": "nbgpu._sources.deferring",
-    "nbgpu._items.split.pausing": "nbgpu._sources.pausing",
-    "nbgpu._items.split.resumable": "nbgpu._sources.resumable",
-    "__mp_main__": "__main__",  # as a spawned worker calls the main module
-}
-
 
 class Uses(NamedTuple):
     """What a function does with names from outside itself."""
@@ -38,9 +27,7 @@ class Uses(NamedTuple):
     reads: dict[Load, int]  # in order, each with its first line
     writes: set[Chain]
     tallies: set[Chain]  # of those, what it only counts or logs in, as in `self.reads += 1`
-    logging_calls: dict[
-        Load, list[Load]
-    ]  # such as `log.append(x)`, and the reads left out for each
+    logging_calls: dict[Load, list[Load]]  # such as `log.append(x)`, with the reads left out
     written_names: set[str]  # the last of each of those chains, and every attribute that it sets
     rebinds: set[str]  # globals and closure variables
     globals: set[str]
@@ -53,7 +40,7 @@ class Uses(NamedTuple):
 def uses(code: types.CodeType) -> Uses:
     found = Uses({}, set(), set(), {}, set(), set(), set(), set(), [], [])
     for part in nested(code):
-        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        steps = _instructions(part)
         stores = {_start(step) for step in steps if step.opname in _STORE} - {None}
         loads = []
         for place, step in enumerate(steps):
@@ -95,7 +82,7 @@ def uses(code: types.CodeType) -> Uses:
 @functools.lru_cache(maxsize=1024)
 def edited_through_locals(code: types.CodeType) -> set[str]:
     """What a function may edit through a variable, as `data` in `x = self.data[i]; x /= 255`."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = _instructions(code)
     edits = {_start(step) for step in steps if _is_edit(step)}
     edited, sources, on_line = set[str](), dict[str, set[str]](), dict[int, set[str]]()
     for place, step in enumerate(steps):
@@ -131,30 +118,8 @@ def runs_any(parts: Iterable[object], instruction: str) -> bool:
     return any(instruction in name for code in codes for name in instructions_in(code))
 
 
-def class_name(kind: Any) -> str:
-    """The name of a class or a function in disk caches."""
-    return f"{FIRST_HOMES.get(kind.__module__, kind.__module__)}:{kind.__qualname__}"
-
-
-def is_users(code: types.CodeType) -> bool:
-    return is_users_file(code.co_filename)
-
-
-def is_users_function(function: object) -> TypeGuard[types.FunctionType]:
-    return isinstance(function, types.FunctionType) and is_users(function.__code__)
-
-
-def is_users_module(module: Any) -> bool:
-    attributes = getattr(module, "__dict__", {})
-    if file := attributes.get("__file__"):
-        return attributes.get("__name__") == "__main__" or is_users_file(file)
-    return module is None or attributes.get("__name__") in ("__main__", "__mp_main__")
-
-
-def is_users_class(kind: type) -> bool:
-    if kind.__module__ == "builtins":  # also the module of a class made by `exec`
-        return hasattr(kind, "__weakref__") and kind.__flags__ & (1 << 8) == 0
-    return is_users_module(sys.modules.get(kind.__module__))
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
 def _loaded(step: dis.Instruction, code: types.CodeType) -> list[str]:

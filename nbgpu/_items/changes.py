@@ -211,9 +211,8 @@ class Changes(Internal):
                 if new is not old and not _is_as_good(new, old):
                     return Change(name, is_removal=new is None)
         if now.values != was.values:
-            return Change(
-                next(compress(self._names["values"], map(operator.ne, now.values, was.values)))
-            )
+            are_new = map(operator.ne, now.values, was.values)
+            return Change(next(compress(self._names["values"], are_new)))
         return None
 
     def poll(self, index: int | None = None) -> Change | None:

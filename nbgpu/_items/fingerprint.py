@@ -22,20 +22,14 @@ import torch
 
 from nbgpu._compact import raw_bytes
 from nbgpu._items import pipelines, rng, traits
-from nbgpu._items.bytecode import (
-    Chain,
-    class_name,
-    is_users_class,
-    is_users_function,
-    is_users_module,
-    nested,
-    uses,
-)
+from nbgpu._items.bytecode import Chain, nested, uses
 from nbgpu._items.changes import Changes, Ignored
 from nbgpu._items.file_tracking import is_file
-from nbgpu._items.parts import SHORT, Internal, package, value_in
+from nbgpu._items.ownership import is_users_class, is_users_function, is_users_module
+from nbgpu._items.parts import SHORT, Internal, cells_of, package, value_in
 from nbgpu._items.snapshots import is_table
 from nbgpu._items.source import Source
+from nbgpu._items.stored_names import class_name, version_of_package
 from nbgpu._user_code.source import is_users_file
 
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), type(...), range, slice}
@@ -140,9 +134,7 @@ class Fingerprint:
             return
         self.add(function)
         self.parts.append(first)
-        while "__wrapped__" in getattr(function, "__dict__", ()) and not is_users_function(
-            function
-        ):
+        while _is_library_wrapper(function):
             function = function.__wrapped__
         code = getattr(function, "__code__", None)
         self.argument(function, code.co_varnames[0] if code and code.co_argcount else "", first)
@@ -175,7 +167,7 @@ class Fingerprint:
         """Takes in `value.a.b` and not the whole of `value`, as far as that is certain."""
         for place, name in enumerate(chain):
             if isinstance(value, types.ModuleType) and not is_users_module(value):
-                return self._note(traits.release(value.__name__), value.__name__, chain[place:])
+                return self._note(version_of_package(value.__name__), value.__name__, chain[place:])
             if name in ("add", "append", "extend") and type(value) in _LOGS and not self._hashing:
                 return None  # whatever is in it, these give nothing
             if name == "value" and package(value) in ("multiprocessing", "ctypes"):
@@ -284,11 +276,8 @@ class Fingerprint:
         if package(value) == "albumentations":  # they tell which of their draws decide nothing
             self.generators.append(value)
         attributes = getattr(value, "__dict__", None)
-        if (
-            type(attributes) is not dict
-            or not traits.is_made_plainly(kind)
-            or traits.has_slots(kind)
-        ):
+        is_plain = traits.is_made_plainly(kind) and not traits.has_slots(kind)
+        if type(attributes) is not dict or not is_plain:
             try:  # it has state beside its attributes, which it would tell pickle of
                 _, *state = value.__reduce_ex__(2)
                 self.add([list(s) if hasattr(s, "__next__") else s for s in state])
@@ -313,12 +302,11 @@ class Fingerprint:
         self.changes.watch_names(value, left_out)
 
     def _function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        code, cells = function.__code__, cells_of(function)
         self.parts.append(function)
         if not is_users_function(function):
             self.names.add(function.__name__)
-            self._note(class_name(function), traits.release(function.__module__))
+            self._note(class_name(function), version_of_package(function.__module__))
             self.add(vars(function).get("__wrapped__"))
             if "<locals>" in code.co_qualname and "__wrapped__" not in vars(function):
                 self.add([self._cell(name, cell) for name, cell in cells.items()])
@@ -354,7 +342,7 @@ class Fingerprint:
     def _class(self, kind: type) -> None:
         self.classes.append(kind)
         if not is_users_class(kind):
-            return self._note(class_name(kind), traits.release(kind.__module__))
+            return self._note(class_name(kind), version_of_package(kind.__module__))
         self._note(kind.__qualname__)
         self.add(kind.__bases__)
         for name, member in sorted(vars(kind).items()):
@@ -403,6 +391,10 @@ class Fingerprint:
     def _note(self, *facts: Any) -> None:
         if self._hashing:
             self._hash.update(repr(facts).encode(errors="backslashreplace"))
+
+
+def _is_library_wrapper(function: object) -> bool:
+    return "__wrapped__" in getattr(function, "__dict__", ()) and not is_users_function(function)
 
 
 def _length(source: Source) -> int | None:

@@ -14,7 +14,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from nbgpu._items.bytecode import is_users_class, is_users_function, uses
+from nbgpu._items.bytecode import uses
+from nbgpu._items.ownership import is_users_class, is_users_function
 
 Instance = TypeVar("Instance")
 
@@ -69,6 +70,11 @@ class Parts:
 def package(value: object) -> str:
     """The top-level package that defines the value's class."""
     return str(type(value).__module__).partition(".")[0]
+
+
+def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    """A function's closure, by variable name."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def held_by(cell: types.CellType) -> tuple[object, ...]:
@@ -145,7 +151,6 @@ def _children(part: object) -> list[object]:
 
 
 def _named_by(function: types.FunctionType) -> list[object]:
-    code = function.__code__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    enclosed = [cell for name, cell in cells if name != "__class__"]
-    return [*map(function.__globals__.get, uses(code).globals), *enclosed, function.__defaults__]
+    named = map(function.__globals__.get, uses(function.__code__).globals)
+    enclosed = [cell for name, cell in cells_of(function).items() if name != "__class__"]
+    return [*named, *enclosed, function.__defaults__]

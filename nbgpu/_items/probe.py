@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader
 
 from nbgpu._batches import copied, same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.changes import Ignored
+from nbgpu._items.changes import Changes, Ignored
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Internal, Parts, package
-from nbgpu._items.replica import Replica, Slot, assign, value_of
+from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
+from nbgpu._items.slots import assign, value_of
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.workers import Indexed, as_it_is, can_fork, start_worker, stop
 from nbgpu._one_off import one_off
@@ -150,6 +151,12 @@ class Probe(Internal):
         slots = [(originals[id(holder)], key) for holder, key in self.replica.modified()]
         return {(id(holder), key) for holder, key in slots} | {id(holder) for holder, _ in slots}
 
+    def changes(self) -> Changes:
+        """A detector of changes to the source from now on. It is good for `quick()` looks only."""
+        fingerprint = Fingerprint(ignored=self.scratch(), hashing=False).add_source(self.source)
+        fingerprint.changes.accept()
+        return fingerprint.changes
+
     def counts_reads(self, read: Read) -> bool:
         """Whether items depend on a number that `read` moves, as on a count of calls.
 
@@ -158,9 +165,8 @@ class Probe(Internal):
         slots = [slot for slot in self.replica.modified() if _is_number(value_of(slot))]
         if not slots:
             return False
-        index, starts = self.sample[0], list[tuple[Slot, object]]()
-        self.read(index, read)
-        starts += [(slot, copied(value_of(slot))) for slot in slots]
+        self.read(index := self.sample[0], read)
+        starts = [(slot, copied(value_of(slot))) for slot in slots]
         self.read(index, read)
         steps = [
             (slot, value_of(slot) - was) for slot, was in starts if not same(value_of(slot), was)
@@ -192,7 +198,7 @@ class Probe(Internal):
         """Whether items that name the clock change with its next second."""
         if not CLOCK & self.fingerprint.names:
             return False
-        time.sleep(1.01 - time.time() % 1)
+        wait_for_next_second()
         return not all(map(self.agrees, self.sample[:3]))
 
     def differs_in_workers(self, excused: Callable[[], object] = bool) -> bool:
@@ -266,6 +272,11 @@ class Probe(Internal):
         item = self.read(index, lambda index: copied((read or self.copy.read)(index)))
         seconds, after = time.perf_counter() - started, self.generators.mark()
         return _Reading(item, after != before, after, seconds)
+
+
+def wait_for_next_second() -> None:
+    """Sleeps until code that goes by `int(time.time())` would give another result."""
+    time.sleep(1.01 - time.time() % 1)
 
 
 def untouchable_iterators(parts: Parts) -> dict[int, object]:

@@ -9,32 +9,24 @@ large arrays that the user's code is not seen to edit.
 
 import abc
 import copy
-import dataclasses
 import functools
 import random
 import types
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from nbgpu._batches import is_dense, same
-from nbgpu._items.bytecode import edited_through_locals, is_users_class, is_users_function, uses
-from nbgpu._items.parts import SHORT, Parts, StandIn, has_attributes, held_by, package, slots_of
-from nbgpu._items.pipelines import is_pipeline
-from nbgpu._items.rng import Generators, is_generator
-from nbgpu._one_off import one_off
+from nbgpu._batches import same
+from nbgpu._items.bytecode import uses
+from nbgpu._items.parts import Parts, StandIn, has_attributes, held_by, slots_of
+from nbgpu._items.rng import is_generator
+from nbgpu._items.slots import Slot, assign, contents_of
+from nbgpu._items.stateful import does_work, stateful_parts
 
 Root = TypeVar("Root")
-Slot = tuple[object, object]  # an object, and the name, key or index of a value in it
-
-_STATEFUL_PACKAGES = {"albumentations", "fastai", "fasttransform"}  # steps keep their latest draw
-_EDITS = {"clear", "insert", "pop", "popitem", "remove", "setdefault"}  # a container's methods
-_SETUP = ("__init__", "__post_init__")
-_SMALL_ARRAY, _LARGEST_COPY = 1_000_000, 256_000_000  # bytes
 
 
 class Replica(Generic[Root]):
@@ -85,7 +77,7 @@ class Replica(Generic[Root]):
                 if not same(made, original):
                     yield made, ...
             else:
-                now = _contents(made)
+                now = contents_of(made)
                 gone = before.keys() - now.keys()
                 new = (key for key in now if key not in before or now[key] is not before[key])
                 # Pickling notes that name in a class.
@@ -100,45 +92,8 @@ class Replica(Generic[Root]):
                         before[name] = vars(original)[name] = value
 
     def _stateful(self) -> Iterator[object]:
-        """The parts that reading an item may change."""
-        codes = [
-            f.__code__ for f in self.parts if is_users_function(f) and f.__name__ not in _SETUP
-        ]
-        written = {name for code in codes for name in uses(code).written_names}
-        written = written.union(*map(edited_through_locals, codes))
-        for part in self.parts:
-            if is_users_function(part):
-                yield from self._outer_state(part)
-            elif isinstance(part, type) and is_users_class(part):
-                members = {k: v for k, v in vars(part).items() if k in written}
-                yield from self._mutable(members, written)
-                if members and (_does_work(part) or not dataclasses.is_dataclass(part)):
-                    yield part
-            elif has_attributes(part) and not isinstance(part, StandIn):
-                if isinstance(part, Dataset) or is_users_class(type(part)):
-                    yield from (part, *self._mutable(vars(part), written))
-                elif package(part) in _STATEFUL_PACKAGES or is_pipeline(part):
-                    yield part
-            if is_generator(part):
-                yield part
-
-    def _mutable(self, attributes: Mapping[str, object], written: set[str]) -> list[object]:
-        """The containers and arrays among these that are small, or that code writes to."""
-        found = ((name, v) for name, v in attributes.items() if id(v) in self.parts.by_id)
-        return [value for name, value in found if _is_worth_copying(value, name in written)]
-
-    def _outer_state(self, function: types.FunctionType) -> Iterator[object]:
-        """The globals and closure variables that a function writes."""
-        found, code = uses(function.__code__), function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        edits = {chain for _, chain in found.reads if len(chain) > 1 and chain[-1] in _EDITS}
-        writes = found.writes if self._with_logs else found.writes - found.tallies
-        for name in {chain[0] for chain in writes | edits}:
-            values = held_by(cells[name]) if name in cells else ()
-            values += (function.__globals__.get(name),) * (name in found.globals)
-            yield from (each for value in values for each in self._mutable({name: value}, {name}))
-            if name in found.rebinds:
-                yield cells.get(name, function)
+        """The parts that are copied for their own sake. A subclass may choose others."""
+        return stateful_parts(self.parts, with_logs=self._with_logs)
 
     def _copy(self, part: Any) -> Any:
         if id(part) in self._copies:
@@ -196,19 +151,18 @@ class Replica(Generic[Root]):
                     made.__globals__[name] = value
             self._states.append((part.__globals__, made.__globals__, dict(made.__globals__)))
         elif isinstance(part, type):
-            for name, member in {
-                k: v for c in part.__mro__[::-1] for k, v in vars(c).items()
-            }.items():
+            members = {k: v for base in part.__mro__[::-1] for k, v in vars(base).items()}
+            for name, member in members.items():
                 if (value := self._copy(member)) is not member:
                     setattr(made, name, value)
-            self._states.append((part, made, _contents(made)))
+            self._states.append((part, made, contents_of(made)))
         elif isinstance(part, np.ndarray | torch.Tensor):
             self._states.append((part, made, {}))
         elif isinstance(part, dict | list | types.CellType) or _is_instance(part):
-            for key, value in _contents(part).items():
+            for key, value in contents_of(part).items():
                 if id(value) in self._copied:
                     assign((made, key), self._copy(value))
-            self._states.append((part, made, _contents(made)))
+            self._states.append((part, made, contents_of(made)))
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         namespace = function.__globals__
@@ -245,32 +199,6 @@ class _Unannounced:
         pass
 
 
-def value_of(slot: Slot) -> Any:
-    """What is in a slot, or None."""
-    holder, key = slot
-    return holder if key is ... else _contents(holder).get(key)
-
-
-def assign(slot: Slot, value: Any) -> None:
-    """Puts a value into a slot, without running the holder's own `__setattr__`."""
-    holder: Any = slot[0]
-    key: Any = slot[1]
-    if isinstance(holder, type | types.CellType):
-        setattr(holder, key, value)
-    elif isinstance(holder, dict | list | np.ndarray | torch.Tensor):
-        holder[key] = value
-    else:
-        vars(holder)[key] = value
-
-
-def _contents(holder: object) -> dict[Any, object]:
-    if isinstance(holder, types.CellType):
-        return dict(zip(["cell_contents"], held_by(holder), strict=False))
-    if isinstance(holder, list):
-        return dict(enumerate(holder))
-    return dict(holder if isinstance(holder, dict) else vars(holder))
-
-
 def _leading_to(targets: list[object], parts: Parts) -> set[int]:
     """The ids of `targets` and of all that refers to them."""
     found = {id(target) for target in targets}
@@ -287,22 +215,8 @@ def _passes_on(holder: object, part: object) -> bool:
     if isinstance(holder, StandIn):
         return holder._is_random  # else it is read as it is, and serves what it has kept
     if isinstance(holder, type) and isinstance(part, types.FunctionType):
-        return _does_work(holder)
+        return does_work(holder)
     return True
-
-
-def _does_work(kind: type) -> bool:
-    """Whether it is like a dataset or a transform, and not a class of items, which must stay."""
-    return any("__call__" in vars(base) or "__getitem__" in vars(base) for base in kind.__mro__)
-
-
-def _is_worth_copying(value: Any, is_written: bool) -> bool:
-    if isinstance(value, dict | list | set):
-        return is_written or len(value) <= SHORT
-    # Shared memory is how processes are meant to count together.
-    is_tensor = is_dense(value) and value.is_cpu and not (value.is_shared() or value.requires_grad)
-    limit = _LARGEST_COPY if is_written else _SMALL_ARRAY
-    return (is_tensor or type(value) is np.ndarray) and value.nbytes <= limit
 
 
 def _is_instance(part: object) -> bool:
@@ -328,10 +242,3 @@ def _instance(kind: type, original: object) -> object:
     for name, value in slots_of(original).items():
         object.__setattr__(made, name, value)
     return made
-
-
-@contextmanager
-def quietly(root: object) -> Iterator[None]:
-    """Hides the block from a watch, and takes back its draws, those of `root`'s generators too."""
-    with one_off(), Generators(Parts(root)).preserved():
-        yield

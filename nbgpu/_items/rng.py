@@ -13,7 +13,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from nbgpu._items import pipelines
+from nbgpu._items.parts import Parts
 from nbgpu._machine import accelerator
+from nbgpu._one_off import one_off
 
 Generator = Any  # the modules `random` and `np.random` count, and the kinds share no method
 States = dict[Generator, Any]
@@ -85,6 +87,13 @@ class Generators:
         # Any use of a GPU's generator fails in a forked worker, which sees no default ones.
         on_gpus = self._on_gpus if self._on_gpus and accelerator.default_generators() else []
         return [*GLOBAL, *self._private, *on_gpus]
+
+
+@contextmanager
+def quietly(root: object) -> Iterator[None]:
+    """Hides the block from a watch, and takes back its draws, those of `root`'s generators too."""
+    with one_off(), Generators(Parts(root)).preserved():
+        yield
 
 
 def is_generator(part: object) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from nbgpu._compact import axis_order, raw_bytes
-from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.file_tracking import looks_like_path, stamp
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.parts import has_attributes, slots_of
 
 _NUMBERS = {int, float}

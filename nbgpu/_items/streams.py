@@ -23,9 +23,9 @@ from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Internal, package
-from nbgpu._items.probe import CLOCK, Advanced, Probe
-from nbgpu._items.replica import assign, value_of
+from nbgpu._items.probe import CLOCK, Advanced, Probe, wait_for_next_second
 from nbgpu._items.rng import Generators
+from nbgpu._items.slots import assign, value_of
 from nbgpu._items.source import Item, Source
 from nbgpu._items.workers import can_fork, start_worker, stop, with_settings
 from nbgpu._one_off import Progress
@@ -211,7 +211,7 @@ class RecordedPass(Internal):
         # Hugging Face notes its position, which no pass starts from.
         state = [slot for slot in probe.replica.modified() if package(slot[0]) != "datasets"]
         if names_clock := bool(CLOCK & fingerprint.names):
-            time.sleep(1.01 - time.time() % 1)
+            wait_for_next_second()
         is_suspect = state or names_clock or fingerprint.may_hide_draws
         numbers = [(slot, value_of(slot)) for slot in state if type(value_of(slot)) is int]
         Generators().seed(1)  # which changes `initial_seed`, and that of each worker

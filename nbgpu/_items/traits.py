@@ -4,18 +4,16 @@ import dis
 import functools
 import inspect
 import io
-import sys
 import types
 from typing import Any
 
 import numpy as np
 
-from nbgpu._items.bytecode import is_users_class, is_users_function, uses
+from nbgpu._items.bytecode import uses
 from nbgpu._items.file_tracking import stamp
+from nbgpu._items.ownership import is_users_class, is_users_function
 from nbgpu._items.parts import package
 
-# Stands for nbgpu's version in keys, so that an upgrade keeps users' caches. A change orphans them.
-KEY_VERSION = "0.1.0"
 _HUGGING_FACE_STREAMS = ("datasets.iterable_dataset", "datasets.utils.", "datasets.data_files")
 
 
@@ -89,15 +87,3 @@ def file_behind(value: Any) -> str | None:
         name = getattr(value, "filename", None) or getattr(value, "name", None)
         return None if name is None else str(name)
     return None
-
-
-def release(module: str | None) -> str:
-    """The version of a module's package.
-
-    It is without the build, so that a cache made with no GPU serves a machine that has one.
-    """
-    name = (module or "").partition(".")[0]
-    if name == "nbgpu":
-        return KEY_VERSION
-    top = sys.modules.get(name)
-    return str(getattr(top, "__dict__", {}).get("__version__")).partition("+")[0]

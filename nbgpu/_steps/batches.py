@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from nbgpu._adapters.registry import Loaders, view_of
 from nbgpu._batches import arrays_in, bytes_in, copied, flatten, unflatten
 from nbgpu._errors import NbgpuError
-from nbgpu._items.replica import Replica, quietly
+from nbgpu._items.replica import Replica
+from nbgpu._items.rng import quietly
 from nbgpu._items.workers import as_it_is, stop, with_settings
 
 _BATCHES = 4  # that are read in search of a batch of long samples

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbgpu._fixes.cached_function import CachedFunction
-from nbgpu._items.bytecode import is_users_class, is_users_function, uses
+from nbgpu._items.bytecode import uses
+from nbgpu._items.ownership import is_users_class, is_users_function
 from nbgpu._items.parts import Parts
 from nbgpu._items.source import Source
 from nbgpu._machine.host import shell

@@ -12,7 +12,7 @@ from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuError
 from nbgpu._items.parts import Parts
 from nbgpu._items.probe import Probe
-from nbgpu._items.replica import quietly
+from nbgpu._items.rng import quietly
 from nbgpu._items.workers import WorkerSettings, stop, why_no_workers, with_settings
 from nbgpu._machine.host import shared_memory, usable_cores
 

@@ -88,15 +88,11 @@ class Trials:
         return start + pace * indices.scale * math.ceil(self.batches / workers) * workers
 
     def _trial_loader(self, setting: WorkerSettings) -> DataLoader[Any]:
-        loader, changes = (
-            self._loader if setting.num_workers else self._replica(),
-            setting._asdict(),
-        )
+        loader = self._loader if setting.num_workers else self._replica()
+        changes = setting._asdict()
         if not self._is_stream:
             changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
-        if setting != WorkerSettings.of(
-            loader
-        ):  # a dataset that was never forked may hang when it is
+        if setting != WorkerSettings.of(loader):  # a dataset may hang when it is first forked
             changes["timeout"] = loader.timeout or _HUNG_SECONDS
         made = with_settings(loader, **changes)
         made.__class__ = DataLoader  # a subclass may keep its own iterator

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu._batches import flatten, same
-from nbgpu._errors import NbgpuError
+from nbgpu._errors import NbgpuError, is_count
 from nbgpu._items import pipelines
 from nbgpu._items.packing import Packer
 from nbgpu._items.probe import Probe
@@ -39,7 +39,7 @@ class Shrinker:
     """Shrinks the fixed parts of `split`, or refuses to. Make it inside `probe.quietly()`."""
 
     def __init__(self, side: int, probe: Probe, split: Split) -> None:
-        if not isinstance(side, int | np.integer) or isinstance(side, bool) or side < 1:
+        if not is_count(side):
             raise NbgpuError(
                 f"shrink= is the most pixels on an image's shorter side, such as 256, not {side!r}."
             )
@@ -96,7 +96,7 @@ class _Trial:
         if any(rows > height or columns > width for rows, columns in _crops_ahead(self._kept)):
             return False  # some would pad the image, and say nothing
         try:
-            sizes = sizes_in(self._finished(shrunk(self._kept, side)))
+            sizes = sizes_in(self._small(side))
         except Exception:
             return False
         before = sizes_in(self._full)
@@ -108,15 +108,13 @@ class _Trial:
     def shows_scale(self) -> bool:
         """Whether a smaller image makes a smaller item."""
         side = min(self._size) - 1
-        return self.fits(side) and sizes_in(self._full) != sizes_in(
-            self._finished(shrunk(self._kept, side))
-        )
+        return self.fits(side) and sizes_in(self._full) != sizes_in(self._small(side))
 
     def ensure_all_follows(self, side: int) -> None:
         """Refuses lengths and places that are measured before the shrinking, or read after it."""
         if min(self._size) <= side:
             return
-        small = self._finished(shrunk(self._kept, side))
+        small = self._small(side)
         if not same(_all_but_pictures(self._full), _all_but_pictures(small), tolerance=_ROUNDING):
             raise Mismatch(f"more than the images of item {self._index} would change")
         if not any(has_canvas(value) for _, value in leaves_of(self._kept)):
@@ -135,6 +133,9 @@ class _Trial:
         except Exception:
             return True
         return not same(*([p.value for p in pictures_in(leaves_of(item))] for item in items))
+
+    def _small(self, side: int) -> Item:
+        return self._finished(shrunk(self._kept, side))
 
     def _finished(self, kept: Item) -> Item:
         self._probe.generators.seed(self._index)

@@ -14,7 +14,7 @@ import torch
 
 from nbgpu._batches import flatten
 from nbgpu._items import pipelines
-from nbgpu._items.bytecode import is_users
+from nbgpu._items.ownership import is_users
 from nbgpu._items.pipelines import Call
 from nbgpu._items.probe import Probe
 from nbgpu._items.rng import Generators
@@ -167,6 +167,5 @@ def _address(leaf: Any) -> int | None:
         return leaf.data_ptr()
     if isinstance(leaf, np.ndarray):
         return id(leaf) if isinstance(leaf, np.memmap) else int(leaf.ctypes.data)
-    return (
-        id(leaf) if hasattr(type(leaf), "__array_interface__") and hasattr(leaf, "mode") else None
-    )
+    is_image = hasattr(type(leaf), "__array_interface__") and hasattr(leaf, "mode")
+    return id(leaf) if is_image else None

@@ -9,7 +9,7 @@ import torch
 
 from nbgpu._batches import copied, flatten, unflatten
 from nbgpu._items.parts import Internal
-from nbgpu._items.replica import quietly
+from nbgpu._items.rng import quietly
 from nbgpu._items.source import Item
 from nbgpu._items.split.stages import (
     IN_PLACE,

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbgpu._items.parts import cells_of
 from nbgpu._items.pipelines import Call
 from nbgpu._items.split import rewrite
 
@@ -129,11 +130,10 @@ class Resumable:
         return compiled
 
     def _bind(self, code: types.CodeType, **hooks: Any) -> types.FunctionType:
-        original = self._function
-        cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+        cells = cells_of(self._function)
         cells |= {f"_nbgpu_{name}": types.CellType(hook) for name, hook in hooks.items()}
         closure = tuple(cells[name] for name in code.co_freevars)
-        return types.FunctionType(code, original.__globals__, closure=closure)
+        return types.FunctionType(code, self._function.__globals__, closure=closure)
 
 
 def _definition(code: types.CodeType) -> ast.FunctionDef:

@@ -13,7 +13,8 @@ import torch
 
 from nbgpu._batches import is_dense
 from nbgpu._compact import raw_bytes
-from nbgpu._items.bytecode import is_users_class, is_users_function, is_users_module, uses
+from nbgpu._items.bytecode import uses
+from nbgpu._items.ownership import is_users_class, is_users_function, is_users_module
 from nbgpu._items.parts import SCALARS, Parts, has_attributes, slots_of, value_in
 from nbgpu._items.snapshots import is_table
 

@@ -16,8 +16,8 @@ import torch
 
 from nbgpu._batches import is_dense
 from nbgpu._compact import Bytes, axis_order, inverse, raw_bytes
-from nbgpu._items.bytecode import FIRST_HOMES, class_name
 from nbgpu._items.file_tracking import Stamps
+from nbgpu._items.stored_names import FIRST_HOMES, class_name
 from nbgpu._stores.cache import objects
 
 _HOMES_NOW = {first: now for now, first in FIRST_HOMES.items() if now.startswith("nbgpu")}

@@ -1,7 +1,6 @@
 """Looking a result up, or else computing and keeping it: the step that every cache shares."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from nbgpu._batches import same
 from nbgpu._items.file_tracking import FilesRead, Stamps, are_current
 from nbgpu._items.rng import Generators, entropy_watch
+from nbgpu._stores.base import is_beside_training
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
 from nbgpu._stores.cache.records import KEY_BYTES, Record
 from nbgpu._stores.cache.tiers import Outcome, Tiers
@@ -125,7 +125,7 @@ def _fixed_result(compute: Callable[[], Any], job: Job, *, is_audited: bool) -> 
 
     An audit also looks for generators that are made on the spot.
     """
-    on_main_thread = threading.current_thread() is threading.main_thread()
+    on_main_thread = not is_beside_training()
     generators = Generators(job.generators, gpus=on_main_thread)
     before = generators.mark()
     watch: AbstractContextManager[list[object]] = entropy_watch() if is_audited else nullcontext([])

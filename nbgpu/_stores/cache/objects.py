@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from nbgpu._batches import is_dense
-from nbgpu._items.bytecode import is_users_class
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.parts import package
 from nbgpu._items.split.deferring import Deferred
 from nbgpu._items.traits import is_made_plainly

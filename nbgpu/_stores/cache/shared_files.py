@@ -19,19 +19,9 @@ import numpy as np
 from nbgpu._compact import Bytes
 
 SUPPORTED = hasattr(os, "preadv")
-
-
-class _ThreadLock:
-    """A lock that a fork finds free, whichever of its parent's threads held it."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
-
-    def __call__(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
-
-
-_threads = _ThreadLock()  # the system's locks only keep other processes out
+# The system's locks keep only other processes out. These are by process id, so that a fork finds
+# its own free, whichever of its parent's threads held one.
+_thread_locks: dict[int, threading.RLock] = {}
 
 
 class SharedFile:
@@ -70,7 +60,7 @@ class SharedFile:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with _threads():
+        with _thread_locks.setdefault(os.getpid(), threading.RLock()):
             try:
                 os.lockf(self.descriptor, os.F_LOCK, 0)
                 yield

@@ -17,7 +17,7 @@ from nbgpu._items.reader import MISSING, ItemReader
 from nbgpu._items.replica import Replica
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.split.pausing import PausingSplit
-from nbgpu._items.traits import KEY_VERSION
+from nbgpu._items.stored_names import KEY_VERSION
 from nbgpu._one_off import state as one_off
 from nbgpu._stores.base import ItemStore, is_beside_training
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names

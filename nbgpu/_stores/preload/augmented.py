@@ -1,6 +1,6 @@
 """A table of images that still have their random steps ahead of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -90,7 +90,7 @@ class AugmentedWriter(TableWriter):
             table.on_host = shallow_copy(table, columns=columns, device=CPU)
         return table
 
-    def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
+    def _by_field(self, items: list[Item]) -> list[Sequence[Any]]:
         return super()._by_field([*map(self._rest.inputs, items)])
 
     def _field(self, place: int, sample: Sequence[Any]) -> Field:

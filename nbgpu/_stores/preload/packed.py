@@ -14,7 +14,7 @@ from nbgpu._compact import Bytes
 from nbgpu._errors import NbgpuError
 from nbgpu._items.packing import Packer
 from nbgpu._items.source import Item
-from nbgpu._stores.budget import ensure_fits
+from nbgpu._stores.budget import CPU, ensure_fits
 
 _SLAB_BYTES = 2**26  # NumPy asks for huge pages, which are several times quicker to fill
 
@@ -22,7 +22,7 @@ _SLAB_BYTES = 2**26  # NumPy asks for huge pages, which are several times quicke
 class Packed:
     """Storage on the host: blocks of bytes, and each item's block, start and stop."""
 
-    device = torch.device("cpu")
+    device = CPU
     tensors: tuple[torch.Tensor, ...] = ()
 
     def __init__(self, blocks: list[Bytes], places: np.ndarray[Any, Any], packer: Packer) -> None:

@@ -1,6 +1,6 @@
 """Filling a table, a run of items at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -72,8 +72,8 @@ class TableWriter:
     def _table(self, columns: list[Column | Texts]) -> Table:
         return Table(columns, *self._layouts, self.device)
 
-    def _by_field(self, items: list[Item]) -> Iterator[Sequence[Any]]:
-        return iter(by_field(items, self._structure))
+    def _by_field(self, items: list[Item]) -> list[Sequence[Any]]:
+        return by_field(items, self._structure)
 
     def _allocate(self, length: int) -> list[Column | Texts]:
         return [field.allocate(length, self.device) for field in self._fields]

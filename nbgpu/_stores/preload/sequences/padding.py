@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from nbgpu._batches import Structure, flatten, same, unflatten
-from nbgpu._items.bytecode import is_users_function, runs_any, uses
+from nbgpu._items.bytecode import runs_any, uses
 from nbgpu._items.changes import Allowance
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import Internal, Parts, has_attributes
 from nbgpu._items.probe import CLOCK, WORKER
 from nbgpu._items.replica import Replica

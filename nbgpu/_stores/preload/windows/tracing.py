@@ -11,7 +11,7 @@ import numpy as np
 
 from nbgpu._batches import Structure, flatten
 from nbgpu._errors import NbgpuError
-from nbgpu._items.bytecode import is_users_function
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import Parts
 from nbgpu._items.probe import Probe
 from nbgpu._items.replica import Replica
