@@ -21,8 +21,8 @@ def settings_for_accelerate(view: LoaderView) -> dict[str, object] | None:
     alters = feed.passes or feed.batch_transform or (store is not None and store.batch_transform)
     if alters and is_sharded:
         raise NbgpuError(
-            "Accelerate shards a loader by building a new one, which would lose echo and "
-            "batch_transform=. Apply those to the result: nbgpu.prefetch(accelerator.prepare("
+            "With several processes, accelerator.prepare builds a new loader, which would lose "
+            "echo and batch_transform=. Apply those after it: nbgpu.prefetch(accelerator.prepare("
             "loader), batch_transform=...), or nbgpu.echo(accelerator.prepare(loader), ...)."
         )
     is_faster = (

@@ -124,7 +124,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
         try:
             plain = DataLoader(self, batch_size, **options)
         except (TypeError, ValueError) as error:
-            raise NbgpuError(f"These are not settings for a DataLoader: {error}") from error
+            raise NbgpuError(f"loader() takes the options of a DataLoader: {error}") from error
         feed = Feed(self._store, device=self._store.data.device)
         return TorchView(plain).rebuild(feed, dataset=self)
 

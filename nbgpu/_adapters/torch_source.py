@@ -154,8 +154,8 @@ def _check(dataset: Any) -> None:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, data.IterableDataset) or (not indexed and hasattr(dataset, "__iter__")):
         raise NbgpuError(
-            f"This {name} is a stream, whose items have no numbers. If one pass is all of the data "
-            "and nothing in it is random, pass list(dataset) instead."
+            f"This {name} is a stream, which cannot be read by index. If one pass is all of the "
+            "data and nothing in it is random, pass list(dataset) instead."
         )
     if not indexed or isinstance(dataset, type | Mapping):
         raise NbgpuError(

@@ -14,6 +14,6 @@ def remark(why: object, *, steps: str = "The random steps still") -> str:
 def refusal(why: object) -> NbgpuError:
     """For a user who has passed `batch_augment=True`."""
     return NbgpuError(
-        f"The random steps cannot run on whole batches: {why}. Leave out batch_augment=True, and "
-        "they run for each item."
+        f"The random steps cannot run on whole batches: {why}. Leave out batch_augment=True to "
+        "run them for each item."
     )

@@ -1,4 +1,4 @@
-"""The batched equal of a step such as `Lambda(lambda x: x * 2 - 1)`, from a record of its work."""
+"""The batched version of a step such as `Lambda(lambda x: x * 2 - 1)`, from a trace of it."""
 
 import dis
 from contextlib import suppress

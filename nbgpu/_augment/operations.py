@@ -1,4 +1,4 @@
-"""The batched equals of what `__getitem__` does to a pipeline's results, such as `mask.long()`.
+"""The batched versions of what `__getitem__` does to a pipeline's results, such as `mask.long()`.
 
 A batch has the axes of its items, after its own.
 """
@@ -41,7 +41,7 @@ def batched(operation: Operation, example: Value) -> Batched:
         is_plain = expected.is_cpu and not getattr(result, "requires_grad", False)
         if is_plain and same(ours, expected, tolerance=_ROUNDING):
             return equal
-    raise NotBatched(f"{operation.name.strip('_')}(...) after them has no batched equal")
+    raise NotBatched(f"{operation.name.strip('_')}(...) after them has no batched version")
 
 
 def _view(operation: Operation, is_numpy: bool, batch: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ _TIMINGS, _TIMING_SECONDS = 16, 0.05
 class Augmentation:
     """A pipeline's steps from `start` on, with the settings that they have now.
 
-    Raises `NotBatched` unless each has a batched equal. The user's objects and random state are
+    Raises `NotBatched` unless each has a batched version. The user's objects and random state are
     left as they were.
     """
 
@@ -37,7 +37,7 @@ class Augmentation:
             except UnknownStep as unknown:
                 raise NotBatched(self._blame(unknown)) from None
         if after.sizes_differ:
-            raise NotBatched("the images never come to have one size")
+            raise NotBatched("no step gives the images one size, as Resize or a crop would")
         self.result: Value = after.value
         self.nbytes = as_planes(example.value).nbytes + as_planes(self.result).nbytes  # in and out
         self.is_cheap = self._chain.is_cheap

@@ -1,4 +1,4 @@
-"""Finding the batched equal of the user's steps, by following an example through them."""
+"""Finding the batched version of the user's steps, by following an example through them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,11 +19,11 @@ from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import shallow_copy
 
 _TOLERANCE = 2 / 255
-_UNKNOWN = "has no batched equal"
+_UNKNOWN = "has no batched version"
 
 
 class UnknownStep(Exception):
-    """One of the user's steps has no batched equal. `why` completes a sentence about it."""
+    """One of the user's steps has no batched version. `why` completes a sentence about it."""
 
     def __init__(self, step: object, why: str = _UNKNOWN) -> None:
         super().__init__(step, why)

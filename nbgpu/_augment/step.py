@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 class Step(ABC):
-    """The batched equal of one of a library's steps. It never waits for the device.
+    """The batched version of one of a library's steps. It never waits for the device.
 
     It may write over the pixels that it is given.
     """

@@ -121,6 +121,6 @@ def _emptied(batches: list[Batch]) -> Iterator[Batch]:
 
 _TAKING_TURNS = (
     "This loader and the training loop use the same random generator, so batches are not fetched "
-    "during steps: a seeded run would not repeat. Give the loader a worker (num_workers=1, or "
-    "nbgpu.tune), which has generators of its own."
+    "ahead: that would make a seeded run differ each time. Give the loader a worker "
+    "(num_workers=1, or nbgpu.tune), which has generators of its own."
 )

@@ -22,7 +22,7 @@ from nbgpu._stores.batched.rest import ensure_known_library
 
 # With these, code gives an image and its mask the same draws, which batches would not.
 _RESEEDS = {"manual_seed", "seed", "set_random_seed", *REWINDS}
-_NO_PIPELINE = "only a Compose whose result goes into the item can run on batches"
+_NO_PIPELINE = "the dataset has no Compose whose result goes straight into the item"
 _UNEVEN = "the images differ in size or in channels"
 
 
@@ -48,7 +48,7 @@ def postponing(probe: Probe) -> tuple[Postponing, Split]:
     if any(isinstance(part, StandIn) and part._is_random for part in probe.parts):
         raise NotBatched("its dataset is cached or preloaded; apply that fix to the loader instead")
     if names := _RESEEDS & probe.fingerprint.names:
-        raise NotBatched(f"the dataset calls {min(names)}, which batches would not follow")
+        raise NotBatched(f"the dataset calls {min(names)}, which has no effect on batched steps")
     copies = [probe.replica.to_copies[id(p)] for p in probe.parts if pipelines.is_pipeline(p)]
     copies, starts = [p for p in copies if package(p) != "fasttransform"], first_random_steps(probe)
     chosen = [p for p in copies if id(p) in starts] or copies
@@ -74,7 +74,7 @@ def earliest_cut(probe: Probe, split: Split, stack: Collate, *, advances: bool) 
     composed = [
         leaf.pipeline for leaf in waiting if advances and pipelines.is_pipeline(leaf.pipeline)
     ]
-    obstacle, why = "", "no step is left that would gain from it"
+    obstacle, why = "", "no step would be any faster on batches"
     for step in [0, *range(first + 1, max((len(pipelines.steps(p)) for p in composed), default=0))]:
         sample = [advanced(fixed, step) for fixed in sample]
         sizes = {tuple(np.shape(leaf.value)[:3] for leaf in _waiting(fixed)) for fixed in sample}

@@ -23,8 +23,8 @@ from nbgpu._stores.cache.store import Cached
 
 _NOTICEABLE = 1e-3  # seconds per item
 _PARTLY_FRESH = (
-    "Under batch_augment, some of its random steps run as it loads, so a sample's repeats share "
-    "their draws."
+    "With batch_augment, some of its random steps still run while it loads, so a sample's repeats "
+    "share their random numbers."
 )
 
 
@@ -114,8 +114,8 @@ class EchoPlan(Internal):
                 _warn("Its random steps take longer than its loading, and run for every repeat.")
         elif is_random:
             _warn(
-                "Its random steps cannot be parted from its loading, so a sample's repeats share "
-                "one draw, which is new each epoch."
+                "Its random steps cannot be separated from its loading, so within an epoch all of "
+                "a sample's repeats are the same."
             )
         self._changes = probe.changes()
 
@@ -164,7 +164,7 @@ def _seconds(probe: Probe, split: Split) -> tuple[float, float]:
 
 def _warn(problem: str) -> None:
     warnings.warn(
-        f"nbgpu.echo does less for this dataset than it could. {problem} Augment whole batches "
+        f"nbgpu.echo helps less than it could here. {problem} Augment whole batches "
         "instead: nbgpu.prefetch(loader, batch_transform=...), or the loader's batch transforms.",
         NbgpuWarning,
         stacklevel=2,

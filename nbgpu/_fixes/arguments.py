@@ -29,6 +29,6 @@ def check_batch_transform(transform: object) -> None:
 def check_batch_augment(choice: object) -> None:
     if not isinstance(choice, bool | None):
         raise NbgpuError(
-            f"batch_augment={choice!r} is not a choice. Pass True, False, or None to leave it to "
-            "nbgpu. For a function of your own, use batch_transform=."
+            f"batch_augment={choice!r} is not a choice. Pass True, False, or None to let nbgpu "
+            "decide. For a function of your own, use batch_transform=."
         )

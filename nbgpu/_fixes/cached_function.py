@@ -92,10 +92,10 @@ class CachedFunction:
                         raise NotFixed(result)
         except NotFixed:
             raise NbgpuError(
-                f"{self._name.partition(':')[2]} draws random numbers, or goes by the clock, a "
-                "worker's seed or a count of calls, and keeping its results would freeze them. "
-                "Cache only the fixed part (reading, decoding, resizing), and apply the random "
-                "steps to what that returns."
+                f"{self._name.partition(':')[2]} cannot be cached, since the same arguments give "
+                "different results: it draws random numbers, or depends on the clock, a worker's "
+                "seed or a count of calls. Cache only the fixed part (reading, decoding, "
+                "resizing), and apply the random steps to what that returns."
             ) from None
         return result
 
@@ -140,7 +140,8 @@ class CachedFunction:
         if given.opaque:
             raise NbgpuError(
                 f"nbgpu.cache cannot tell one {type(given.opaque[0]).__name__} from another. "
-                "Pass plain arguments, or key=, a function of the same ones that names the item."
+                "Pass plain values, such as paths and numbers, or add key=: a function that takes "
+                "the same arguments, and returns a name for the item."
             )
         return given, instances
 
@@ -178,7 +179,8 @@ class CachedFunction:
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise NbgpuError(
-            f"{function.__name__} gives its results bit by bit. Cache a function that returns one."
+            f"{function.__name__} is a generator or an async function, which cannot be cached. "
+            "Cache a plain function that returns one item."
         )
     try:
         return inspect.signature(function, follow_wrapped=False)

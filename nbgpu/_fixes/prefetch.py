@@ -63,7 +63,7 @@ def plan_augmentation(view: LoaderView, *, is_forced: bool) -> str | None:
     plan, store = AugmentPlan.of(view), view.feed.store
     why = plan.why if plan else ""
     if isinstance(store, Preloaded) and store.data.is_unfinished:
-        why = "the data is preloaded, so that is for nbgpu.preload(..., batch_augment=True)"
+        why = "the data is preloaded, so pass batch_augment=True to nbgpu.preload instead"
     if why and is_forced:
         raise refusal(why)
     if plan and plan.cut and plan.cut.obstacle:

@@ -116,7 +116,7 @@ class _Survey:
             by_item=by_item,
         )
         if plans and not helps:
-            self.notes.append("Making an item takes no longer than fetching a kept one would.")
+            self.notes.append("The items are so quick to make that keeping them gains nothing.")
         elif needs[place] > budgets[place].room:
             self.notes.append(
                 f"Too large to preload: about {format_bytes(needs[place])}, and {self._place} has "
@@ -134,7 +134,7 @@ class _Survey:
             probes = self._probes if len(self._probes) == len(self.loaders.views) else []
             result = tuned(source, _TUNING_SECONDS, report=outcomes.append, probes=probes)
             tables = textwrap.indent("\n".join(map(str, outcomes)), "    ")
-            draws = "" if result is source else " Augmentation may get other draws."
+            draws = "" if result is source else " Augmentation may get other random numbers."
             return result, f"Tried worker settings.{draws}\n{tables}"
         if fix == "prefetch":
             return self._prefetched(source)
@@ -149,7 +149,7 @@ class _Survey:
                 )
             else:
                 result = cached_dataset(readers[0].source, DEFAULTS, readers[0])
-            return result, f"Caching: {why}. Epochs after the first gain.{fresh}"
+            return result, f"Caching: {why}. Later epochs will be faster.{fresh}"
         size, room = format_bytes(facts.preloaded_bytes or 0), format_bytes(facts.preload_room)
         why = f"it takes about {size} in {self._place}, which has room for {room}"
         if not facts.preloaded_bytes:
@@ -162,7 +162,7 @@ class _Survey:
             with suppress(NbgpuError):
                 result = prefetch(source, batch_augment=True)
                 self.options["prefetch"] = ", batch_augment=True"
-                return result, f"{note} Augmentation runs there too, with other draws."
+                return result, f"{note} Augmentation runs there too, with other random numbers."
         return prefetch(source), note
 
     def _planned(self) -> list[Plan | Preloaded]:

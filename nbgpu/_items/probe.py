@@ -116,7 +116,7 @@ class Probe(Internal):
         except Advanced:
             raise StatefulError(
                 f"This {self.source.name} takes values from an iterator as its items are read, so "
-                "they differ from epoch to epoch. Work them out from the index instead."
+                "they differ in each epoch and cannot be kept. Work them out from the index."
             ) from None
         except NbgpuError:
             raise
@@ -239,7 +239,7 @@ class Probe(Internal):
     def why_workers_matter(self) -> str | None:
         """Why items would change with the number of workers or their lifetime, if so."""
         if "initial_seed" in self.fingerprint.names:  # a comparison under equal seeds hides this
-            return "its items may depend on their worker's seed, which persistent ones would keep"
+            return "its items may depend on their worker's seed, which these settings would change"
         try:
             with self.quietly():
                 for index in self.sample[:1]:

@@ -38,9 +38,7 @@ MISSING = object()  # in place of an item that is not kept
 Holds = Callable[[int, Item], bool]  # whether what is kept at an index equals this fixed part
 _FEWEST_CHECKED, _MOST_CHECKED = 2, 4  # items in an epoch; between the two, 1 in 100
 _GOLDEN = 0.618  # a stride of this share of the items spreads any run of checks evenly
-_CACHE_THE_FIXED_PART = (
-    "put the fixed part (reading, decoding) in a function, and wrap that in nbgpu.cache"
-)
+_CACHE_THE_FIXED_PART = "move the reading and decoding into a function, and put @nbgpu.cache on it"
 
 
 class RandomItemsError(NbgpuError):
@@ -147,9 +145,11 @@ class ItemReader(Internal):
             if probe.differs_in_workers(excused):
                 raise RandomItemsError(
                     f"This {source.name}'s items depend on the worker that makes them: on its id "
-                    "or seed, or on what worker_init_fn sets. Keeping them would freeze or lose "
-                    "that. Set such values in the dataset itself, draw from the global generators "
-                    f"(torch seeds them in each worker), or {_CACHE_THE_FIXED_PART}."
+                    "or seed, or on what worker_init_fn sets. Keeping them would change what the "
+                    "model sees. Ways out:\n"
+                    "  - set such values in the dataset itself\n"
+                    "  - get random numbers from torch, NumPy or random, with no seed of your own\n"
+                    f"  - {_CACHE_THE_FIXED_PART}"
                 )
         self._workers_checked = setup
 
@@ -214,8 +214,8 @@ class ItemReader(Internal):
         ways_out = "".join(f"\n  - {way}" for way in (_CACHE_THE_FIXED_PART, *self.ways_out))
         return RandomItemsError(
             f"Item {index} of this {name} {symptom}, in\n\n    {where}\n\n"
-            "No fixed work before that point could be split off and kept, and keeping whole items "
-            f"would freeze what has to change. Ways out:{ways_out}"
+            "Keeping whole items would make every epoch the same, and nbgpu could not keep just "
+            f"the work before that line. Ways out:{ways_out}"
         )
 
     def _find_split(self, probe: Probe, saves_time: Callable[[Split], bool]) -> Split:
@@ -231,7 +231,7 @@ class ItemReader(Internal):
             kept = probe.keep(lambda index: copied(decoded(probe.copy.read(index))))
             for index in probe.sample:
                 if not probe.agrees(index, None if random else kept.__getitem__):
-                    raise self.refusal(probe, index, "differs between readings, under equal seeds")
+                    raise self.refusal(probe, index, "differs between readings, even when seeded")
         if not split:
             raise self.refusal(probe, random[0], "draws random numbers")
         if probe.counts_reads(split.fixed):

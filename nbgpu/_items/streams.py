@@ -36,7 +36,7 @@ _COMPARED, _COMPARING_SECONDS = 256, 0.5  # of a second pass, if nothing makes i
 _OVERHEAD = 80  # bytes that Python takes to hold a packed batch
 _SAMPLED = 16  # items, from which the size of a stream of known length is estimated
 _MANY_PASSES = 1009  # a prime, so that it shows a count that is taken modulo something
-_USE_LESS = "Preload a part, list(itertools.islice(dataset, n)), or hide its loading with prefetch."
+_USE_LESS = "Preload a part of it, list(itertools.islice(dataset, n)), or use nbgpu.prefetch."
 Pass = Generator[tuple[int, bytes], None, None]  # each batch's size, and its items as bytes
 
 
@@ -196,7 +196,7 @@ class RecordedPass(Internal):
                 if (needed := max(nbytes, in_all)) > room:
                     raise NbgpuError(
                         f"This {name} will not fit: reading it takes {format_bytes(needed)} or "
-                        f"more, and RAM has room for {format_bytes(room)} of a stream. {_USE_LESS}"
+                        f"more, and RAM has room for {format_bytes(room)}. {_USE_LESS}"
                     )
                 if len(self) > 2 * length and time.perf_counter() > deadline:
                     raise NbgpuError(
@@ -221,7 +221,7 @@ class RecordedPass(Internal):
         for slot in counts:  # a count of passes may change nothing for a while
             assign(slot, value_of(slot) + _MANY_PASSES)
         if counts and not self._repeats(read, most=_COMPARED):
-            raise _Differs("it counts its passes")
+            raise _Differs("it changes with the number of passes so far")
         for path in fingerprint.paths:
             fingerprint.changes.watch_file(path)
         self.changes = fingerprint.watched()

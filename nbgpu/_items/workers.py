@@ -45,7 +45,7 @@ def can_fork() -> bool:
 def why_no_workers(parts: Parts) -> str | None:
     """Why a dataset that is read in this process has to stay there."""
     if multiprocessing.current_process().daemon:
-        return "this process cannot have children"
+        return "this is a daemon process, which may not start workers"
     if parts.holds_open_files():
         return "the dataset holds an open file, whose position workers would share"
     if parts.holds_threads():

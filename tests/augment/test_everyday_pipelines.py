@@ -64,7 +64,7 @@ def test_simple_functions_and_a_sequential_are_batched(fix, steps):
     ],
 )
 def test_a_function_that_draws_or_looks_at_the_values_is_not(function):
-    with pytest.raises(nbgpu.NbgpuError, match="Lambda has no batched equal"):
+    with pytest.raises(nbgpu.NbgpuError, match="Lambda has no batched version"):
         nbgpu.preload(loader_of(flip(), T.ToTensor(), T.Lambda(function)), batch_augment=True)
 
 
@@ -103,7 +103,7 @@ def arrays(step, dtype, shape=(8, 8)):
         (lambda: loader_of(flip(), GaussianBlur(), T.ToTensor()), "your GaussianBlur has no"),
         (lambda: loader_of(flip(), T.ToTensor(), mode="RGBA"), "a PIL image of mode RGBA"),
         (lambda: arrays(A.ToFloat(), "uint16"), "they get uint16 values"),
-        (lambda: arrays(A.Rotate(), "float64"), "Rotate has no batched equal for float64"),
+        (lambda: arrays(A.Rotate(), "float64"), "Rotate has no batched version for float64"),
         (lambda: arrays(A.Transpose(p=1), "uint8", (8, 6)), r"Transpose .* of shape \(8, 6\)"),
     ],
 )

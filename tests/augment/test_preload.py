@@ -105,7 +105,7 @@ def test_switched_off_it_makes_the_originals_draws():
 @pytest.mark.parametrize(
     ("steps", "words"),
     [
-        ([crop(), Slow()], r"Slow has no batched equal; it takes \d\d+ ms of their \d\d+ ms"),
+        ([crop(), Slow()], r"Slow has no batched version; it takes \d\d+ ms of their \d\d+ ms"),
         ([crop(), T.RandomApply([Slow()], 1)], r"Slow has no .* its RandomApply takes \d\d+ ms"),
         ([T.ColorJitter(0.2), crop()], "ColorJitter comes before the images have one size"),
         ([crop(), T.RandomApply([T.Grayscale()]), T.Grayscale()], "another size or type"),
@@ -123,7 +123,7 @@ def test_a_step_that_cannot_be_batched_is_named_with_its_cost(capsys, steps, wor
 def test_an_unknown_step_of_albumentations_is_named(capsys):
     steps = A.Compose([A.HorizontalFlip(), A.OneOf([A.CLAHE(), A.VerticalFlip()])])
     nbgpu.preload(Items(lambda index: steps(image=pixels(index))["image"], 4))
-    assert "CLAHE has no batched equal; its OneOf takes" in capsys.readouterr().out
+    assert "CLAHE has no batched version; its OneOf takes" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("own", "workers", "batches"), [(9, 0, True), (3, 0, True), (3, 2, False)])

@@ -180,7 +180,7 @@ class RandomPairs(Numbers):
 
 @pytest.mark.parametrize("kind", [Hidden, RandomPairs])
 def test_randomness_that_cannot_be_split_off_is_refused(kind):
-    with pytest.raises(NbgpuError, match=r"(?s)random.*wrap that in nbgpu.cache") as refusal:
+    with pytest.raises(NbgpuError, match=r"(?s)random.*put @nbgpu.cache on it") as refusal:
         nbgpu.cache(kind(50))
     assert "freeze=True" not in str(refusal.value)
 

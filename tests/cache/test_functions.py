@@ -318,7 +318,7 @@ OWN = np.random.default_rng(0)
 def test_a_random_function_is_refused(draw):
     cached = nbgpu.cache(draw)
     for _ in range(2):
-        with pytest.raises(NbgpuError, match="would freeze"):
+        with pytest.raises(NbgpuError, match="give different results"):
             cached(1)
 
 
@@ -328,9 +328,9 @@ def test_fixed_and_random_albumentations():
     resize = nbgpu.cache(lambda n: fixed(image=np.full((8 + n, 8), n, np.uint8))["image"])
     assert [resize(n)[0, 0] for n in (1, 2, 1, 2)] == [1, 2, 1, 2]
     assert row(resize, "RAM") == (2, 2)
-    with pytest.raises(NbgpuError, match="would freeze"):
+    with pytest.raises(NbgpuError, match="give different results"):
         nbgpu.cache(lambda n: flips(image=np.eye(n, dtype=np.uint8)))(4)
-    with pytest.raises(NbgpuError, match="would freeze"):
+    with pytest.raises(NbgpuError, match="give different results"):
         nbgpu.cache(lambda n: albumentations.GaussNoise(p=1)(image=np.eye(n, dtype=np.uint8)))(8)
 
 

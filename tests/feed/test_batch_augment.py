@@ -123,12 +123,12 @@ def shake(image):
 @takes_turns
 def test_an_unknown_step_is_named_and_stays_in_the_workers(own_flips):
     plain = loader_of(Pictures(shake, p=1))
-    with pytest.warns(NbgpuWarning, match="shake has no batched equal; it takes"):
+    with pytest.warns(NbgpuWarning, match="shake has no batched version; it takes"):
         loader = prefetch(plain)
     own_flips.clear()
     assert flipped(loader) == {True}
     assert not own_flips
-    with pytest.warns(NbgpuWarning, match="nothing on the GPU.*shake has no batched equal"):
+    with pytest.warns(NbgpuWarning, match="nothing on the GPU.*shake has no batched version"):
         cached = cache(plain, batch_augment=None)
     assert_same(epochs(cached), epochs(plain))
 
@@ -157,9 +157,9 @@ def using_the_result():
 
 
 REFUSED = {
-    "sqrt has no batched equal": last_unknown,
+    "sqrt has no batched version": last_unknown,
     "collate_fn": lambda: loader_of(Pictures(), collate_fn=list),
-    "only a Compose": using_the_result,
+    "no Compose": using_the_result,
     "Compose whose": lambda: loader_of(TensorDataset(torch.ones(8, 2))),
     "set_rng_state": reseeding,
     "__iter__": lambda: [torch.ones(2)],
@@ -185,7 +185,7 @@ def test_bad_arguments_are_named():
             fix(loader_of(Pictures()), batch_augment="yes")
     with pytest.raises(NbgpuError, match="needs a cache on the GPU"):
         nbgpu.cache(loader_of(Pictures()), batch_augment=True)
-    with pytest.raises(NbgpuError, match="sqrt has no batched equal"):
+    with pytest.raises(NbgpuError, match="sqrt has no batched version"):
         cache(last_unknown())
 
 
@@ -203,7 +203,7 @@ def test_changes_between_epochs_are_followed(fix, options):
     dataset.transform = Pictures(p=0).transform
     assert flipped(loader, offset=5) == {False}
     dataset.transform.transforms.append(transforms.Lambda(partial(torch.flip, dims=[2])))
-    with pytest.warns(NbgpuWarning, match="Lambda has no batched equal"):
+    with pytest.warns(NbgpuWarning, match="Lambda has no batched version"):
         assert flipped(loader, offset=5) == {True}
 
 

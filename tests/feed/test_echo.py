@@ -146,14 +146,14 @@ def test_a_slow_look_up_counts_as_loading():
 
 def test_randomness_that_cannot_be_split_is_named_and_new_each_epoch():
     own = np.random.default_rng(0)
-    with pytest.warns(NbgpuWarning, match="share one draw"):
+    with pytest.warns(NbgpuWarning, match="repeats are the same"):
         loader = nbgpu.echo(DataLoader(Items(lambda i: (own.random(2), i)), 4), passes=2)
     assert versions(loader) == {1}
     assert versions([*loader, *loader]) == {2}
 
 
 def test_seeded_training_with_dropout_repeats():
-    with pytest.warns(NbgpuWarning, match="share one draw"):
+    with pytest.warns(NbgpuWarning, match="repeats are the same"):
         random_items = nbgpu.echo(DataLoader(Items(noisy), 4, shuffle=True), passes=2)
     fixed_items = nbgpu.echo(DataLoader(numbers(), 4, shuffle=True), passes=2)
     for loader in (random_items, fixed_items, nbgpu.prefetch(fixed_items, device="cpu")):

@@ -90,7 +90,7 @@ def test_an_operation_that_copies_is_named():
     def reading(self, image, mask, index):
         return self.arrays(image=image)["image"][..., [2, 1, 0]]
 
-    with pytest.raises(NbgpuError, match=r"getitem\(...\) after them has no batched equal"):
+    with pytest.raises(NbgpuError, match=r"getitem\(...\) after them has no batched version"):
         batched(Shapes(reading))
 
 

@@ -80,7 +80,7 @@ def test_echo_repeats_each_sample(device, collate):
 
 def test_echo_adds_no_worker_which_would_make_its_tensors_on_the_gpu():
     dataset = Items(lambda index: pixels(index, (4,)) + torch.rand(()).item())
-    with pytest.warns(UserWarning, match="share one draw"):
+    with pytest.warns(UserWarning, match="repeats are the same"):
         assert len(list(nbgpu.echo(DataLoader(dataset, 4), passes=2))) == 10
 
 

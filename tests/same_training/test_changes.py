@@ -211,7 +211,7 @@ def test_the_settings_of_steps_that_run_on_the_device(
     reads.clear()
     setattr(step, name, value)
     assert look(next(iter(loader))) == expected
-    assert (len(reads) >= 40) == (name == "expand")  # which has no batched equal
+    assert (len(reads) >= 40) == (name == "expand")  # which has no batched version
 
 
 def test_a_setting_that_only_the_random_steps_read_costs_no_reading():

@@ -23,7 +23,7 @@ _DTYPES = (torch.uint8, torch.float32)
 
 
 def recognise(step: Any, form: Form) -> Step | None:
-    """The batched equal of one of a library's steps, if it has one with these settings."""
+    """The batched version of one of a library's steps, if it has one with these settings."""
     match library_of(step):
         case "albumentations":
             return _albumentations_conversion(step, form) or _albumentations_colour(step, form)

@@ -20,7 +20,7 @@ _RANDOM_FILLS = {
 
 
 def recognise(step: Any, form: Form) -> Step | None:
-    """The batched equal of one of a library's steps, if it has one with these settings."""
+    """The batched version of one of a library's steps, if it has one with these settings."""
     match library_of(step):
         case "v1" | "v2":
             return _torchvision(step, form)

@@ -33,7 +33,7 @@ INTERPOLATIONS: dict[int | str, Interpolation] = {  # by name, or by Pillow's nu
 
 
 def recognise(step: Any, form: Form) -> Step | None:
-    """The batched equal of one of a library's steps, if it has one with these settings."""
+    """The batched version of one of a library's steps, if it has one with these settings."""
     library = library_of(step)
     try:
         if library == "albumentations":

@@ -18,7 +18,7 @@ from nbgpu._augment.step import Form, Step, library_of
 
 
 def recognise(step: Any, form: Form) -> Step | None:
-    """The batched equal of one of a library's steps, if it has one with these settings."""
+    """The batched version of one of a library's steps, if it has one with these settings."""
     if form.dtype != torch.uint8 or form.channels not in (1, 3):
         return None
     match library := library_of(step):

@@ -47,7 +47,7 @@ class Choices:
             # With no worker to do it in, a trial could use up the stream.
             self.is_empty = not own.num_workers
         elif any(isinstance(each, Iterator) for each in (order, loader.sampler)):
-            self.is_empty, self.note = True, "a trial would use up its sampler"
+            self.is_empty, self.note = True, "its sampler is an iterator, which a trial would empty"
         elif not own.num_workers and (reason := why_no_workers(in_workers)):
             self._keep_workers(reason)
         elif reason := _why_workers_matter(view, probe):

@@ -47,7 +47,7 @@ class Outcome:
     def _conclusion(self) -> list[str]:
         own, best = self.own, self.best
         if best == own:
-            return ["Kept your settings: no others were faster beyond noise."]
+            return ["Kept your settings: no others were clearly faster."]
         new = (f"{n}={b}" for n, a, b in zip(own._fields, own, best, strict=True) if a != b)
         gain = format_count(min(self.times[own]) / self._time(best))
         return [f"Chose {', '.join(new)}: about {gain}× as fast."]

@@ -29,8 +29,8 @@ class Mismatch(NbgpuError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"shrink= cannot be used, since {what}. Resize the image in the dataset instead, right "
-            "after reading it, with all that belongs to it. Coordinates from 0 to 1 and "
-            "torchvision's BoundingBoxes need no such care."
+            "after reading it, and scale its boxes or points too. shrink= does work with "
+            "coordinates from 0 to 1, and with torchvision's BoundingBoxes."
         )
 
 
@@ -67,7 +67,7 @@ def ensure_nothing_is_in_pixels(item: Item, index: int, side: int) -> None:
     if not any(min(picture.size) > side for picture in pictures):
         return
     if len({picture.size for picture in pictures}) > 1:
-        raise Mismatch(f"item {index} has images of several sizes, whose ratio would change")
+        raise Mismatch(f"item {index} has images of several sizes, which it would scale unequally")
     known, (short, long) = {id(each.value) for each in pictures}, sorted(pictures[0].size)
     for name, value in leaves:
         is_index = type(value) is int and value == index
@@ -78,7 +78,7 @@ def ensure_nothing_is_in_pixels(item: Item, index: int, side: int) -> None:
         is_inside = len(values) > 1 and largest <= long and not _NO_PLACES.search(name.lower())
         if largest > max(2, _NEAR_CORNER * short) and (is_inside or _PLACES.search(name.lower())):
             what = repr(name) if name else f"a number, {largest:g},"
-            raise Mismatch(f"{what} in item {index} seems to be in pixels, and would not follow")
+            raise Mismatch(f"{what} in item {index} seems to be in pixels, and would not shrink")
 
 
 def leaves_of(item: Item) -> Leaves:

@@ -116,15 +116,13 @@ class _Trial:
             return
         small = self._small(side)
         if not same(_all_but_pictures(self._full), _all_but_pictures(small), tolerance=_ROUNDING):
-            raise Mismatch(f"more than the images of item {self._index} would change")
+            raise Mismatch(f"it would change other values of item {self._index} too")
         if not any(has_canvas(value) for _, value in leaves_of(self._kept)):
             ensure_nothing_is_in_pixels(self._full, self._index, side)
         for name, value in leaves_of(self._kept) if _is_paused(self._kept) else ():
             is_length = type(value) in (int, float) and abs(value) >= _LEAST_LENGTH
             if is_length and value != self._index and self._steers_pixels(value):
-                raise Mismatch(
-                    f"{name or value} is set before the first random step, and used later"
-                )
+                raise Mismatch(f"{name or value} seems to be a length in the full image's pixels")
 
     def _steers_pixels(self, number: float) -> bool:
         halved = mapped(lambda _, value: value // 2 if value is number else value, self._kept)

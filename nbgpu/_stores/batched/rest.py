@@ -115,7 +115,7 @@ class BatchedRest:
         return leaves
 
     def follow_steps(self) -> bool:
-        """Takes up a new `p`, `size` or the like. False if a step has no batched equal any more."""
+        """Takes up a new `p`, `size` or the like. False if a step can no longer be batched."""
         if self._changes.quick():
             try:
                 self._take_steps()
@@ -135,7 +135,7 @@ class BatchedRest:
         handling = _ITEM_SECONDS + nbytes * _ITEM_SECONDS_PER_BYTE
         theirs = own / min(max(1, workers), usable_cores()) + handling
         if theirs < sum(call.seconds() for call in self._calls):
-            raise NotBatched("that measures quicker here than batches do")
+            raise NotBatched("that measures faster than whole batches on this CPU")
 
     def _take_examples(self) -> None:
         self._chains = {place: stages_of(leaf, place) for place, leaf in self._examples.items()}

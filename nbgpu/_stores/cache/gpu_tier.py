@@ -131,7 +131,7 @@ class GpuTier:
         if stack and len(store):
             self._allocate(store, stack)
         if not self.reader:
-            cause = "these items are not stacked as they are"
+            cause = "its batches are not just tensors and texts stacked from the items"
             if store.is_random:
                 cause = f"the random steps run for each item: {why}"
             store.tiers.warn(

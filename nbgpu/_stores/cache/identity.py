@@ -31,8 +31,8 @@ class Identity:
             tiers.warn(
                 "odd state",
                 f"nbgpu.cache cannot look inside a {type(self._opaque[0]).__name__} that the "
-                "items depend on, so other processes will not find them. Pass key='a name', and "
-                "change the name whenever that object changes.",
+                "items depend on, so other processes and later runs will compute them again. Pass "
+                "key='a name', and change the name whenever that object changes.",
             )
 
     def is_outdated(self, index: int | None = None, *, thorough: bool = False) -> bool:

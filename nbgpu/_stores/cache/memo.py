@@ -113,8 +113,8 @@ def _compute_and_keep(tiers: Tiers, job: Job, bad: dict[Outcome, Record]) -> Any
     if encoder.pickled and has_disk:
         tiers.warn(
             "odd item",
-            f"An item holds a {encoder.pickled}, which could only go to disk as a pickle, so it "
-            "is kept in RAM alone. Return arrays, tensors, images or plain values instead.",
+            f"An item holds a {encoder.pickled}, which nbgpu.cache cannot safely put on disk, so "
+            "it is kept in RAM alone. Return arrays, tensors, images or plain values instead.",
         )
     tiers.keep(key_of(job.facts), encoder.parts, bad, disk=not encoder.pickled, ram=job.wants_ram)
     return result

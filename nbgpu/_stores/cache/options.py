@@ -27,7 +27,7 @@ class Options:
     def checked(cls, ram: Size, gpu: Size, folder: object, disk: Size, key: object) -> "Options":
         sizes = parse_size("ram", ram), parse_size("gpu", gpu), parse_size("disk", disk)
         if folder is None and sizes[2]:
-            raise NbgpuError(f"disk={disk!r} needs a place. Pass folder='cache' as well.")
+            raise NbgpuError(f"disk={disk!r} needs a folder. Pass folder='cache' as well.")
         if folder is not None:
             if not isinstance(folder, str | os.PathLike) or folder == "":
                 raise NbgpuError(f"folder={folder!r} is not a path. Pass one, such as 'cache'.")

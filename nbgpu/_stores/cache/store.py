@@ -134,8 +134,8 @@ class Cached(ItemStore):
             self.tiers.warn(
                 "random",
                 f"Item {index} of this {self._source.name} draws random numbers where most do not, "
-                "so nbgpu.cache makes such items afresh each time. To keep their fixed part, put "
-                "it in a function and wrap that in nbgpu.cache.",
+                "so nbgpu.cache does not keep such items. To speed them up too, move the reading "
+                "and decoding into a function, and put @nbgpu.cache on it.",
             )
             return surprise.result, False
         finally:
@@ -247,7 +247,7 @@ class Cached(ItemStore):
         self.tiers.warn(
             "stale",
             f"Item {index} of this {self._source.name} is no longer what nbgpu.cache has kept, so "
-            "all items are made again. Something has changed that its code does not name.",
+            "all items are made again. Something that they depend on has changed, such as a file.",
         )
         if self.tiers.count("RAM full"):
             self.tiers.clear()

@@ -171,7 +171,7 @@ class Tiers:
         if self.ram.nbytes + nbytes > budget:
             return False
         if not ram_pool.machine_admits(nbytes):
-            raise OSError("the machine has little left")
+            raise OSError("the machine is running out of memory")
         return True
 
     def _disk_admits(self, nbytes: int) -> bool:

@@ -91,7 +91,7 @@ class NumberField:
 def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
     """Gives up on bytes, because later items turned out to have values in between."""
     codes = column.data
-    way_out = "Only its first items fit in a byte a value. Return a smaller dtype, or fewer items."
+    way_out = "Later items take more bytes than the first. Return a smaller dtype, or fewer items."
     ensure_fits(codes.numel() * dtype.itemsize, codes.device, "this dataset", way_out)
     wide = empty_data(codes.shape, dtype, codes.device)
     step = max(1, _BLOCK_BYTES // codes[0].numel())

@@ -42,7 +42,7 @@ _SHRINK = (
 )
 _WAYS_OUT = (
     "take the random step out of the dataset, and pass it as batch_transform=",
-    "pass freeze=True to keep one draw of each item for every epoch",
+    "pass freeze=True to make each item once, and serve that in every epoch",
 )
 
 
@@ -164,7 +164,7 @@ class ItemPlan(Plan):
         if not source.stack:
             raise NotBatched("the loader has a collate_fn of its own")
         if self._alike and isinstance(self.reader.split, PausingSplit):
-            raise NotBatched("more is done than a Compose, then casts, transposes and arithmetic")
+            raise NotBatched("the dataset does more than call a Compose and convert its result")
         with suppress(*_UNSTACKABLE):
             if self._alike:
                 rest = rest_of(sample)

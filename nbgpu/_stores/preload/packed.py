@@ -73,10 +73,7 @@ class PackedWriter:
         self._allowed -= len(block)
         if self._allowed < 0:  # the items are larger than the sample's
             self._allowed = max(len(block), self.nbytes // 20)
-            way_out = (
-                f"Items grow larger than the first ones sampled. Use the first {start:,} only."
-            )
-            ensure_fits(self._allowed, self.device, "the rest of this data", way_out)
+            ensure_rest_fits(self._allowed, start)
         stops = np.cumsum(sizes)
         self._places.append(
             np.stack([np.full_like(stops, len(self._blocks)), stops - sizes, stops], 1)
@@ -96,3 +93,9 @@ class PackedWriter:
         self._blocks.clear()
         self._places.clear()
         self._spare = np.empty(0, np.uint8)
+
+
+def ensure_rest_fits(nbytes: int, written: int) -> None:
+    """Refuses unless RAM has room for more than was planned, after so many items."""
+    way_out = f"The items are larger than estimated. Preload a Subset of the first {written:,}."
+    ensure_fits(nbytes, CPU, "the rest of this data", way_out)

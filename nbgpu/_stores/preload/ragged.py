@@ -90,7 +90,7 @@ def _grow(column: RaggedColumn, filled: int, capacity: int) -> None:
     """By way of the host, since the device may not have room for both."""
     dtype, device = column.data.dtype, column.data.device
     kept = column.data = column.data[:filled].cpu()
-    way_out = "Its items are larger than those sampled. Make them smaller, or preload a Subset."
+    way_out = "Its items are larger than estimated. Make them smaller, or preload a Subset."
     ensure_fits(capacity * dtype.itemsize, device, "this dataset", way_out)
     column.data = empty_data((capacity,), dtype, device)
     column.data[:filled] = kept

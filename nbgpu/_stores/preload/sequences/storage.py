@@ -12,7 +12,8 @@ import torch
 from nbgpu._batches import Node, same, unflatten
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.source import Item
-from nbgpu._stores.budget import CPU, ensure_fits
+from nbgpu._stores.budget import CPU
+from nbgpu._stores.preload.packed import ensure_rest_fits
 from nbgpu._stores.preload.table import Irregular, Numbers
 
 Values = np.ndarray[Any, Any]
@@ -180,8 +181,7 @@ class SequenceWriter:
         self.written += _bytes_in(pack)
         if self.written > self._allowed:  # the items are larger than the sample's
             more = max(_bytes_in(pack), self.nbytes // 20)
-            way_out = f"Items grow larger than those sampled. Use the first {start:,} only."
-            ensure_fits(more, CPU, "the rest of this data", way_out)
+            ensure_rest_fits(more, start)
             self._allowed = self.written + more
         self._packs.append(pack)
 

@@ -36,7 +36,7 @@ class WindowPlan(Plan):
     If an item differs from its trace, `items` keeps every item after all.
     """
 
-    way_out = "That is its series alone. Give it a smaller dtype, or preload a part of it."
+    way_out = "That is its series alone, without its windows. Use a smaller dtype, or fewer rows."
 
     def __init__(self, items: ItemPlan, example: Any, traces: list[Trace]) -> None:
         super().__init__(items.probe, items.device)
