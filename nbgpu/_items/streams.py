@@ -41,7 +41,10 @@ Pass = Generator[tuple[int, bytes], None, None]  # each batch's size, and its it
 
 
 def is_stream(dataset: object) -> bool:
-    """Not a DataPipe, which only a loader that holds it can shard and shuffle."""
+    """Whether it is an iterator or an `IterableDataset`.
+
+    A DataPipe does not count: only a loader that holds it can shard and shuffle it.
+    """
     is_iterator = isinstance(dataset, Iterator) and not hasattr(dataset, "__getitem__")
     return (is_iterator or isinstance(dataset, IterableDataset)) and not isinstance(
         dataset, IterDataPipe
@@ -196,7 +199,7 @@ class RecordedPass(Internal):
                 if (needed := max(nbytes, in_all)) > room:
                     raise NbgpuError(
                         f"This {name} will not fit: reading it takes {format_bytes(needed)} or "
-                        f"more, and RAM has room for {format_bytes(room)}. {_USE_LESS}"
+                        f"more, and a stream may take {format_bytes(room)} of RAM. {_USE_LESS}"
                     )
                 if len(self) > 2 * length and time.perf_counter() > deadline:
                     raise NbgpuError(
