@@ -109,7 +109,7 @@ def is_on_host(batch: Any) -> bool:
 
 
 def bytes_in(batch: Any) -> int:
-    """Of its tensors and arrays. Sparse and nested tensors have no `nbytes`, and are left out."""
+    """The bytes of its tensors and arrays, less sparse and nested ones, which have no `nbytes`."""
     return sum(a.nbytes for a in arrays_in(batch) if isinstance(a, np.ndarray) or is_dense(a))
 
 

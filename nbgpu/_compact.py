@@ -14,6 +14,8 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Codec(Protocol):
+    """Turns values into one byte each, and back."""
+
     def encode(self, values: torch.Tensor) -> torch.Tensor | None:
         """uint8 codes, or None unless they decode to exactly these values."""
 
@@ -97,7 +99,7 @@ class OnDevice:
         return self._copies[device]
 
     def __reduce__(self) -> tuple[type, tuple[torch.Tensor]]:
-        """Without the copies: `map_location` would move them away from their keys."""
+        """Pickles it without the copies: `map_location` would move them away from their keys."""
         return OnDevice, (self.host,)
 
 

@@ -30,6 +30,8 @@ class Holding:
 
 
 class Resident(datasets.PreloadedDataset):
+    """Opens a pickled preloaded dataset."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         data = PreloadedData(
             _with_batched_steps(state["_holding"]._store), state["_holding"].device
@@ -40,6 +42,8 @@ class Resident(datasets.PreloadedDataset):
 
 
 class ResidentLoader(FixedIterable):
+    """Opens a pickled preloaded loader."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         store = state["dataset"]._store
         feed = Feed(store, device=store.data.device)
@@ -47,13 +51,15 @@ class ResidentLoader(FixedIterable):
 
 
 class Prefetched(FixedIterable):
+    """Opens a pickled prefetching loader."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         feed = Feed(prefetch=True, device=state["_device"], batch_transform=state["_transform"])
         super().__init__(state["_loader"], feed)
 
 
 def _with_batched_steps(storage: Any) -> Any:
-    """Columns of images had their own steps, which are now found again from their examples."""
+    """An old table in today's form. Its image columns' steps are found from their examples."""
     columns = getattr(storage, "columns", [])
     examples = [each._field._example if hasattr(each, "_field") else None for each in columns]
     if not any(examples):

@@ -67,7 +67,7 @@ class FixedDataset(Dataset[Item], StandIn, MayBeFixed, Generic[Store]):
             vars(self)[name] = value
 
     def __copy__(self) -> "FixedDataset[Store]":
-        """People copy a dataset to give it another transform, so the original is copied too."""
+        """A copy over a copy of the original, since people copy one to change its transform."""
         return self._again(copy.copy)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "FixedDataset[Store]":
@@ -163,7 +163,7 @@ class PreloadedDataset(FixedDataset[Preloaded]):
         return super().__getattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Recompiled code cannot be pickled, so a spawned worker gets the original instead."""
+        """Pickles as the original if random steps are left: recompiled code cannot be pickled."""
         if self._store.data.is_unfinished:
             return operator.getitem, ([self.__wrapped__], 0)
         return super().__reduce__()

@@ -49,6 +49,8 @@ class FixedIterable:
 
 
 class IterableView(ServesAsTorch):
+    """The view of any other iterable of batches, fixed or not."""
+
     kind = "iterable"
 
     def __init__(self, loader: Any) -> None:
@@ -62,7 +64,10 @@ class IterableView(ServesAsTorch):
 
     @staticmethod
     def is_for(loader: object) -> bool:
-        """Accelerate's loaders tell the loop which batch is the last, so no copy can stand in."""
+        """Whether a loader must be wrapped, not copied.
+
+        Accelerate's tell the loop which batch is the last, so no copy can stand in.
+        """
         return package(loader) == "accelerate"
 
     def length(self) -> int:

@@ -48,7 +48,7 @@ def fastai() -> Fastai:
 
 
 def fastai_if_in_use() -> Fastai | None:
-    """If the user has not imported fastai, no object can be fastai's."""
+    """fastai's adapter, or None until the user imports fastai: no object can be fastai's."""
     return fastai() if hasattr(sys.modules.get("fastai.data.load"), "DataLoader") else None
 
 

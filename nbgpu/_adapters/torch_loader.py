@@ -36,7 +36,10 @@ from nbgpu._stores.base import Batch
 
 
 class FixedLoader(DataLoader[Any]):
-    """Each has a class of its own, with its feed: Lightning rebuilds a loader from its class."""
+    """A `DataLoader` with fixes on it.
+
+    Each has a class of its own, with its feed: Lightning rebuilds a loader from its class.
+    """
 
     _ordinary: ClassVar[type[DataLoader[Any]]]
     _feed: ClassVar[Feed]  # less the store, which is the dataset's, so that `del` frees it at once
@@ -87,6 +90,8 @@ class FixedLoader(DataLoader[Any]):
 
 
 class TorchView(ServesAsTorch):
+    """The view of a `DataLoader`, fixed or not."""
+
     kind = "torch"
 
     def __init__(self, loader: DataLoader[Any]) -> None:

@@ -46,7 +46,7 @@ class TorchSource(Source):
         return self.dataset[index]
 
     def read_together(self, indices: range) -> list[Item] | None:
-        """A Hugging Face dataset takes hardly longer for a batch than for an item."""
+        """Reads a Hugging Face dataset's items at once, which takes hardly longer than one."""
         is_hugging_face = package(unwrap(self.dataset)[0]) == "datasets" and not self.reads_batches
         if not (is_hugging_face and self._items_stand_alone and len(indices) > 4 * _COMPARED):
             return None

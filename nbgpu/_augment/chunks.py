@@ -15,7 +15,10 @@ from nbgpu._augment.step import Step
 
 
 def in_chunks(step: Step, images: Images, size: int) -> Images:
-    """Each chunk draws from its own generator, so the result is the same with any threads."""
+    """Runs a step on chunks of `size` images.
+
+    Each chunk draws from its own generator, so the result is the same with any threads.
+    """
     rows = np.array_split(np.arange(len(images)), math.ceil(len(images) / size))
     seeds = draws.integers(0, 2**62, len(rows)).tolist()
     threads = min(torch.get_num_threads(), len(rows))
@@ -40,5 +43,5 @@ def in_chunks(step: Step, images: Images, size: int) -> Images:
 
 @functools.cache
 def _openmp() -> Any:
-    """Unlike `torch.set_num_threads`, its limit holds for the calling thread alone."""
+    """OpenMP's controller. Unlike `torch.set_num_threads`, it limits the calling thread alone."""
     return ThreadpoolController().select(user_api="openmp")

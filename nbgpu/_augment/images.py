@@ -14,8 +14,9 @@ Layer = torch.Tensor | Windows
 
 
 class Images:
-    """`pixels` and each mask are (B, C, H, W), in any memory format. A mask has its image's size.
+    """A batch of images and their masks.
 
+    `pixels` and each mask are (B, C, H, W), in any memory format. A mask has its image's size.
     Until they are asked for, they may be windows on other memory, and differ in size.
     """
 
@@ -44,7 +45,7 @@ class Images:
 
     @property
     def windows(self) -> list[Windows]:
-        """On the pixels, and then on each mask."""
+        """Windows on the pixels, and then on each mask."""
         return [windows_on(layer) for layer in self.layers]
 
     @property

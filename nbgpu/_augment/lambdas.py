@@ -18,6 +18,8 @@ _LOOKS_OUTSIDE = {"COPY_FREE_VARS", "IMPORT_NAME", "LOAD_GLOBAL", "MAKE_FUNCTION
 
 
 class Operations(Step):
+    """Runs the recorded operations of a user's function."""
+
     is_random, is_cheap = False, True
 
     def __init__(self, equals: list[operations.Batched]) -> None:
@@ -31,7 +33,10 @@ class Operations(Step):
 
 
 def recognise(step: Any, value: Value) -> Step | None:
-    """Only for a function of the tensor and of literals, which can neither draw nor change."""
+    """The batched version of a function of the tensor and of literals alone.
+
+    Such a function can neither draw nor change.
+    """
     is_lambda = library_of(step) in ("v1", "v2") and type(step).__name__ == "Lambda"
     function = step.lambd if is_lambda else step
     if not (isinstance(value, torch.Tensor) and _is_self_contained(function)):

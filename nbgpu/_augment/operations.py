@@ -45,7 +45,7 @@ def batched(operation: Operation, example: Value) -> Batched:
 
 
 def _view(operation: Operation, is_numpy: bool, batch: torch.Tensor) -> torch.Tensor:
-    """The user's own operation, run on blank memory, shows the strides that it gives."""
+    """Views a batch with the strides that the user's own operation gives on blank memory."""
     batch = batch.contiguous() if operation.name in _RESHAPES else batch
     blank = torch.empty_strided(
         batch.shape[1:], batch.stride()[1:], dtype=torch.uint8, device="cpu"
@@ -67,7 +67,10 @@ def _repeat(example: Value, result: Value) -> Batched:
 
 
 def _arithmetic(operation: Operation, example: Value, result: Value) -> Batched:
-    """NumPy promotes otherwise than torch, so its operands are given their common dtype first."""
+    """Arithmetic for batches.
+
+    NumPy promotes otherwise than torch, so its operands are given their common dtype first.
+    """
     name, constants = operation.name.rpartition(".")[2], (operation.args, operation.kwargs)
     dtype = None
     if isinstance(example, np.ndarray):

@@ -151,7 +151,10 @@ def _known(step: Any, form: Form) -> Step | None:
 
 
 def _why_unknown(step: Any, example: Example) -> str:
-    """The docs list the step if it is known for the usual images, so then these are named."""
+    """A clause on why a step is not batched.
+
+    If the step is known for the usual images, the docs list it, so the clause names these ones.
+    """
     usual = example.form._replace(has_masks=False)
     if _known(step, usual):
         return f"{_UNKNOWN} for masks with these settings"
@@ -161,7 +164,10 @@ def _why_unknown(step: Any, example: Example) -> str:
 
 
 def _agrees(equal: Step, value: Value, after: Example) -> bool:
-    """A guard against other versions of the libraries. Random results can only be alike."""
+    """Whether the batched step gives the library's result, which another version may not.
+
+    Random results can only be alike.
+    """
     ours = equal(Images(as_planes(value)[None].to("cpu", copy=True))).pixels[0]
     theirs = as_planes(after.value).cpu()
     axes = 1 if equal.is_random and after.sizes_differ else 3  # a turn swaps height and width

@@ -48,6 +48,6 @@ class Step(ABC):
 
 
 def library_of(step: object) -> Library | None:
-    """None for a subclass of the user's, which may do anything."""
+    """The library that defines a step. None for a user's subclass, which may do anything."""
     home = type(step).__module__
     return next((name for prefix, name in _LIBRARIES.items() if home.startswith(prefix)), None)

@@ -37,7 +37,10 @@ def white_of(pixels: Tensor) -> int:
 
 
 def suits_numpy(tensor: Tensor) -> bool:
-    """NumPy copies and casts whole rows of bytes, where torch takes them one by one."""
+    """Whether NumPy can work on it.
+
+    NumPy copies and casts whole rows of bytes, where torch takes them one by one.
+    """
     return tensor.is_cpu and tensor.dtype != torch.bfloat16
 
 
@@ -47,7 +50,7 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 def as_pixels(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes are rounded down."""
+    """The values in this dtype. Bytes are rounded down."""
     return values if values.dtype == dtype else write(torch.empty_like(values, dtype=dtype), values)
 
 

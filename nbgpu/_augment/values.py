@@ -14,7 +14,10 @@ _DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float
 
 
 def kind_of(value: Value) -> Literal["pil", "array", "tensor"] | None:
-    """None for what is no image, or one that a library would treat in some other way."""
+    """How an image is held.
+
+    None for what is no image, or one that a library would treat in some other way.
+    """
     if isinstance(value, Image.Image):
         return "pil" if value.mode in ("L", "RGB") else None
     if isinstance(value, np.ndarray):
@@ -32,7 +35,7 @@ def described(value: Value) -> str:
 
 
 def as_planes(value: Value) -> torch.Tensor:
-    """It may share the value's memory."""
+    """An image as a tensor of (C, H, W), which may share its memory."""
     if isinstance(value, torch.Tensor):
         return as_tensor(value)
     pixels = np.require(value, requirements=["C", "W"])
@@ -40,7 +43,7 @@ def as_planes(value: Value) -> torch.Tensor:
 
 
 def arranged_like(planes: torch.Tensor, value: Value) -> torch.Tensor:
-    """With the channels where the value has them."""
+    """The planes, with the channels where the value has them."""
     if isinstance(value, torch.Tensor):
         return planes
     is_flat = value.mode == "L" if isinstance(value, Image.Image) else value.ndim == 2
@@ -56,5 +59,5 @@ def value_like(planes: torch.Tensor, value: Value) -> Value:
 
 
 def copy_of(value: Value) -> Value:
-    """For steps that work in place."""
+    """A copy, for steps that work in place."""
     return value.clone() if isinstance(value, torch.Tensor) else value.copy()

@@ -77,7 +77,10 @@ def one_ahead(values: Iterator[Batch]) -> Generator[Batch, None, None]:
 
 
 class _Draws:
-    """`loading` and `training` hold the generators that each was seen to move."""
+    """Finds out whether the loader and the training loop share a generator.
+
+    `loading` and `training` hold the generators that each was seen to move.
+    """
 
     def __init__(self, view: LoaderView, workers: int) -> None:
         # Workers have generators of their own, and leave only the sampling to this process.
@@ -114,7 +117,7 @@ def _may_draw(part: object) -> bool:
 
 
 def _emptied(batches: list[Batch]) -> Iterator[Batch]:
-    """A variable would keep the first batch's memory for the whole pass."""
+    """Hands over a list's batches. A variable would keep the first one for the whole pass."""
     while batches:
         yield batches.pop()
 

@@ -58,7 +58,7 @@ class Background:
             self._changed.wait_for(lambda: not (self._wanted or self._is_busy), seconds)
 
     def stop(self, *, finish: bool) -> None:
-        """With `finish`, the jobs that were asked for are still run."""
+        """Ends the thread. With `finish`, the jobs that were asked for are still run."""
         if os.getpid() != self._process:  # a worker has collected its parent's garbage
             return
         with self._changed:
@@ -104,7 +104,7 @@ class Background:
         return False
 
     def _release(self) -> None:
-        """A notebook keeps the last traceback, and through it this object."""
+        """Drops the results and cleans up: a notebook's last traceback may keep this object."""
         self._results = queue.SimpleQueue()
         self._clean_up()
         _open.discard(self)

@@ -15,6 +15,8 @@ _LARGE_ROW = 50_000  # bytes
 
 
 class Chunk(Protocol):
+    """Loaded batches that can be served again and again."""
+
     def shuffled(self) -> Iterator[Any]: ...
 
 

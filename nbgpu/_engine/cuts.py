@@ -27,6 +27,8 @@ _UNEVEN = "the images differ in size or in channels"
 
 
 class Cut(NamedTuple):
+    """Where workers stop in the pipelines, and how they hand over."""
+
     handover: Handover
     step: int  # the first that is batched; 0 if workers run none beyond the fixed part
     obstacle: str  # a clause on the unknown step that keeps it from being earlier, if any
@@ -44,7 +46,10 @@ class Postponing(NamedTuple):
 
 
 def postponing(probe: Probe) -> tuple[Postponing, Split]:
-    """For items that are not kept, and so may draw at any point. The split is the replica's."""
+    """A way to put off the pipelines of items that are not kept, and its split on the replica.
+
+    Such items may draw at any point.
+    """
     if any(isinstance(part, StandIn) and part._is_random for part in probe.parts):
         raise NotBatched("its dataset is cached or preloaded; apply that fix to the loader instead")
     if names := _RESEEDS & probe.fingerprint.names:

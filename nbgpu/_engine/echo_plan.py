@@ -75,7 +75,10 @@ class EchoPlan(Internal):
         return items
 
     def _load(self, index: int) -> bytes:
-        """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
+        """An index and its loaded item, as bytes.
+
+        Bytes need no shared memory to leave a worker, and give a new copy for each repeat.
+        """
         if self._cached is not None:
             read = self._cached.start_batch()
             item = self._cached.fixed_part(index)[0] if self._reader else read(index)

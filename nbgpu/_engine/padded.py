@@ -11,7 +11,10 @@ from nbgpu._stores.preload.store import Preloaded
 
 
 def padded(store: Preloaded, padding: Padding, order: Order, *, follows: bool) -> Iterator[Batch]:
-    """If it `follows`, a change in the midst of the epoch leaves the rest to the user's code."""
+    """A pass of padded batches.
+
+    If it `follows`, a change in the midst of the epoch leaves the rest to the user's code.
+    """
     data, is_first, is_stale = store.data, True, False
     for indices, size in order:
         rows = store.rows_of(indices)

@@ -153,7 +153,7 @@ def _cached(source: Any, options: Options) -> Any:
 
 
 def _source_of(view: LoaderView) -> Source:
-    """A cell that is run again replaces its last cache, and does not cache that."""
+    """The source to cache: under an earlier cache, which a cell that is run again replaces."""
     earlier = view.feed.store
     return copy.copy(earlier.source) if isinstance(earlier, Cached) else view.source()
 

@@ -32,7 +32,10 @@ _defined = weakref.WeakValueDictionary[str, "CachedFunction"]()
 
 
 class CachedFunction:
-    """Its key is its code and its arguments. Of an instance, only what the code reads counts."""
+    """What `cache` returns for a function.
+
+    Its key is its code and its arguments. Of an instance, only what the code reads counts.
+    """
 
     __wrapped__: Callable[..., Any]
 
@@ -168,7 +171,10 @@ class CachedFunction:
         fingerprint.add(self._tiers.options.key)
 
     def _forget_earlier_definition(self) -> None:
-        """After a cell is run again, old instances or the output history may hold the old one."""
+        """Frees the cache of the function that this one replaces.
+
+        After a cell is run again, old instances or the output history may hold the old one.
+        """
         if isinstance(self.__wrapped__, types.FunctionType) and "<" not in self._name:
             earlier = _defined.get(self._name)
             if earlier is not None and earlier.__wrapped__ is not self.__wrapped__:

@@ -136,7 +136,7 @@ def preloaded(
 
 
 def _plan_for(view: LoaderView, device: torch.device, options: PreloadOptions) -> Plan | Preloaded:
-    """A stream has no plan, since only reading it shows its size."""
+    """A loader's plan, or for a stream its store, since only reading a stream shows its size."""
     if isinstance(view, TorchView) and is_stream(view.dataset) and not view.has_own_iter:
         stream = Stream(view.dataset, view.as_torch(Loading()))
         return Preloaded(StreamData(stream, device, options))
@@ -158,7 +158,7 @@ def _served(view: LoaderView, store: Preloaded, transform: BatchTransform | None
 
 
 def _with_transform(store: Preloaded, transform: BatchTransform | None) -> Preloaded:
-    """A cell that is run again passes its transform again: it replaces the last, not adds to it."""
+    """The store with this transform in place of its last, so a cell may be run again."""
     if transform is None or transform is store.batch_transform:
         return store
     return Preloaded(store.data, transform, store.rows, store.subset)

@@ -187,7 +187,7 @@ class _Survey:
 
 
 def _does_not_apply(fix: str, error: Exception) -> str:
-    """A refusal is shown as it is. Any other error is named, so that it is not taken for one."""
+    """The note on a fix that failed. An error that is no refusal is named by its type."""
     kind = "" if isinstance(error, NbgpuError) else f"it failed with {type(error).__name__}: "
     return f"nbgpu.{fix} does not apply: {kind}{error}"
 

@@ -108,7 +108,7 @@ def nested(code: types.CodeType) -> list[types.CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def instructions_in(code: types.CodeType) -> frozenset[str]:
-    """Their names, in its inner functions and comprehensions too."""
+    """The names of the code's instructions, in its inner functions and comprehensions too."""
     return frozenset(step.opname for part in nested(code) for step in dis.get_instructions(part))
 
 
@@ -123,7 +123,10 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 
 
 def _loaded(step: dis.Instruction, code: types.CodeType) -> list[str]:
-    """From 3.13 on, one instruction may load two variables, or store one and load another."""
+    """The outside names and variables that an instruction loads.
+
+    From 3.13 on, one instruction may load two variables, or store one and load another.
+    """
     if step.opname in _GLOBAL or step.opname == "LOAD_DEREF":
         return [step.argval]
     if "LOAD_FAST" not in step.opname:
@@ -145,7 +148,10 @@ def _attributes(steps: list[dis.Instruction], place: int) -> list[str]:
 
 
 def _is_statement(load: dis.Instruction, chain: Chain, steps: list[dis.Instruction]) -> bool:
-    """`calls.append(path)` is a tally; `torch.add(a, b)`, whose result is used, is not."""
+    """Whether a call only adds to a tally.
+
+    `calls.append(path)` is a tally; `torch.add(a, b)`, whose result is used, is not.
+    """
     return (
         len(chain) > 1
         and chain[-1] in _TALLY

@@ -50,7 +50,7 @@ class Allowance:
 
     @classmethod
     def for_items(cls, seconds: float) -> Self:
-        """For reading items that take so long. A slow one could outlast a whole fixed epoch."""
+        """An allowance for items that take so long. A slow one could outlast a fixed epoch."""
         return cls(_HEAD_START / 3, debt=seconds if seconds > _QUICK_ITEM else 0)
 
     def is_left(self) -> bool:
@@ -95,7 +95,10 @@ class _Comparison:
 
 
 class Changes(Internal):
-    """Tell it what to watch, then `start`. `ignored` is what reading an item changes by itself."""
+    """Notices changes to what it watches.
+
+    Tell it what to watch, then `start`. `ignored` is what reading an item changes by itself.
+    """
 
     def __init__(self, ignored: Ignored = ()) -> None:
         self._ignored, self._muted, self._name = ignored, 0, "The dataset"
@@ -170,7 +173,7 @@ class Changes(Internal):
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For the entries of a long container, which `watch` covers far more cheaply."""
+        """Watches nothing in the block: `watch` covers a long container's entries more cheaply."""
         self._muted += 1
         try:
             yield

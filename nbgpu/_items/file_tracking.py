@@ -41,7 +41,10 @@ class FilesRead:
 
     @contextmanager
     def following(self, *, closely: bool) -> Iterator[None]:
-        """`closely` also finds paths that are put together on the way, as from a root and an id."""
+        """Notes the files that the block reads.
+
+        `closely` also finds paths that are put together on the way, as from a root and an id.
+        """
         _active.readings.append(self)
         try:
             if closely:
@@ -53,7 +56,10 @@ class FilesRead:
             _active.readings.remove(self)
 
     def stamps(self, *, checksums: bool) -> Stamps:
-        """With `checksums` they outlast a copying of the files, which changes their ctime."""
+        """The files' stamps.
+
+        With `checksums` they outlast a copying of the files, which changes their ctime.
+        """
         # A file that changes while the item is made is its log, not its source.
         steady = {path: was for path, was in self._around.items() if was == stamp(path)}
         stamps = {p: was for p, was in (steady | self._stamps).items() if p not in self._written}
@@ -147,7 +153,7 @@ def _is_or_may_be_file(text: str) -> bool:
 
 
 def _may_be_data(path: str) -> bool:
-    """Not what importing a library reads."""
+    """Whether a file may be data, and not something that importing a library reads."""
     is_code = path.endswith((".py", ".pyc", ".so")) or "__pycache__" in path or path in sys.path
     return not is_code and not path.startswith(_NOT_DATA) and is_users_file(path)
 
@@ -160,7 +166,10 @@ def _tell(path: Any, **how: bool) -> None:
 
 @contextmanager
 def _spying() -> Iterator[None]:
-    """Python reports the files that it opens. Libraries that open them in C are handed a path."""
+    """Also notes the paths that the block passes to functions.
+
+    Python reports the files that it opens. Libraries that open them in C are handed a path.
+    """
     _listen()
 
     def on_call(frame: FrameType) -> None:
@@ -204,7 +213,10 @@ def _passing_on(imread: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _listen() -> None:
-    """Python cannot remove an audit hook. This one does nothing outside a cached computation."""
+    """Adds the audit hook that reports opened files.
+
+    Python cannot remove an audit hook. This one does nothing outside a cached computation.
+    """
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

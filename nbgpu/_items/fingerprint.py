@@ -101,7 +101,7 @@ class Fingerprint:
         return self.changes
 
     def add(self, value: Any, *, listed: bool = False) -> None:
-        """`listed` is for one of many, such as the path of some other item."""
+        """Takes in a value. `listed` is for one of many, such as the path of some other item."""
         kind = type(value)
         if kind is bytes:
             self._note("bytes", len(value))
@@ -124,7 +124,7 @@ class Fingerprint:
                 self.opaque.append(value)
 
     def add_argument(self, value: Any) -> None:
-        """Any text in an argument may name the item's file."""
+        """Takes in an argument, in which any text may name the item's file."""
         self._takes_all_paths = True
         self.add(value)
 

@@ -34,7 +34,10 @@ class Packer(Internal):
     def dumps(
         self, item: Item, aside: Callable[[pickle.PickleBuffer], bool] | None = None
     ) -> bytes:
-        """`aside` is pickle's `buffer_callback`, which may take arrays as they are."""
+        """An item as bytes.
+
+        `aside` is pickle's `buffer_callback`, which may take arrays as they are.
+        """
         file = io.BytesIO()
         pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=aside)
         pickler.reference, pickler.is_compact = self._reference, aside is None

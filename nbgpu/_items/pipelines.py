@@ -42,7 +42,7 @@ def steps_attribute(pipeline: Pipeline) -> str:
 
 
 def steps(pipeline: Pipeline) -> list[Any]:
-    """Any other transform is its own one step."""
+    """A pipeline's steps. Any other transform is its own one step."""
     return list(vars(pipeline)[steps_attribute(pipeline)]) if is_pipeline(pipeline) else [pipeline]
 
 

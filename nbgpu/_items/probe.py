@@ -285,7 +285,10 @@ def untouchable_iterators(parts: Parts) -> dict[int, object]:
 
 
 def _is_iterator(part: object) -> bool:
-    """Not a file or a cursor, which are read by position, nor one in Python, which is copied."""
+    """Whether it is an iterator that a replica cannot copy.
+
+    Files and cursors are read by position, and one written in Python is copied.
+    """
     is_in_c = isinstance(part, Iterator) and type(part).__dictoffset__ == 0
     return isinstance(part, GeneratorType) or (is_in_c and not hasattr(part, "close"))
 

@@ -94,7 +94,7 @@ def files_unchanged(texts: list[str | PurePath]) -> list[Callable[[], bool]]:
 
 
 def _equal(ours: list[Any], theirs: list[Any]) -> bool:
-    """Entries that are the same object are not looked into, which makes this fast."""
+    """Whether two lists are equal. It is fast, since it skips entries that are the same object."""
     try:
         return ours == theirs
     except (RuntimeError, TypeError, ValueError):  # an array was replaced by another

@@ -22,7 +22,7 @@ _SMALL_ARRAY, _LARGEST_COPY = 1_000_000, 256_000_000  # bytes
 
 
 def stateful_parts(parts: Parts, *, with_logs: bool) -> Iterator[object]:
-    """Those parts. Globals that the code only counts or logs in are among them `with_logs`."""
+    """The parts that reading may change. `with_logs` adds globals that only count or log."""
     codes = [f.__code__ for f in parts if is_users_function(f) and f.__name__ not in _SETUP]
     written = {name for code in codes for name in uses(code).written_names}
     written = written.union(*map(edited_through_locals, codes))

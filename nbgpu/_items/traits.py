@@ -64,7 +64,7 @@ def _tallies(kind: type) -> set[str]:
 
 
 def _per_call(kind: type) -> set[str]:
-    """fastai's transforms keep their latest draw in the attributes that `before_call` sets."""
+    """The attributes that `before_call` sets, where fastai's transforms keep their last draw."""
     code = getattr(getattr(kind, "before_call", None), "__code__", None)
     steps = dis.get_instructions(code) if code else ()
     return {step.argval for step in steps if step.opname == "STORE_ATTR"}

@@ -27,7 +27,7 @@ class ItemStore(Internal, ABC):
     @property
     @abstractmethod
     def source(self) -> Source | None:
-        """None if there is nothing to follow, as for data from `load`."""
+        """Where its items come from. None if there is nothing to follow, as after `load`."""
 
     @property
     @abstractmethod

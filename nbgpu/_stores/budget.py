@@ -63,7 +63,7 @@ class Budget:
 
 
 def budget_on(device: torch.device) -> Budget:
-    """Earlier data has taken its part already, so this is one pool."""
+    """The budget for new data on a device. Earlier data has taken its part already."""
     memory = device_memory(device)
     if is_cuda(device):
         return Budget(memory.free, memory.total, model_needs=peaks.model_needs(device))
@@ -97,12 +97,15 @@ def place_name(device: torch.device) -> str:
 
 
 def ranks_per_machine(world_size: int, cards: int) -> int:
-    """A job on GPUs has at most a rank for each card here, and the others on other machines."""
+    """How many ranks share this machine.
+
+    A job on GPUs has at most a rank for each card here, and the others on other machines.
+    """
     return min(world_size, cards or world_size)
 
 
 def _ranks_here() -> int:
-    """torchrun says how many there are; Lightning and `multiprocessing.spawn` do not."""
+    """The ranks on this machine. torchrun says how many; Lightning and `spawn` do not."""
     if (said := os.environ.get("LOCAL_WORLD_SIZE", "")).isdigit():
         return max(1, int(said))
     if (ranks := rank_count()) == 1:

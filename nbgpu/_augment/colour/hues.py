@@ -27,7 +27,7 @@ _TOWARDS_CYAN = WeightedSum([-1, 1, 1])
 
 
 def turn(values: torch.Tensor, turns: Array, arithmetic: Arithmetic, *, is_bytes: bool) -> None:
-    """In place, by a fraction of a turn for each image."""
+    """Turns the hue in place, by a fraction of a turn for each image."""
     turns = turns.reshape(-1, 1, 1, 1)
     if arithmetic in ("v1", "v2"):
         _turn_smoothly(values, turns, is_bytes=is_bytes)
@@ -53,7 +53,10 @@ def to_rgb(
     arithmetic: Arithmetic,
     out: torch.Tensor,
 ) -> None:
-    """`hue` may be up to a turn too large. The other two planes are written over."""
+    """Converts HSV planes into `out`.
+
+    `hue` may be up to a turn too large. The other two planes are written over.
+    """
     shortfalls = look_up(_tables(arithmetic).shortfalls, hue)
     if arithmetic == "pil":
         torch.addcmul(value, shortfalls, saturation.mul_(value), value=-1 / 255, out=out).round_()
@@ -127,7 +130,7 @@ def _library_hsv(colours: Array, arithmetic: Arithmetic) -> Array:
 
 @functools.cache
 def _columns_rounded_down(width: int) -> int:
-    """OpenCV's vector instructions round down. The columns that they leave go to the nearest."""
+    """How many columns OpenCV's vector instructions round down. The rest go to the nearest."""
     import cv2
 
     probe = np.full((1, width, 3), (0, 1, 64), np.uint8)  # its blue is 63.75

@@ -67,7 +67,7 @@ class Jitter(Step):
         return as_pixels(values, pixels.dtype)
 
     def _by_place(self, pixels: torch.Tensor, parts: Array, factors: Array) -> torch.Tensor:
-        """The images are sorted by the place of hue, so those with a blend to do are a slice."""
+        """Jitters images sorted by the place of hue, so those with a blend to do are a slice."""
         values, places = as_floats(pixels), _places_of_hue(parts)
         terms = np.stack([factors, parts == CONTRAST, parts == SATURATION])
         sent = beside(values, terms, torch.float32)[..., None, None, None]
@@ -114,5 +114,5 @@ class Jitter(Step):
 
 
 def _places_of_hue(parts: Array) -> Array:
-    """After the last part, if there is no hue."""
+    """The place of hue in each image's order, or after the last part if there is no hue."""
     return np.asarray(np.logical_and.accumulate(parts != HUE, axis=1).sum(1))

@@ -39,7 +39,10 @@ def look_up(table: OnDevice, places: torch.Tensor) -> torch.Tensor:
 
 
 class WeightedSum:
-    """Of each pixel's three channels. Not a matrix product, which autocast and TF32 would blur."""
+    """A weighted sum of each pixel's three channels.
+
+    It is not a matrix product, which autocast and TF32 would blur.
+    """
 
     def __init__(self, weights: Sequence[float], offset: float = 0) -> None:
         self._weights, self._offset = weights, offset

@@ -1,4 +1,4 @@
-"""Which of the libraries' steps are served here."""
+"""Finding the batched versions of the libraries' colour steps and conversions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -100,7 +100,7 @@ def _jitter(ranges: dict[int, Sequence[float]], blender: Blender) -> Step:
 
 
 def _torchvision_conversion(step: Any, form: Form) -> Step | None:
-    """timm's few steps are among these."""
+    """The batched version of one of torchvision's or timm's conversions."""
     is_bytes, is_tensor = form.dtype == torch.uint8, form.kind == "tensor"
     match type(step).__name__:
         case "PILToTensor" | "MaybePILToTensor" | "ToImage" | "ToPureTensor" | "Identity":
@@ -141,7 +141,11 @@ def _albumentations_conversion(step: Any, form: Form) -> Step | None:
 
 
 def _for_each(values: ArrayLike, channels: int) -> Array:
-    """Albumentations drops spare values, and makes do with the first of too few."""
+    """A value for each channel, or one for all.
+
+    Albumentations drops spare values, and makes do with the first of too few. Albumentations drops
+    spare values, and makes do with the first of too few.
+    """
     flat = np.asarray(values, float).ravel()
     return flat[: channels if len(flat) >= channels else 1]
 

@@ -56,7 +56,7 @@ class ChannelShift(Tone):
 
 
 class Gamma(Tone):
-    """The exponent is in percent."""
+    """Raises values to a power, which is given in percent."""
 
     def apply(self, pixels: torch.Tensor, amounts: Array) -> torch.Tensor:
         if pixels.is_floating_point():

@@ -58,7 +58,7 @@ def _erased(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
 
 
 def erase_each(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
-    """Hole by hole, in place. On a CPU that beats a pass over every pixel, even at 32 px."""
+    """Fills hole by hole, in place. On a CPU that beats a pass over every pixel, even at 32 px."""
     rows, places = np.nonzero(holes[..., 2] * holes[..., 3])
     holes, pixels, channels = holes[rows, places], values.numpy(), values.shape[1]
     if not isinstance(fill, Noise):
@@ -77,7 +77,7 @@ def erase_each(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
 
 
 def erase_all(values: torch.Tensor, holes: Array, fill: Fill) -> torch.Tensor:
-    """In a few launches, however many images there are."""
+    """Fills all holes in a few launches, however many images there are."""
     count, channels, height, width = values.shape
     if not isinstance(fill, Noise):
         cover = beside(values, np.reshape(fill, (-1, 1, 1)), values.dtype)

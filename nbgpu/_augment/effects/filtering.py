@@ -61,7 +61,7 @@ def _neighbours(extent: int, taps: int, spacing: int) -> Array:
 
 
 def _transposed(lines: torch.Tensor) -> torch.Tensor:
-    """Shuffling channels is torch's one vectorized transposition."""
+    """Swaps the last two axes by shuffling channels, torch's one vectorized transposition."""
     count, extent, length = lines.shape
     shuffled = functional.channel_shuffle(lines.view(count, 1, 1, -1).movedim(3, 1), extent)
     return shuffled.view(count, length, extent)

@@ -12,7 +12,7 @@ _ATTEMPTS = 10  # as in torchvision and timm
 
 
 def first_that_fit(n: int, size: Array, scale: Range, log_ratio: Range, counts: Range) -> Array:
-    """torchvision's and timm's. The holes of one image share the area between them."""
+    """Holes as torchvision and timm draw them. Those of one image share the area between them."""
     count, exists = _counted(n, counts)
     tries = (*exists.shape, _ATTEMPTS)
     area = draws.uniform(*scale, tries) * size.prod() / np.maximum(count, 1)[..., None]

@@ -15,7 +15,10 @@ from nbgpu._augment.tensors import beside, white_of
 
 @dataclass
 class AddNoise(Step):
-    """Each image draws its mean and deviation from these ranges, as fractions of white."""
+    """Adds Gaussian noise.
+
+    Each image draws its mean and deviation from these ranges, as fractions of white.
+    """
 
     means: Range
     deviations: Range
@@ -35,7 +38,7 @@ class AddNoise(Step):
 
 
 def _standard_normal(like: torch.Tensor) -> torch.Tensor:
-    """Laid out as `like` is, which keeps the arithmetic with it vectorized."""
+    """Noise that is laid out as `like` is, which keeps the arithmetic with it vectorized."""
     count = like.numel()
     if like.is_cpu and like.dtype == torch.uint8:
         # Bytes cannot tell a normal from its 65,536 quantiles, which are three times as quick.

@@ -1,4 +1,4 @@
-"""Which of the libraries' steps are served here."""
+"""Finding the batched versions of the libraries' blurs, noise and erasing."""
 
 from functools import partial
 from typing import Any

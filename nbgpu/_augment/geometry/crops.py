@@ -18,6 +18,8 @@ Placing = tuple[Array, Array | Size]  # the top left corners of windows, and the
 
 
 class Borders(NamedTuple):
+    """What lies beyond the edges of the images, and of their masks."""
+
     pixels: Border = Border()
     masks: Border = Border()
 
@@ -133,7 +135,7 @@ def _crop(windows: Windows, corners: Array, sizes: Array, border: Border) -> Win
 
 
 def padded(batch: torch.Tensor, down: int, across: int, border: Border) -> torch.Tensor:
-    """With these margins on both sides. They may be wider than the images."""
+    """The batch with these margins on both sides. They may be wider than the images."""
     count, channels, height, width = batch.shape
     if border.mode == "constant":
         framed = batch.new_empty(count, channels, height + 2 * down, width + 2 * across)

@@ -8,7 +8,7 @@ from nbgpu._augment.draws import Array
 
 
 def warp_bytes(batch: Tensor, matrices: Array, fill: Tensor) -> Tensor:
-    """`batch` is (B, C, H, W), `matrices` are as in `warp`, and `fill` is (C, 1, 1)."""
+    """Warps a batch of (B, C, H, W). `matrices` are as in `warp`, and `fill` is (C, 1, 1)."""
     count, channels, height, width = batch.shape
     # A frame of the fill shows at every place outside. It is as wide as a row, for rows that slide.
     framed = np.empty((channels, count, height + 2, 3 * width), np.uint8)

@@ -1,4 +1,4 @@
-"""Which of the libraries' steps are served here."""
+"""Finding the batched versions of the libraries' crops, flips, resizes and warps."""
 
 from functools import partial
 from typing import Any

@@ -21,6 +21,8 @@ _LOOP_FROM = 48 * 48  # pixels: from here, torch's kernel for one image is the q
 
 
 class Filter(NamedTuple):
+    """How a library interpolates when it resizes."""
+
     interpolations: tuple[Interpolation, ...]  # each image gets one of them, at random
     antialias: bool
     nearest: Rule
@@ -52,7 +54,10 @@ def pillow_goes_down_first() -> bool:
 
 
 def resample_nearest(windows: Windows, sizes: Array, flips: Array, rule: Rule) -> Layer:
-    """Ties are common here, and take whole lines, so each library's own arithmetic decides them."""
+    """Resizes to the nearest pixel.
+
+    Ties are common here, and take whole lines, so each library's own arithmetic decides them.
+    """
     height, width = largest(sizes)
     steps = np.arange(max(height, width))
     ratios = 1 / (sizes / windows.sizes) if rule == "opencv" else windows.sizes / sizes
@@ -88,7 +93,10 @@ def _filtered(windows: Windows, sizes: Array, is_cubic: Array, filter: Filter) -
 def _one_by_one(
     windows: Windows, sizes: Array, is_cubic: Array, filter: Filter, out: Array
 ) -> None:
-    """torch's kernel for bytes is quick only with channels last, and with no flip."""
+    """Resizes each image with torch's kernel for bytes.
+
+    That is quick only with channels last, and with no flip.
+    """
     each = windows.arrays(), np.where(windows.strides < 0, -1, 1).tolist(), sizes.tolist(), is_cubic
     for flipped, (down, across), (height, width), cubic, target in zip(*each, out, strict=True):
         array = flipped[:, ::down, ::across]

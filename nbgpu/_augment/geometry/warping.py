@@ -31,9 +31,10 @@ class Sampling(NamedTuple):
 
 
 def warp(images: Images, matrices: Array, sampling: Sampling) -> Images:
-    """Each matrix maps a point (x, y, 1) of the result to a point of the image.
+    """Warps images and their masks.
 
-    They are (2, 3), or (3, 3) for a perspective. The first pixel's centre is (0.5, 0.5).
+    Each matrix maps a point (x, y, 1) of the result to a point of the image. They are (2, 3), or
+    (3, 3) for a perspective. The first pixel's centre is (0.5, 0.5).
     """
     pixels, *masks = images.layers
     of_masks = Sampling("tensor", "nearest", sampling.mask_fill, mode=sampling.mode)
@@ -43,7 +44,7 @@ def warp(images: Images, matrices: Array, sampling: Sampling) -> Images:
 def warp_in_place(
     batch: Tensor, matrices: Array, samplings: Sequence[Sampling], chosen: Array
 ) -> None:
-    """Each image has `chosen` one of the samplings, and they are sorted by that."""
+    """Warps each image with the sampling that it has `chosen`. They must be sorted by that."""
     if not batch.is_cpu and [s[:2] for s in samplings] == [("pil", "bilinear"), ("pil", "bicubic")]:
         _warp_into(batch, batch, matrices, samplings[1], is_linear=chosen == 0)  # fewer launches
         return
@@ -74,7 +75,10 @@ def about(centres: Array, linear: Array, shifts: ArrayLike) -> Array:
 
 
 def _as_pillow(matrices: Array, interpolation: Interpolation) -> Array:
-    """Pillow rounds ties up, and finds an affine's nearest pixel with 16 binary places."""
+    """The matrices, adjusted to round as Pillow does.
+
+    Pillow rounds ties up, and finds an affine's nearest pixel with 16 binary places.
+    """
     if interpolation == "nearest" and matrices.shape[1] == 2:
         from_centre = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
         coarse = np.floor(matrices @ from_centre * 2**16 + 0.5) / 2**16
@@ -175,7 +179,10 @@ def _over(colour: Tensor | None, values: Tensor, opacity: Tensor) -> Tensor:
 
 
 def _grid_units(size: Size, mode: Mode) -> Units:
-    """`grid_sample` goes from -1 to 1, between the edges or else the centres of the end pixels."""
+    """The scale and shift from pixels to `grid_sample`'s units.
+
+    `grid_sample` goes from -1 to 1, between the edges or else the centres of the end pixels.
+    """
     inset = (mode == "reflect") / 2
     scales = 2 / np.maximum(np.flip(size) - 2 * inset, 1)
     return scales, -1 - inset * scales

@@ -17,6 +17,8 @@ NONE: Ranges = (0, 0), (0, 0)
 
 @dataclass
 class Warp(Step):
+    """Warps each image by a matrix that is drawn for it."""
+
     draw: Callable[[Array], Array]  # from each image's width and height to its matrix
     sampling: Sampling
 
@@ -29,6 +31,8 @@ class Warp(Step):
 
 @dataclass
 class TorchvisionAffine:
+    """Draws affine matrices as torchvision does."""
+
     angle: Range
     centre: tuple[float, float] | None
     shift: tuple[float, float] = (0, 0)  # at most, as a part of the width and of the height
@@ -48,6 +52,8 @@ class TorchvisionAffine:
 
 @dataclass
 class AlbumentationsAffine:
+    """Draws affine matrices as Albumentations does."""
+
     angle: Range
     shift: Ranges = NONE
     scale: Ranges = ((1, 1), (1, 1))
@@ -80,7 +86,10 @@ class AlbumentationsAffine:
 
 
 def random_perspective(distortion: float, extents: Array) -> Array:
-    """Each corner moves inwards, by up to `distortion` of the way to the middle."""
+    """Draws a perspective for each image.
+
+    Each corner moves inwards, by up to `distortion` of the way to the middle.
+    """
     is_far = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
     corners = is_far * (extents[:, None] - 1)
     limits = (distortion * (extents[:, None] // 2)).astype(np.int64)

@@ -81,7 +81,7 @@ class Windows:
         return replace(self, starts=self.starts + (corners * self.strides).sum(1), sizes=sizes)
 
     def flipped(self, flips: Array) -> "Windows":
-        """`flips` says of each image whether to turn it upside down, and whether to mirror it."""
+        """The windows, each upside down or mirrored as its pair in `flips` says."""
         moved = self.cropped(flips * (self.sizes - 1), self.sizes)
         return replace(moved, strides=np.where(flips, -self.strides, self.strides))
 

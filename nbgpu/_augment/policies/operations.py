@@ -22,7 +22,7 @@ from nbgpu._augment.tensors import beside, write
 
 
 class Op(IntEnum):
-    """Each takes an amount, in the units that Pillow's function for it takes."""
+    """An operation. Each takes an amount, in the units of Pillow's function for it."""
 
     EQUALIZE = auto()
     AUTOCONTRAST = auto()
@@ -63,7 +63,10 @@ def run_layers(
     samplings: Sequence[Sampling],
     autocontrast: curves.Autocontrast,
 ) -> torch.Tensor:
-    """`ops` and `amounts` are (layers, B). Each warp takes one of the `samplings` at random."""
+    """Runs each image's operations in turn.
+
+    `ops` and `amounts` are (layers, B). Each warp takes one of the `samplings` at random.
+    """
     amounts = amounts if arithmetic == "pil" else amounts.astype(np.float32)  # as torch does
     places = np.arange(len(images))  # where each image is now
     for layer, amount in zip(ops, amounts, strict=True):

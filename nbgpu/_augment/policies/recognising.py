@@ -1,4 +1,4 @@
-"""Which of the libraries' steps are served here. A lone tone curve is a policy of one entry."""
+"""Finding the batched versions of the libraries' policies. A lone tone curve has one entry."""
 
 from contextlib import suppress
 from functools import partial

@@ -81,7 +81,10 @@ class Choices:
             yield from (setting._replace(prefetch_factor=depth) for depth in self._depths)
 
     def fits(self, setting: WorkerSettings, batch_bytes: float) -> bool:
-        """Workers hand batches over in shared memory, and die of a bus error when it is full."""
+        """Whether shared memory has room for the waiting batches.
+
+        Workers hand batches over there, and die of a bus error when it is full.
+        """
         space = shared_memory()
         waiting = setting.num_workers * ((setting.prefetch_factor or 0) + 1) * batch_bytes
         return space is None or waiting <= space.free / 2

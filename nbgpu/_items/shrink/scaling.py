@@ -26,6 +26,8 @@ _NEAR_CORNER = 0.05  # of the shorter side: smaller numbers are taken for someth
 
 
 class Mismatch(NbgpuError):
+    """The refusal for an item in which something would not match its smaller image."""
+
     def __init__(self, what: str) -> None:
         super().__init__(
             f"shrink= cannot be used, since {what}. Resize the image in the dataset instead, right "
@@ -35,7 +37,7 @@ class Mismatch(NbgpuError):
 
 
 def shrunk(kept: Item, side: int) -> Item:
-    """With no image whose shorter side is over `side`."""
+    """The fixed part, with no image whose shorter side is over `side`."""
     leaves = leaves_of(kept)
     pictures, made = pictures_in(leaves), dict[int, Any]()
     for picture in pictures:
@@ -88,7 +90,7 @@ def leaves_of(item: Item) -> Leaves:
 
 
 def mapped(function: Callable[[str, Any], Any], item: Item, name: str = "") -> Item:
-    """With `function(name, value)` for each value, also inside what waits for its random steps."""
+    """The item with `function(name, value)` for each value, even in what awaits random steps."""
     if isinstance(item, InFunction):
         pairs = item.pause.variables.items()
         variables = {k: v if k == "self" else mapped(function, v, k) for k, v in pairs}

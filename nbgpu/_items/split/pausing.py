@@ -24,12 +24,16 @@ from nbgpu._items.split.resumable import Pause, Resumable
 
 
 class InFunction(NamedTuple):
+    """A reading that is paused in the function of this `number`, perhaps within a call."""
+
     number: int
     pause: Pause
     inner: "InFunction | InTransform | Finished | None"
 
 
 class InTransform(NamedTuple):
+    """A reading that is paused before step `start` of a transform."""
+
     transform: Any
     start: int
     call: Call
@@ -75,7 +79,7 @@ class PausingSplit:
 
     @property
     def function_names(self) -> list[str]:
-        """In the order of the numbers by which saved readings refer to them."""
+        """The paused functions' names, in the order of their numbers in saved readings."""
         return [f.__qualname__ for f, number in self._numbers.items() if number is not None]
 
     def fixed(self, index: int) -> Item:

@@ -98,7 +98,10 @@ class Tape:
 
 
 class Proxy:
-    """It has no values, so whatever needs them fails, and rules the split out."""
+    """Stands for a result, and records what is done to it.
+
+    It has no values, so whatever needs them fails, and rules the split out.
+    """
 
     __slots__ = ("_first", "_stages", "_tape")
     __array_ufunc__ = None  # so that `array - proxy` is left to the proxy

@@ -15,6 +15,8 @@ _PROLOGUE = "if _nbgpu_pause({0}): return _nbgpu_Pause({0}, _nbgpu_locals())"
 
 
 class Pause(NamedTuple):
+    """Where a function has stopped, and its variables there."""
+
     point: int
     variables: dict[str, Any]
 

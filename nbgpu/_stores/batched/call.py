@@ -53,7 +53,7 @@ class BatchedCall:
         return results
 
     def seconds(self) -> float:
-        """For an image, in the quicker of two batches."""
+        """The time for an image, in the quicker of two batches."""
         augmentation, planes = self.augmentation, as_planes(self._example)
         values = max(as_planes(augmentation.result).numel(), planes.numel() // 8)
         count = max(2, min(_TRIAL_IMAGES, _TRIAL_VALUES // values))
@@ -83,7 +83,7 @@ def is_mask(key: Key, value: Value) -> bool:
 
 
 def planes_of(value: Value) -> torch.Tensor:
-    """Unlike an image, a mask may be a tensor with no channels."""
+    """An image or a mask as (C, H, W). A mask may be a tensor with no channels."""
     planes = as_planes(value)
     return planes if planes.ndim == 3 else planes[None]
 

@@ -104,7 +104,7 @@ class BatchedRest:
         return fields
 
     def finish_one(self, leaves: list[Any]) -> list[Any]:
-        """With the user's own steps, so that an item equals the original under equal seeds."""
+        """One item, by the user's own steps, so it equals the original under equal seeds."""
         for place, example in self._examples.items():
             planes, device = leaves[place], leaves[place].device
             is_flat = isinstance(example.value, torch.Tensor) and example.value.ndim == 2
@@ -189,7 +189,7 @@ def ensure_known_library(fixed: Item) -> None:
 
 
 def _call_on_results(call: BatchedCall, earlier: Values, batches: Values) -> Values:
-    """Those in `earlier` are not stored planes but results, which another field may need too."""
+    """Calls with copies of those in `earlier`: results, which another field may need too."""
     return call(batches | {key: planes_in(batches[key], e).clone() for key, e in earlier.items()})
 
 

@@ -28,6 +28,8 @@ _TEXTS = {kind.__name__: kind for kind in (complex, torch.device, type(Path()))}
 
 
 class Readable(Protocol):
+    """What a `Decoder` needs of a record."""
+
     @property
     def size(self) -> int: ...
 

@@ -26,6 +26,8 @@ class NotFixed(Exception):
 
 
 class Hit(NamedTuple):
+    """A result that was kept, and where it was found."""
+
     result: Any
     tier: Outcome
     record: Record

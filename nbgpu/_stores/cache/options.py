@@ -17,6 +17,8 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORE
 
 @dataclass(frozen=True)
 class Options:
+    """A cache's budgets, folder and key."""
+
     ram: Limit
     gpu: Limit
     folder: Path | None

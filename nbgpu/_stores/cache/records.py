@@ -31,6 +31,8 @@ _BLOCK = 16384  # each has its own checksum, so that a slice is checked without 
 
 
 class Record(NamedTuple):
+    """Where one record lies in its file."""
+
     records: "RecordFile"
     key: bytes
     start: int
@@ -144,7 +146,7 @@ def _blocks(size: int) -> int:
 
 
 def _checksums(key: bytes, data: Bytes) -> bytes:
-    """Seeded with the key, so that another record in this one's place does not pass."""
+    """One for each block, seeded with the key so that another record in its place fails."""
     seed, view = zlib.crc32(key), data.data
     sums = [zlib.crc32(view[start : start + _BLOCK], seed) for start in range(0, len(data), _BLOCK)]
     return struct.pack(f"<{len(sums)}I", *sums)

@@ -33,7 +33,10 @@ class RamPool:
         return self._held() + nbytes <= self.limit
 
     def machine_admits(self, nbytes: int) -> bool:
-        """Other notebooks and ranks fill too, and the model may have grown since `join`."""
+        """Whether the machine can still spare so much RAM.
+
+        Other notebooks and ranks fill too, and the model may have grown since `join`.
+        """
         if nbytes > self._allowance:
             memory = host.ram()
             spare = memory.free - _reserve(memory.total, *_RAM_RESERVE)

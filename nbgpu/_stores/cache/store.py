@@ -33,7 +33,7 @@ _OUTDATED = b"outdated"  # a record under this key says that the items' keys hav
 
 
 class Cached(ItemStore):
-    """Probes its source on first use, unless it is given a `reader` that has."""
+    """The store of `cache`. It probes its source on first use, unless given a `reader`."""
 
     fix = "cache"
     gpu: GpuTier | None = None

@@ -73,7 +73,10 @@ class Tiers:
         disk: bool,
         ram: bool,
     ) -> None:
-        """RAM gets only what the disk has no room for, so that two small budgets add up."""
+        """Stores a record.
+
+        RAM gets only what the disk has no room for, so that two small budgets add up.
+        """
         if disk and self.disk is not None and self._can_write_disk():
             try:
                 if self.disk.put(key, parts, self._disk_admits, bad.get("disk")):
@@ -120,7 +123,7 @@ class Tiers:
         return int.from_bytes(raw, "little")
 
     def add(self, name: str, amount: int = 1) -> int:
-        """Gives the count as it was."""
+        """Adds to a count, and gives it as it was."""
         before = 0
         with suppress(OSError), self._counts.locked():
             before = self.count(name)
@@ -128,7 +131,7 @@ class Tiers:
         return before
 
     def warn(self, trouble: Trouble, message: str) -> None:
-        """Once, whichever process meets it."""
+        """Warns once, whichever process meets the trouble."""
         if trouble not in self._warned and not self.add(trouble):
             self._warned.add(trouble)
             warnings.warn(message, NbgpuWarning, stacklevel=2)

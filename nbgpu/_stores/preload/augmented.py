@@ -23,10 +23,11 @@ _PHOTO_BYTES = 100_000
 
 
 def rest_of(sample: list[Item]) -> BatchedRest:
-    """Photos are taken to differ in size even where the sample's do not, if the steps allow it.
+    """The batched rest of the sample's reading.
 
-    A stray size then does no harm, and a crop reads only its own part of each. So are any
-    images whose steps need it, as turning oblong ones does.
+    Photos are taken to differ in size even where the sample's do not, if the steps allow it. A
+    stray size then does no harm, and a crop reads only its own part of each. So are any images
+    whose steps need it, as turning oblong ones does.
     """
     images = [leaf.value for leaf in flatten(sample[0])[0] if isinstance(leaf, Deferred)]
     if any(kind_of(image) and as_planes(image).nbytes > _PHOTO_BYTES for image in images):

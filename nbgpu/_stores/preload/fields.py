@@ -26,7 +26,7 @@ class Field(Protocol):
         """The part of writing that a worker can do."""
 
     def write(self, column: Any, start: int, stacked: Any) -> None:
-        """Runs come in order."""
+        """Writes a run of values from row `start` on. Runs come in order."""
 
 
 def field_of(sample: Sequence[Any]) -> Field:
@@ -34,6 +34,8 @@ def field_of(sample: Sequence[Any]) -> Field:
 
 
 class TextField:
+    """Strings or bytes, which are kept as they are."""
+
     def __init__(self, sample: Sequence[Any]) -> None:
         self._kind = type(sample[0])
 
@@ -101,7 +103,7 @@ def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """A subclass answers slowly."""
+    """The tensor without its subclass, which answers slowly."""
     return tensor if type(tensor) is torch.Tensor else as_tensor(tensor)
 
 

@@ -80,7 +80,7 @@ def _started(read: Callable[[int], Parcel | None], count: int, workers: int) -> 
 
 
 def _keep_freed_memory(worker: int) -> None:
-    """Or glibc hands each photo's pages back, and getting new ones takes as long as decoding."""
+    """Makes a worker's glibc keep freed pages: getting new ones takes as long as decoding."""
     with suppress(AttributeError):  # another C library
         set_option = ctypes.CDLL(None).mallopt
         if any(set_option(_M_MMAP_THRESHOLD, most) for most in (_KEPT_BYTES, _OLD_GLIBCS_MOST)):

@@ -24,7 +24,10 @@ class Pieces(NamedTuple):
 
 
 class RaggedColumn(Column):
-    """Starts and shapes stay on the host, so that a batch's size is known without waiting."""
+    """Arrays of any shapes, end to end.
+
+    Starts and shapes stay on the host, so that a batch's size is known without waiting.
+    """
 
     wants_host_rows = True
 
@@ -87,7 +90,7 @@ class RaggedField:
 
 
 def _grow(column: RaggedColumn, filled: int, capacity: int) -> None:
-    """By way of the host, since the device may not have room for both."""
+    """Enlarges a column by way of the host, since the device may not have room for both."""
     dtype, device = column.data.dtype, column.data.device
     kept = column.data = column.data[:filled].cpu()
     way_out = "Its items are larger than estimated. Make them smaller, or preload a Subset."

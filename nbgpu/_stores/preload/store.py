@@ -25,7 +25,10 @@ from nbgpu._units import format_bytes
 
 
 class PreloadedData(Internal):
-    """`device` is where batches go, which for storage on the host may be somewhere else."""
+    """Storage that is kept true to its source.
+
+    `device` is where batches go, which for storage on the host may be somewhere else.
+    """
 
     reader: ItemReader | None = None
     original: object = None  # the user's dataset, where there is no reader to hold it

@@ -30,7 +30,7 @@ class TableWriter:
 
     @property
     def written(self) -> int:
-        """Unlike `nbytes`, it allows for columns that were widened, or have room to spare."""
+        """The bytes so far. Unlike `nbytes`, it allows for widened columns and spare room."""
         return sum(column.written for column in self._columns if isinstance(column, Column))
 
     def prepare(self, item: Item) -> Item:

@@ -33,7 +33,10 @@ _CHECK_SECONDS = 0.002  # that may be saved up
 
 
 class _Copy(Replica[Collate]):
-    """A library's collator is copied too: it may make itself a generator on first use."""
+    """A replica of a collate function.
+
+    A library's collator is copied too: it may make itself a generator on first use.
+    """
 
     def _stateful(self) -> Iterator[object]:
         yield from super()._stateful()
@@ -155,7 +158,7 @@ class _DoesMore(Exception):
 
 
 def _same(ours: Batch, theirs: Batch) -> bool:
-    """A container's attributes count too."""
+    """Whether two batches are equal, with their containers' attributes."""
     return same(*([batch, getattr(batch, "__dict__", None)] for batch in (ours, theirs)))
 
 

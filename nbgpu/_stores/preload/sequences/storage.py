@@ -161,7 +161,10 @@ class SequenceWriter:
         self.written = 0
 
     def prepare(self, item: Item) -> list[Any] | None:
-        """None for an item unlike the sample's: an error here would be blamed on the dataset."""
+        """Copies of an item's fields.
+
+        None for an item unlike the sample's: an error here would be blamed on the dataset.
+        """
         fields, container = _fields_of(item)
         try:
             is_alike = container == self._container
@@ -205,9 +208,10 @@ _PICKLED = Form(np.ndarray, np.dtype(np.uint8))
 
 
 def _fields_of(item: Item) -> tuple[list[Any], Container]:
-    """Only the outer container is opened, and not even that if it lists numbers.
+    """An item's fields, and its container.
 
-    The container's own attributes come last, such as those behind a tokenizer's `word_ids()`.
+    Only the outer container is opened, and not even that if it lists numbers. The container's own
+    attributes come last, such as those behind a tokenizer's `word_ids()`.
     """
     own, kind = getattr(item, "__dict__", None), type(item)
     extra = [] if own is None else [{name: v for name, v in own.items() if name != "data"}]

@@ -88,7 +88,10 @@ class Bases:
     def _placed(
         self, traces: list[Trace], field: int, example: torch.Tensor, length: int
     ) -> Placed:
-        """The largest trace sets the offsets. Rows that have others get a window of their own."""
+        """Where a field's windows lie.
+
+        The largest trace sets the offsets. Rows that have others get a window of their own.
+        """
         starts, is_read, offsets = np.empty(length, np.int64), np.ones(length, bool), None
         for trace in sorted(traces, key=lambda trace: -len(trace.rows)):
             if (cut := trace.cuts[field]) and cut.offsets.shape == example.shape:

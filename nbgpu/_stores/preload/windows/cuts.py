@@ -135,13 +135,13 @@ class Cut:
 
 
 def is_array(value: object) -> bool:
-    """Not a subclass, such as a masked array, whose operations may be its own."""
+    """Whether it is a plain tensor or array. A subclass may have operations of its own."""
     is_tensor = type(value) is torch.Tensor and is_dense(value) and not value.requires_grad
     return is_tensor or type(value) in (np.ndarray, np.memmap)
 
 
 def dtype_of(value: Any) -> Conversion | None:
-    """None unless it holds numbers of one type."""
+    """Its dtype. None unless it holds numbers of one type."""
     if isinstance(value, torch.Tensor):
         return value.dtype if is_array(value) else None
     if not (is_table(value) or is_array(value) or isinstance(value, _PLAIN)):
@@ -156,7 +156,10 @@ def _as_array(values: Values) -> Numbers:
 
 
 def _of_plain_columns(entries: Any) -> Values:
-    """With one type in each column, since a trace cannot see a test such as `label is None`."""
+    """The entries as an array, if each column has one type.
+
+    A trace cannot see a test such as `label is None`.
+    """
     first = entries[0]
     if not isinstance(first[0] if isinstance(first, list | tuple | np.ndarray) else first, _PLAIN):
         raise Unproved

@@ -56,7 +56,7 @@ class WindowPlan(Plan):
 
     @staticmethod
     def may_replace(plan: Plan) -> bool:
-        """A quick look, which spares most sources the tracing."""
+        """Whether the items could be windows: a quick look, which spares most the tracing."""
         source = plan.source
         is_table = source.stack and source.is_plain and not (plan.by_item or source.reads_batches)
         is_fixed = not (plan.reader.is_random or plan.options.shrink)
@@ -66,7 +66,7 @@ class WindowPlan(Plan):
 
     @classmethod
     def in_place_of(cls, items: ItemPlan) -> Self | None:
-        """None unless the items are windows that overlap, with no random step."""
+        """This plan, if the items are windows that overlap, with no random step."""
         if not cls.may_replace(items):
             return None
         with suppress(Exception), (probe := items.probe).quietly():  # `items` will always do
@@ -148,7 +148,10 @@ class WindowPlan(Plan):
 
 
 def _most_traces(items: ItemPlan) -> int:
-    """Each group of windows takes a trace, so small ones are better read, if they fit."""
+    """How many traces are worth making.
+
+    Each group of windows takes a trace, so small ones are better read, if they fit.
+    """
     (device, nbytes), length = items.needs, len(items.source)
     if nbytes > budget_on(device).room:
         return length

@@ -51,7 +51,7 @@ class Branch:
         self.is_proved &= cut.offsets.size == 1 and not self._is_scattered
 
     def keep_equal(self, values: Numbers) -> bool:
-        """False if that would leave too many branches."""
+        """Keeps the rows with the example's value. False if that leaves too many branches."""
         differs = self.kept & (values != values[self.example])
         rows = np.flatnonzero(differs)
         rows = rows[np.argsort(values[rows], kind="stable")]
@@ -75,7 +75,7 @@ class Operand:
 
 
 def real(value: Any, traced: list[Operand]) -> Any:
-    """With examples in place of stand-ins. Adds those that depend on the index to `traced`."""
+    """The value with examples for stand-ins. Adds those that depend on the index to `traced`."""
     if isinstance(value, Operand):
         traced += [value] * _varies(value)
         return value._example

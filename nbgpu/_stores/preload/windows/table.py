@@ -52,7 +52,7 @@ class WindowColumn(Column):
 
 
 class WindowTable(Table):
-    """Its columns may share their base."""
+    """A table of windows, whose columns may share their base."""
 
     @property
     def tensors(self) -> tuple[torch.Tensor, ...]:

@@ -99,7 +99,7 @@ class Held(Proxy):
         return is_data(entry) or (isinstance(entry, list | tuple) and len(entry) > _LONGEST_RECORD)
 
     def _once(self, key: object, make: Callable[[], Any]) -> Any:
-        """So that fields and branches which select the same data share one copy of it."""
+        """`make()`, once, so that fields and branches that select the same data share it."""
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]

@@ -68,7 +68,7 @@ class _Followed(Replica[Source]):
         super().__init__(source, held, parts=parts, with_logs=True)
 
     def _stateful(self) -> Iterator[object]:
-        """All of the user's functions too, but not the generators, which the probe watches."""
+        """Adds the user's functions, and leaves out generators, which the probe watches."""
         yield from (part for part in super()._stateful() if not is_generator(part))
         yield from filter(is_users_function, self.parts)
 
@@ -90,7 +90,7 @@ def _leaves(probe: Probe, source: Source, index: Any, structure: Structure) -> l
 
 
 def _cut_of(leaf: Any, branch: Branch) -> Cut | None:
-    """For the rows that the branch has kept."""
+    """A field's cut for the rows that the branch has kept, or None if it has to be read."""
     if dtype_of(example := real(leaf, [])) is None:
         return None
     if not isinstance(leaf, Traced):
