@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from nbgpu._errors import NbgpuError
-from nbgpu._items.replica import quietly
+from nbgpu._items.rng import quietly
 from nbgpu._one_off import Progress
 
 Result = TypeVar("Result")

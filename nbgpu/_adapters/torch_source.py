@@ -1,5 +1,6 @@
 """The adapter for torch's datasets and loaders, and for bare tensors and arrays."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -45,7 +46,7 @@ class TorchSource(Source):
         return self.dataset[index]
 
     def read_together(self, indices: range) -> list[Item] | None:
-        """A Hugging Face dataset takes hardly longer for a batch than for an item."""
+        """Reads a Hugging Face dataset's items at once, which takes hardly longer than one."""
         is_hugging_face = package(unwrap(self.dataset)[0]) == "datasets" and not self.reads_batches
         if not (is_hugging_face and self._items_stand_alone and len(indices) > 4 * _COMPARED):
             return None
@@ -148,13 +149,13 @@ def _check(dataset: Any) -> None:
         raise NbgpuError(
             f"A {name} is not a dataset. Pass its numbers: (x.to_numpy(), y.to_numpy())."
         )
-    if isinstance(dataset, str) or hasattr(dataset, "__fspath__"):
+    if isinstance(dataset, str | os.PathLike):
         raise NbgpuError(f"{str(dataset)!r} is a name or a path, not a dataset. Use nbgpu.load.")
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, data.IterableDataset) or (not indexed and hasattr(dataset, "__iter__")):
         raise NbgpuError(
-            f"This {name} is a stream, whose items have no numbers. If one pass is all of the data "
-            "and nothing in it is random, pass list(dataset) instead."
+            f"This {name} is a stream, which cannot be read by index. If one pass is all of the "
+            "data and nothing in it is random, pass list(dataset) instead."
         )
     if not indexed or isinstance(dataset, type | Mapping):
         raise NbgpuError(

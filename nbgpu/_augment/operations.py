@@ -1,4 +1,4 @@
-"""The batched equals of what `__getitem__` does to a pipeline's results, such as `mask.long()`.
+"""The batched versions of what `__getitem__` does to a pipeline's results, such as `mask.long()`.
 
 A batch has the axes of its items, after its own.
 """
@@ -41,11 +41,11 @@ def batched(operation: Operation, example: Value) -> Batched:
         is_plain = expected.is_cpu and not getattr(result, "requires_grad", False)
         if is_plain and same(ours, expected, tolerance=_ROUNDING):
             return equal
-    raise NotBatched(f"{operation.name.strip('_')}(...) after them has no batched equal")
+    raise NotBatched(f"{operation.name.strip('_')}(...) after them has no batched version")
 
 
 def _view(operation: Operation, is_numpy: bool, batch: torch.Tensor) -> torch.Tensor:
-    """The user's own operation, run on blank memory, shows the strides that it gives."""
+    """Views a batch with the strides that the user's own operation gives on blank memory."""
     batch = batch.contiguous() if operation.name in _RESHAPES else batch
     blank = torch.empty_strided(
         batch.shape[1:], batch.stride()[1:], dtype=torch.uint8, device="cpu"
@@ -67,7 +67,10 @@ def _repeat(example: Value, result: Value) -> Batched:
 
 
 def _arithmetic(operation: Operation, example: Value, result: Value) -> Batched:
-    """NumPy promotes otherwise than torch, so its operands are given their common dtype first."""
+    """Arithmetic for batches.
+
+    NumPy promotes otherwise than torch, so its operands are given their common dtype first.
+    """
     name, constants = operation.name.rpartition(".")[2], (operation.args, operation.kwargs)
     dtype = None
     if isinstance(example, np.ndarray):

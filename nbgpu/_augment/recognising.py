@@ -1,4 +1,4 @@
-"""Finding the batched equal of the user's steps, by following an example through them."""
+"""Finding the batched version of the user's steps, by following an example through them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,15 +15,15 @@ from nbgpu._augment.policies import recognising as policies
 from nbgpu._augment.policies.choices import Chain, OneOf, SomeOf, Sometimes
 from nbgpu._augment.step import Form, Step, library_of
 from nbgpu._augment.values import Value, as_planes, copy_of, described, kind_of
-from nbgpu._items.bytecode import is_users_function
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import shallow_copy
 
 _TOLERANCE = 2 / 255
-_UNKNOWN = "has no batched equal"
+_UNKNOWN = "has no batched version"
 
 
 class UnknownStep(Exception):
-    """One of the user's steps has no batched equal. `why` completes a sentence about it."""
+    """One of the user's steps has no batched version. `why` completes a sentence about it."""
 
     def __init__(self, step: object, why: str = _UNKNOWN) -> None:
         super().__init__(step, why)
@@ -151,7 +151,10 @@ def _known(step: Any, form: Form) -> Step | None:
 
 
 def _why_unknown(step: Any, example: Example) -> str:
-    """The docs list the step if it is known for the usual images, so then these are named."""
+    """A clause on why a step is not batched.
+
+    If the step is known for the usual images, the docs list it, so the clause names these ones.
+    """
     usual = example.form._replace(has_masks=False)
     if _known(step, usual):
         return f"{_UNKNOWN} for masks with these settings"
@@ -161,7 +164,10 @@ def _why_unknown(step: Any, example: Example) -> str:
 
 
 def _agrees(equal: Step, value: Value, after: Example) -> bool:
-    """A guard against other versions of the libraries. Random results can only be alike."""
+    """Whether the batched step gives the library's result, which another version may not.
+
+    Random results can only be alike.
+    """
     ours = equal(Images(as_planes(value)[None].to("cpu", copy=True))).pixels[0]
     theirs = as_planes(after.value).cpu()
     axes = 1 if equal.is_random and after.sizes_differ else 3  # a turn swaps height and width

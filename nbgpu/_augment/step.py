@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 class Step(ABC):
-    """The batched equal of one of a library's steps. It never waits for the device.
+    """The batched version of one of a library's steps. It never waits for the device.
 
     It may write over the pixels that it is given.
     """
@@ -48,6 +48,6 @@ class Step(ABC):
 
 
 def library_of(step: object) -> Library | None:
-    """None for a subclass of the user's, which may do anything."""
+    """The library that defines a step. None for a user's subclass, which may do anything."""
     home = type(step).__module__
     return next((name for prefix, name in _LIBRARIES.items() if home.startswith(prefix)), None)

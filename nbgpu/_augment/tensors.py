@@ -37,7 +37,10 @@ def white_of(pixels: Tensor) -> int:
 
 
 def suits_numpy(tensor: Tensor) -> bool:
-    """NumPy copies and casts whole rows of bytes, where torch takes them one by one."""
+    """Whether NumPy can work on it.
+
+    NumPy copies and casts whole rows of bytes, where torch takes them one by one.
+    """
     return tensor.is_cpu and tensor.dtype != torch.bfloat16
 
 
@@ -47,7 +50,7 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 def as_pixels(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes are rounded down."""
+    """The values in this dtype. Bytes are rounded down."""
     return values if values.dtype == dtype else write(torch.empty_like(values, dtype=dtype), values)
 
 
@@ -59,13 +62,12 @@ def write(pixels: Tensor, values: Tensor) -> Tensor:
     return pixels
 
 
-def write_in_chunks(pixels: Tensor, floats_each: int, work: Callable[[slice], Tensor]) -> Tensor:
+def write_in_chunks(pixels: Tensor, floats_each: int, work: Callable[[slice], Tensor]) -> None:
     """Writes what `work` gives for a few rows at a time, given the scratch that each row needs."""
     count = max(1, scratch_floats(pixels.device) // floats_each)
     for first in range(0, len(pixels), count):
         rows = slice(first, first + count)
         write(pixels[rows], work(rows))
-    return pixels
 
 
 def scratch_floats(device: torch.device) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from nbgpu._engine.background import Background
 from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuWarning
-from nbgpu._items.bytecode import is_users_function
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import package
 from nbgpu._items.rng import GLOBAL, Generators
 from nbgpu._items.workers import draw_order, stop
@@ -77,7 +77,10 @@ def one_ahead(values: Iterator[Batch]) -> Generator[Batch, None, None]:
 
 
 class _Draws:
-    """`loading` and `training` hold the generators that each was seen to move."""
+    """Finds out whether the loader and the training loop share a generator.
+
+    `loading` and `training` hold the generators that each was seen to move.
+    """
 
     def __init__(self, view: LoaderView, workers: int) -> None:
         # Workers have generators of their own, and leave only the sampling to this process.
@@ -114,13 +117,13 @@ def _may_draw(part: object) -> bool:
 
 
 def _emptied(batches: list[Batch]) -> Iterator[Batch]:
-    """A variable would keep the first batch's memory for the whole pass."""
+    """Hands over a list's batches. A variable would keep the first one for the whole pass."""
     while batches:
         yield batches.pop()
 
 
 _TAKING_TURNS = (
     "This loader and the training loop use the same random generator, so batches are not fetched "
-    "during steps: a seeded run would not repeat. Give the loader a worker (num_workers=1, or "
-    "nbgpu.tune), which has generators of its own."
+    "ahead: that would make a seeded run differ each time. Give the loader a worker "
+    "(num_workers=1, or nbgpu.tune), which has generators of its own."
 )

@@ -12,7 +12,6 @@ from nbgpu._engine.augment_plan import AugmentPlan
 from nbgpu._engine.view import LoaderView, Loading, is_same_setting
 from nbgpu._errors import NbgpuError, NbgpuWarning
 from nbgpu._items.changes import Changes
-from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Internal
 from nbgpu._items.probe import Probe, StatefulError
@@ -24,8 +23,8 @@ from nbgpu._stores.cache.store import Cached
 
 _NOTICEABLE = 1e-3  # seconds per item
 _PARTLY_FRESH = (
-    "Under batch_augment, some of its random steps run as it loads, so a sample's repeats share "
-    "their draws."
+    "With batch_augment, some of its random steps still run while it loads, so a sample's repeats "
+    "share their random numbers."
 )
 
 
@@ -76,7 +75,10 @@ class EchoPlan(Internal):
         return items
 
     def _load(self, index: int) -> bytes:
-        """Bytes need no shared memory to leave a worker, and give a new copy for each repeat."""
+        """An index and its loaded item, as bytes.
+
+        Bytes need no shared memory to leave a worker, and give a new copy for each repeat.
+        """
         if self._cached is not None:
             read = self._cached.start_batch()
             item = self._cached.fixed_part(index)[0] if self._reader else read(index)
@@ -115,12 +117,10 @@ class EchoPlan(Internal):
                 _warn("Its random steps take longer than its loading, and run for every repeat.")
         elif is_random:
             _warn(
-                "Its random steps cannot be parted from its loading, so a sample's repeats share "
-                "one draw, which is new each epoch."
+                "Its random steps cannot be separated from its loading, so within an epoch all of "
+                "a sample's repeats are the same."
             )
-        fingerprint = Fingerprint(ignored=probe.scratch(), hashing=False).add_source(source)
-        self._changes = fingerprint.changes
-        self._changes.accept()
+        self._changes = probe.changes()
 
     def _probed(self, source: Source) -> tuple[ItemReader | None, bool, Probe]:
         """The reader if there is one, whether batches are made from items, and the probe."""
@@ -167,7 +167,7 @@ def _seconds(probe: Probe, split: Split) -> tuple[float, float]:
 
 def _warn(problem: str) -> None:
     warnings.warn(
-        f"nbgpu.echo does less for this dataset than it could. {problem} Augment whole batches "
+        f"nbgpu.echo helps less than it could here. {problem} Augment whole batches "
         "instead: nbgpu.prefetch(loader, batch_transform=...), or the loader's batch transforms.",
         NbgpuWarning,
         stacklevel=2,

@@ -15,12 +15,13 @@ import torch
 
 from nbgpu._batches import same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.bytecode import class_name, is_users_class
 from nbgpu._items.changes import Allowance
 from nbgpu._items.file_tracking import tracked_readers
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.probe import CLOCK, WORKER
 from nbgpu._items.replica import Replica
+from nbgpu._items.stored_names import class_name
 from nbgpu._stores.cache.codec import Names
 from nbgpu._stores.cache.identity import Identity
 from nbgpu._stores.cache.memo import Job, NotFixed, fetch
@@ -31,7 +32,10 @@ _defined = weakref.WeakValueDictionary[str, "CachedFunction"]()
 
 
 class CachedFunction:
-    """Its key is its code and its arguments. Of an instance, only what the code reads counts."""
+    """What `cache` returns for a function.
+
+    Its key is its code and its arguments. Of an instance, only what the code reads counts.
+    """
 
     __wrapped__: Callable[..., Any]
 
@@ -70,14 +74,9 @@ class CachedFunction:
         given, instances = self._describe(args, kwargs)
         if self._identity is None or self._identity.is_outdated():
             self._identity = self._identify(self._add_code, self._identity)
-            tracked = (
-                tracked_readers(self._identity.builtins) if self._tiers.disk is not None else None
-            )
-            self._function = (
-                Replica(self.__wrapped__, tracked, private=False).root
-                if tracked
-                else self.__wrapped__
-            )
+            self._function = self.__wrapped__
+            if self._tiers.disk is not None and (spies := tracked_readers(self._identity.builtins)):
+                self._function = Replica(self.__wrapped__, spies, private=False).root
         known = [self._identity, *instances]
         job = Job(
             functools.partial(self._compute, known, args, kwargs),
@@ -96,10 +95,10 @@ class CachedFunction:
                         raise NotFixed(result)
         except NotFixed:
             raise NbgpuError(
-                f"{self._name.partition(':')[2]} draws random numbers, or goes by the clock, a "
-                "worker's seed or a count of calls, and keeping its results would freeze them. "
-                "Cache only the fixed part (reading, decoding, resizing), and apply the random "
-                "steps to what that returns."
+                f"{self._name.partition(':')[2]} cannot be cached, since the same arguments give "
+                "different results: it draws random numbers, or depends on the clock, a worker's "
+                "seed or a count of calls. Cache only the fixed part (reading, decoding, "
+                "resizing), and apply the random steps to what that returns."
             ) from None
         return result
 
@@ -132,7 +131,7 @@ class CachedFunction:
         arguments = dict(bound.arguments)
         if callable(key):
             given.add_argument(_call_key(key, args, kwargs))
-            given.paths += [str(a) for a in arguments.values() if _is_path(a)]
+            given.paths += [str(a) for a in arguments.values() if isinstance(a, str | os.PathLike)]
             arguments = {}
         elif key is not None and self._is_method:
             del arguments[next(iter(arguments))]
@@ -144,7 +143,8 @@ class CachedFunction:
         if given.opaque:
             raise NbgpuError(
                 f"nbgpu.cache cannot tell one {type(given.opaque[0]).__name__} from another. "
-                "Pass plain arguments, or key=, a function of the same ones that names the item."
+                "Pass plain values, such as paths and numbers, or add key=: a function that takes "
+                "the same arguments, and returns a name for the item."
             )
         return given, instances
 
@@ -171,7 +171,10 @@ class CachedFunction:
         fingerprint.add(self._tiers.options.key)
 
     def _forget_earlier_definition(self) -> None:
-        """After a cell is run again, old instances or the output history may hold the old one."""
+        """Frees the cache of the function that this one replaces.
+
+        After a cell is run again, old instances or the output history may hold the old one.
+        """
         if isinstance(self.__wrapped__, types.FunctionType) and "<" not in self._name:
             earlier = _defined.get(self._name)
             if earlier is not None and earlier.__wrapped__ is not self.__wrapped__:
@@ -182,7 +185,8 @@ class CachedFunction:
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise NbgpuError(
-            f"{function.__name__} gives its results bit by bit. Cache a function that returns one."
+            f"{function.__name__} is a generator or an async function, which cannot be cached. "
+            "Cache a plain function that returns one item."
         )
     try:
         return inspect.signature(function, follow_wrapped=False)
@@ -197,10 +201,6 @@ def _call_key(key: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NbgpuError(
             f"key= failed: {error}. It must take the cached function's arguments, self included."
         ) from error
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str) or hasattr(value, "__fspath__")
 
 
 def _drop(function: "weakref.ref[CachedFunction]", slot: tuple[str, int]) -> None:

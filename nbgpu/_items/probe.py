@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader
 
 from nbgpu._batches import copied, same
 from nbgpu._errors import NbgpuError
-from nbgpu._items.changes import Ignored
+from nbgpu._items.changes import Changes, Ignored
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.parts import Internal, Parts, package
-from nbgpu._items.replica import Replica, Slot, assign, value_of
+from nbgpu._items.replica import Replica
 from nbgpu._items.rng import Generators
+from nbgpu._items.slots import assign, value_of
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.workers import Indexed, as_it_is, can_fork, start_worker, stop
 from nbgpu._one_off import one_off
@@ -115,7 +116,7 @@ class Probe(Internal):
         except Advanced:
             raise StatefulError(
                 f"This {self.source.name} takes values from an iterator as its items are read, so "
-                "they differ from epoch to epoch. Work them out from the index instead."
+                "they differ in each epoch and cannot be kept. Work them out from the index."
             ) from None
         except NbgpuError:
             raise
@@ -150,6 +151,12 @@ class Probe(Internal):
         slots = [(originals[id(holder)], key) for holder, key in self.replica.modified()]
         return {(id(holder), key) for holder, key in slots} | {id(holder) for holder, _ in slots}
 
+    def changes(self) -> Changes:
+        """A detector of changes to the source from now on. It is good for `quick()` looks only."""
+        fingerprint = Fingerprint(ignored=self.scratch(), hashing=False).add_source(self.source)
+        fingerprint.changes.accept()
+        return fingerprint.changes
+
     def counts_reads(self, read: Read) -> bool:
         """Whether items depend on a number that `read` moves, as on a count of calls.
 
@@ -158,9 +165,8 @@ class Probe(Internal):
         slots = [slot for slot in self.replica.modified() if _is_number(value_of(slot))]
         if not slots:
             return False
-        index, starts = self.sample[0], list[tuple[Slot, object]]()
-        self.read(index, read)
-        starts += [(slot, copied(value_of(slot))) for slot in slots]
+        self.read(index := self.sample[0], read)
+        starts = [(slot, copied(value_of(slot))) for slot in slots]
         self.read(index, read)
         steps = [
             (slot, value_of(slot) - was) for slot, was in starts if not same(value_of(slot), was)
@@ -192,7 +198,7 @@ class Probe(Internal):
         """Whether items that name the clock change with its next second."""
         if not CLOCK & self.fingerprint.names:
             return False
-        time.sleep(1.01 - time.time() % 1)
+        wait_for_next_second()
         return not all(map(self.agrees, self.sample[:3]))
 
     def differs_in_workers(self, excused: Callable[[], object] = bool) -> bool:
@@ -233,7 +239,7 @@ class Probe(Internal):
     def why_workers_matter(self) -> str | None:
         """Why items would change with the number of workers or their lifetime, if so."""
         if "initial_seed" in self.fingerprint.names:  # a comparison under equal seeds hides this
-            return "its items may depend on their worker's seed, which persistent ones would keep"
+            return "its items may depend on their worker's seed, which these settings would change"
         try:
             with self.quietly():
                 for index in self.sample[:1]:
@@ -268,13 +274,21 @@ class Probe(Internal):
         return _Reading(item, after != before, after, seconds)
 
 
+def wait_for_next_second() -> None:
+    """Sleeps until code that goes by `int(time.time())` would give another result."""
+    time.sleep(1.01 - time.time() % 1)
+
+
 def untouchable_iterators(parts: Parts) -> dict[int, object]:
     """A replica's substitutes for the iterators among `parts`, which raise `Advanced`."""
     return {id(part): _Untouchable() for part in parts if _is_iterator(part)}
 
 
 def _is_iterator(part: object) -> bool:
-    """Not a file or a cursor, which are read by position, nor one in Python, which is copied."""
+    """Whether it is an iterator that a replica cannot copy.
+
+    Files and cursors are read by position, and one written in Python is copied.
+    """
     is_in_c = isinstance(part, Iterator) and type(part).__dictoffset__ == 0
     return isinstance(part, GeneratorType) or (is_in_c and not hasattr(part, "close"))
 

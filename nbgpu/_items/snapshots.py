@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from nbgpu._compact import axis_order, raw_bytes
-from nbgpu._items.bytecode import is_users_class
 from nbgpu._items.file_tracking import looks_like_path, stamp
+from nbgpu._items.ownership import is_users_class
 from nbgpu._items.parts import has_attributes, slots_of
 
 _NUMBERS = {int, float}
@@ -94,7 +94,7 @@ def files_unchanged(texts: list[str | PurePath]) -> list[Callable[[], bool]]:
 
 
 def _equal(ours: list[Any], theirs: list[Any]) -> bool:
-    """Entries that are the same object are not looked into, which makes this fast."""
+    """Whether two lists are equal. It is fast, since it skips entries that are the same object."""
     try:
         return ours == theirs
     except (RuntimeError, TypeError, ValueError):  # an array was replaced by another

@@ -23,9 +23,9 @@ from nbgpu._items.changes import Changes
 from nbgpu._items.fingerprint import Fingerprint
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.parts import Internal, package
-from nbgpu._items.probe import CLOCK, Advanced, Probe
-from nbgpu._items.replica import assign, value_of
+from nbgpu._items.probe import CLOCK, Advanced, Probe, wait_for_next_second
 from nbgpu._items.rng import Generators
+from nbgpu._items.slots import assign, value_of
 from nbgpu._items.source import Item, Source
 from nbgpu._items.workers import can_fork, start_worker, stop, with_settings
 from nbgpu._one_off import Progress
@@ -36,12 +36,15 @@ _COMPARED, _COMPARING_SECONDS = 256, 0.5  # of a second pass, if nothing makes i
 _OVERHEAD = 80  # bytes that Python takes to hold a packed batch
 _SAMPLED = 16  # items, from which the size of a stream of known length is estimated
 _MANY_PASSES = 1009  # a prime, so that it shows a count that is taken modulo something
-_USE_LESS = "Preload a part, list(itertools.islice(dataset, n)), or hide its loading with prefetch."
+_USE_LESS = "Preload a part of it, list(itertools.islice(dataset, n)), or use nbgpu.prefetch."
 Pass = Generator[tuple[int, bytes], None, None]  # each batch's size, and its items as bytes
 
 
 def is_stream(dataset: object) -> bool:
-    """Not a DataPipe, which only a loader that holds it can shard and shuffle."""
+    """Whether it is an iterator or an `IterableDataset`.
+
+    A DataPipe does not count: only a loader that holds it can shard and shuffle it.
+    """
     is_iterator = isinstance(dataset, Iterator) and not hasattr(dataset, "__getitem__")
     return (is_iterator or isinstance(dataset, IterableDataset)) and not isinstance(
         dataset, IterDataPipe
@@ -196,7 +199,7 @@ class RecordedPass(Internal):
                 if (needed := max(nbytes, in_all)) > room:
                     raise NbgpuError(
                         f"This {name} will not fit: reading it takes {format_bytes(needed)} or "
-                        f"more, and RAM has room for {format_bytes(room)} of a stream. {_USE_LESS}"
+                        f"more, and a stream may take {format_bytes(room)} of RAM. {_USE_LESS}"
                     )
                 if len(self) > 2 * length and time.perf_counter() > deadline:
                     raise NbgpuError(
@@ -211,7 +214,7 @@ class RecordedPass(Internal):
         # Hugging Face notes its position, which no pass starts from.
         state = [slot for slot in probe.replica.modified() if package(slot[0]) != "datasets"]
         if names_clock := bool(CLOCK & fingerprint.names):
-            time.sleep(1.01 - time.time() % 1)
+            wait_for_next_second()
         is_suspect = state or names_clock or fingerprint.may_hide_draws
         numbers = [(slot, value_of(slot)) for slot in state if type(value_of(slot)) is int]
         Generators().seed(1)  # which changes `initial_seed`, and that of each worker
@@ -221,7 +224,7 @@ class RecordedPass(Internal):
         for slot in counts:  # a count of passes may change nothing for a while
             assign(slot, value_of(slot) + _MANY_PASSES)
         if counts and not self._repeats(read, most=_COMPARED):
-            raise _Differs("it counts its passes")
+            raise _Differs("it changes with the number of passes so far")
         for path in fingerprint.paths:
             fingerprint.changes.watch_file(path)
         self.changes = fingerprint.watched()

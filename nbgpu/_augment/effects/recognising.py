@@ -1,4 +1,4 @@
-"""Which of the libraries' steps are served here."""
+"""Finding the batched versions of the libraries' blurs, noise and erasing."""
 
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ _RANDOM_FILLS = {
 
 
 def recognise(step: Any, form: Form) -> Step | None:
-    """The batched equal of one of a library's steps, if it has one with these settings."""
+    """The batched version of one of a library's steps, if it has one with these settings."""
     match library_of(step):
         case "v1" | "v2":
             return _torchvision(step, form)

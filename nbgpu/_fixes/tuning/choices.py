@@ -12,7 +12,7 @@ from nbgpu._engine.view import LoaderView
 from nbgpu._errors import NbgpuError
 from nbgpu._items.parts import Parts
 from nbgpu._items.probe import Probe
-from nbgpu._items.replica import quietly
+from nbgpu._items.rng import quietly
 from nbgpu._items.workers import WorkerSettings, stop, why_no_workers, with_settings
 from nbgpu._machine.host import shared_memory, usable_cores
 
@@ -47,7 +47,7 @@ class Choices:
             # With no worker to do it in, a trial could use up the stream.
             self.is_empty = not own.num_workers
         elif any(isinstance(each, Iterator) for each in (order, loader.sampler)):
-            self.is_empty, self.note = True, "a trial would use up its sampler"
+            self.is_empty, self.note = True, "its sampler is an iterator, which a trial would empty"
         elif not own.num_workers and (reason := why_no_workers(in_workers)):
             self._keep_workers(reason)
         elif reason := _why_workers_matter(view, probe):
@@ -81,7 +81,10 @@ class Choices:
             yield from (setting._replace(prefetch_factor=depth) for depth in self._depths)
 
     def fits(self, setting: WorkerSettings, batch_bytes: float) -> bool:
-        """Workers hand batches over in shared memory, and die of a bus error when it is full."""
+        """Whether shared memory has room for the waiting batches.
+
+        Workers hand batches over there, and die of a bus error when it is full.
+        """
         space = shared_memory()
         waiting = setting.num_workers * ((setting.prefetch_factor or 0) + 1) * batch_bytes
         return space is None or waiting <= space.free / 2

@@ -14,7 +14,7 @@ import torch
 
 from nbgpu._batches import flatten
 from nbgpu._items import pipelines
-from nbgpu._items.bytecode import is_users
+from nbgpu._items.ownership import is_users
 from nbgpu._items.pipelines import Call
 from nbgpu._items.probe import Probe
 from nbgpu._items.rng import Generators
@@ -24,12 +24,16 @@ from nbgpu._items.split.resumable import Pause, Resumable
 
 
 class InFunction(NamedTuple):
+    """A reading that is paused in the function of this `number`, perhaps within a call."""
+
     number: int
     pause: Pause
     inner: "InFunction | InTransform | Finished | None"
 
 
 class InTransform(NamedTuple):
+    """A reading that is paused before step `start` of a transform."""
+
     transform: Any
     start: int
     call: Call
@@ -75,7 +79,7 @@ class PausingSplit:
 
     @property
     def function_names(self) -> list[str]:
-        """In the order of the numbers by which saved readings refer to them."""
+        """The paused functions' names, in the order of their numbers in saved readings."""
         return [f.__qualname__ for f, number in self._numbers.items() if number is not None]
 
     def fixed(self, index: int) -> Item:
@@ -167,6 +171,5 @@ def _address(leaf: Any) -> int | None:
         return leaf.data_ptr()
     if isinstance(leaf, np.ndarray):
         return id(leaf) if isinstance(leaf, np.memmap) else int(leaf.ctypes.data)
-    return (
-        id(leaf) if hasattr(type(leaf), "__array_interface__") and hasattr(leaf, "mode") else None
-    )
+    is_image = hasattr(type(leaf), "__array_interface__") and hasattr(leaf, "mode")
+    return id(leaf) if is_image else None

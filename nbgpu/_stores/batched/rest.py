@@ -104,7 +104,7 @@ class BatchedRest:
         return fields
 
     def finish_one(self, leaves: list[Any]) -> list[Any]:
-        """With the user's own steps, so that an item equals the original under equal seeds."""
+        """One item, by the user's own steps, so it equals the original under equal seeds."""
         for place, example in self._examples.items():
             planes, device = leaves[place], leaves[place].device
             is_flat = isinstance(example.value, torch.Tensor) and example.value.ndim == 2
@@ -115,7 +115,7 @@ class BatchedRest:
         return leaves
 
     def follow_steps(self) -> bool:
-        """Takes up a new `p`, `size` or the like. False if a step has no batched equal any more."""
+        """Takes up a new `p`, `size` or the like. False if a step can no longer be batched."""
         if self._changes.quick():
             try:
                 self._take_steps()
@@ -135,7 +135,7 @@ class BatchedRest:
         handling = _ITEM_SECONDS + nbytes * _ITEM_SECONDS_PER_BYTE
         theirs = own / min(max(1, workers), usable_cores()) + handling
         if theirs < sum(call.seconds() for call in self._calls):
-            raise NotBatched("that measures quicker here than batches do")
+            raise NotBatched("that measures faster than whole batches on this CPU")
 
     def _take_examples(self) -> None:
         self._chains = {place: stages_of(leaf, place) for place, leaf in self._examples.items()}
@@ -189,7 +189,7 @@ def ensure_known_library(fixed: Item) -> None:
 
 
 def _call_on_results(call: BatchedCall, earlier: Values, batches: Values) -> Values:
-    """Those in `earlier` are not stored planes but results, which another field may need too."""
+    """Calls with copies of those in `earlier`: results, which another field may need too."""
     return call(batches | {key: planes_in(batches[key], e).clone() for key, e in earlier.items()})
 
 

@@ -1,7 +1,6 @@
 """Looking a result up, or else computing and keeping it: the step that every cache shares."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from nbgpu._batches import same
 from nbgpu._items.file_tracking import FilesRead, Stamps, are_current
 from nbgpu._items.rng import Generators, entropy_watch
+from nbgpu._stores.base import is_beside_training
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
 from nbgpu._stores.cache.records import KEY_BYTES, Record
 from nbgpu._stores.cache.tiers import Outcome, Tiers
@@ -26,6 +26,8 @@ class NotFixed(Exception):
 
 
 class Hit(NamedTuple):
+    """A result that was kept, and where it was found."""
+
     result: Any
     tier: Outcome
     record: Record
@@ -113,8 +115,8 @@ def _compute_and_keep(tiers: Tiers, job: Job, bad: dict[Outcome, Record]) -> Any
     if encoder.pickled and has_disk:
         tiers.warn(
             "odd item",
-            f"An item holds a {encoder.pickled}, which could only go to disk as a pickle, so it "
-            "is kept in RAM alone. Return arrays, tensors, images or plain values instead.",
+            f"An item holds a {encoder.pickled}, which nbgpu.cache cannot safely put on disk, so "
+            "it is kept in RAM alone. Return arrays, tensors, images or plain values instead.",
         )
     tiers.keep(key_of(job.facts), encoder.parts, bad, disk=not encoder.pickled, ram=job.wants_ram)
     return result
@@ -125,7 +127,7 @@ def _fixed_result(compute: Callable[[], Any], job: Job, *, is_audited: bool) -> 
 
     An audit also looks for generators that are made on the spot.
     """
-    on_main_thread = threading.current_thread() is threading.main_thread()
+    on_main_thread = not is_beside_training()
     generators = Generators(job.generators, gpus=on_main_thread)
     before = generators.mark()
     watch: AbstractContextManager[list[object]] = entropy_watch() if is_audited else nullcontext([])

@@ -17,7 +17,7 @@ from nbgpu._items.reader import MISSING, ItemReader
 from nbgpu._items.replica import Replica
 from nbgpu._items.source import Item, Read, Source
 from nbgpu._items.split.pausing import PausingSplit
-from nbgpu._items.traits import KEY_VERSION
+from nbgpu._items.stored_names import KEY_VERSION
 from nbgpu._one_off import state as one_off
 from nbgpu._stores.base import ItemStore, is_beside_training
 from nbgpu._stores.cache.codec import Decoder, Encoder, Names
@@ -33,7 +33,7 @@ _OUTDATED = b"outdated"  # a record under this key says that the items' keys hav
 
 
 class Cached(ItemStore):
-    """Probes its source on first use, unless it is given a `reader` that has."""
+    """The store of `cache`. It probes its source on first use, unless given a `reader`."""
 
     fix = "cache"
     gpu: GpuTier | None = None
@@ -134,8 +134,8 @@ class Cached(ItemStore):
             self.tiers.warn(
                 "random",
                 f"Item {index} of this {self._source.name} draws random numbers where most do not, "
-                "so nbgpu.cache makes such items afresh each time. To keep their fixed part, put "
-                "it in a function and wrap that in nbgpu.cache.",
+                "so nbgpu.cache does not keep such items. To speed them up too, move the reading "
+                "and decoding into a function, and put @nbgpu.cache on it.",
             )
             return surprise.result, False
         finally:
@@ -247,7 +247,7 @@ class Cached(ItemStore):
         self.tiers.warn(
             "stale",
             f"Item {index} of this {self._source.name} is no longer what nbgpu.cache has kept, so "
-            "all items are made again. Something has changed that its code does not name.",
+            "all items are made again. Something that they depend on has changed, such as a file.",
         )
         if self.tiers.count("RAM full"):
             self.tiers.clear()

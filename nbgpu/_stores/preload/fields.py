@@ -26,7 +26,7 @@ class Field(Protocol):
         """The part of writing that a worker can do."""
 
     def write(self, column: Any, start: int, stacked: Any) -> None:
-        """Runs come in order."""
+        """Writes a run of values from row `start` on. Runs come in order."""
 
 
 def field_of(sample: Sequence[Any]) -> Field:
@@ -34,6 +34,8 @@ def field_of(sample: Sequence[Any]) -> Field:
 
 
 class TextField:
+    """Strings or bytes, which are kept as they are."""
+
     def __init__(self, sample: Sequence[Any]) -> None:
         self._kind = type(sample[0])
 
@@ -91,7 +93,7 @@ class NumberField:
 def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
     """Gives up on bytes, because later items turned out to have values in between."""
     codes = column.data
-    way_out = "Only its first items fit in a byte a value. Return a smaller dtype, or fewer items."
+    way_out = "Later items take more bytes than the first. Return a smaller dtype, or fewer items."
     ensure_fits(codes.numel() * dtype.itemsize, codes.device, "this dataset", way_out)
     wide = empty_data(codes.shape, dtype, codes.device)
     step = max(1, _BLOCK_BYTES // codes[0].numel())
@@ -101,7 +103,7 @@ def _widen(column: Column, filled: int, dtype: torch.dtype) -> None:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """A subclass answers slowly."""
+    """The tensor without its subclass, which answers slowly."""
     return tensor if type(tensor) is torch.Tensor else as_tensor(tensor)
 
 

@@ -14,7 +14,7 @@ from nbgpu._compact import Bytes
 from nbgpu._errors import NbgpuError
 from nbgpu._items.packing import Packer
 from nbgpu._items.source import Item
-from nbgpu._stores.budget import ensure_fits
+from nbgpu._stores.budget import CPU, ensure_fits
 
 _SLAB_BYTES = 2**26  # NumPy asks for huge pages, which are several times quicker to fill
 
@@ -22,7 +22,7 @@ _SLAB_BYTES = 2**26  # NumPy asks for huge pages, which are several times quicke
 class Packed:
     """Storage on the host: blocks of bytes, and each item's block, start and stop."""
 
-    device = torch.device("cpu")
+    device = CPU
     tensors: tuple[torch.Tensor, ...] = ()
 
     def __init__(self, blocks: list[Bytes], places: np.ndarray[Any, Any], packer: Packer) -> None:
@@ -73,10 +73,7 @@ class PackedWriter:
         self._allowed -= len(block)
         if self._allowed < 0:  # the items are larger than the sample's
             self._allowed = max(len(block), self.nbytes // 20)
-            way_out = (
-                f"Items grow larger than the first ones sampled. Use the first {start:,} only."
-            )
-            ensure_fits(self._allowed, self.device, "the rest of this data", way_out)
+            ensure_rest_fits(self._allowed, start)
         stops = np.cumsum(sizes)
         self._places.append(
             np.stack([np.full_like(stops, len(self._blocks)), stops - sizes, stops], 1)
@@ -96,3 +93,9 @@ class PackedWriter:
         self._blocks.clear()
         self._places.clear()
         self._spare = np.empty(0, np.uint8)
+
+
+def ensure_rest_fits(nbytes: int, written: int) -> None:
+    """Refuses unless RAM has room for more than was planned, after so many items."""
+    way_out = f"The items are larger than estimated. Preload a Subset of the first {written:,}."
+    ensure_fits(nbytes, CPU, "the rest of this data", way_out)

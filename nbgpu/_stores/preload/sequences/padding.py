@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from nbgpu._batches import Structure, flatten, same, unflatten
-from nbgpu._items.bytecode import is_users_function, runs_any, uses
+from nbgpu._items.bytecode import runs_any, uses
 from nbgpu._items.changes import Allowance
 from nbgpu._items.fingerprint import Fingerprint
+from nbgpu._items.ownership import is_users_function
 from nbgpu._items.parts import Internal, Parts, has_attributes
 from nbgpu._items.probe import CLOCK, WORKER
 from nbgpu._items.replica import Replica
@@ -32,7 +33,10 @@ _CHECK_SECONDS = 0.002  # that may be saved up
 
 
 class _Copy(Replica[Collate]):
-    """A library's collator is copied too: it may make itself a generator on first use."""
+    """A replica of a collate function.
+
+    A library's collator is copied too: it may make itself a generator on first use.
+    """
 
     def _stateful(self) -> Iterator[object]:
         yield from super()._stateful()
@@ -154,7 +158,7 @@ class _DoesMore(Exception):
 
 
 def _same(ours: Batch, theirs: Batch) -> bool:
-    """A container's attributes count too."""
+    """Whether two batches are equal, with their containers' attributes."""
     return same(*([batch, getattr(batch, "__dict__", None)] for batch in (ours, theirs)))
 
 

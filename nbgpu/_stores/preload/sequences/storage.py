@@ -12,7 +12,8 @@ import torch
 from nbgpu._batches import Node, same, unflatten
 from nbgpu._items.packing import Packer, decoded
 from nbgpu._items.source import Item
-from nbgpu._stores.budget import CPU, ensure_fits
+from nbgpu._stores.budget import CPU
+from nbgpu._stores.preload.packed import ensure_rest_fits
 from nbgpu._stores.preload.table import Irregular, Numbers
 
 Values = np.ndarray[Any, Any]
@@ -160,7 +161,10 @@ class SequenceWriter:
         self.written = 0
 
     def prepare(self, item: Item) -> list[Any] | None:
-        """None for an item unlike the sample's: an error here would be blamed on the dataset."""
+        """Copies of an item's fields.
+
+        None for an item unlike the sample's: an error here would be blamed on the dataset.
+        """
         fields, container = _fields_of(item)
         try:
             is_alike = container == self._container
@@ -180,8 +184,7 @@ class SequenceWriter:
         self.written += _bytes_in(pack)
         if self.written > self._allowed:  # the items are larger than the sample's
             more = max(_bytes_in(pack), self.nbytes // 20)
-            way_out = f"Items grow larger than those sampled. Use the first {start:,} only."
-            ensure_fits(more, CPU, "the rest of this data", way_out)
+            ensure_rest_fits(more, start)
             self._allowed = self.written + more
         self._packs.append(pack)
 
@@ -205,9 +208,10 @@ _PICKLED = Form(np.ndarray, np.dtype(np.uint8))
 
 
 def _fields_of(item: Item) -> tuple[list[Any], Container]:
-    """Only the outer container is opened, and not even that if it lists numbers.
+    """An item's fields, and its container.
 
-    The container's own attributes come last, such as those behind a tokenizer's `word_ids()`.
+    Only the outer container is opened, and not even that if it lists numbers. The container's own
+    attributes come last, such as those behind a tokenizer's `word_ids()`.
     """
     own, kind = getattr(item, "__dict__", None), type(item)
     extra = [] if own is None else [{name: v for name, v in own.items() if name != "data"}]
