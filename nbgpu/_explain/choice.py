@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nbgpu._explain import thresholds
-from nbgpu._explain.costs import FeedCosts
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._fixes.choose import Fix
 from nbgpu._record.lines import stages
 from nbgpu._record.recording import Binding, LoaderNote, seconds_in

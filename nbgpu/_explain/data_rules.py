@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from nbgpu._explain import known_mistakes, thresholds
-from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._explain.finding import Culprit, Finding, culprit_among, pin
 from nbgpu._explain.prescription import prescribe
 from nbgpu._record.lines import stages

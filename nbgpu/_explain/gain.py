@@ -4,7 +4,7 @@ import math
 
 from nbgpu._explain import thresholds
 from nbgpu._explain.choice import KEEPING, Choice, epochs_in, is_random
-from nbgpu._explain.costs import FeedCosts
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._explain.keeping import Pools, size_of
 from nbgpu._explain.known_mistakes import stops_workers
 from nbgpu._record.lines import stages

@@ -7,6 +7,7 @@ from nbgpu._explain import known_mistakes
 from nbgpu._explain.choice import Choice, is_random
 from nbgpu._record.recording import Recording
 from nbgpu._stores.budget import Budget, ranks_per_machine
+from nbgpu._units import format_bytes
 
 
 @dataclass
@@ -71,3 +72,10 @@ def size_of(choice: Choice) -> float | None:
             sizes.append(note.stored_bytes or served * (share or 1))
     # Folds come one after another; fastai's two loaders are there at once.
     return sum(sorted(sizes)[-2:]) if feed.main.kind == "fastai" else max(sizes)
+
+
+def amount(choice: Choice, size: float) -> str:
+    """A size, with how sure it is. Random steps may have cut the batches from far more."""
+    if choice.tried:
+        return f"about {format_bytes(size)}"
+    return f"an estimated {format_bytes(size)}" + " or more" * is_random(choice.feed)

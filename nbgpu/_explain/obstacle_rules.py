@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nbgpu._explain import thresholds
-from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._explain.finding import Finding, culprit_among, pin
 from nbgpu._record.lines import stages
 from nbgpu._units import format_seconds, plural

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nbgpu._explain import thresholds
-from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.idle import steady_seconds, warmup_seconds
 from nbgpu._explain.step_advice import tuning

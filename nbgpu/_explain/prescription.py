@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbgpu._explain import advice, thresholds
+from nbgpu._explain import advice, alternatives, thresholds
 from nbgpu._explain.choice import (
     KEEPING,
     Choice,
@@ -14,7 +14,8 @@ from nbgpu._explain.choice import (
     shrinking,
     workers_wrong,
 )
-from nbgpu._explain.costs import Costs, FeedCosts
+from nbgpu._explain.costs import Costs
+from nbgpu._explain.feed_costs import FeedCosts
 from nbgpu._explain.finding import Finding
 from nbgpu._explain.gain import lasting_work, payback_epoch, saving
 from nbgpu._explain.idle import steady_seconds
@@ -32,7 +33,7 @@ def prescribe(costs: Costs, feeds: list[FeedCosts], copies: float) -> Finding:
     chooser = _Chooser(costs, feeds, copies, is_hopeful=False)
     if not (chosen := chooser.choose()):
         least_gain = thresholds.WORTHWHILE_GAIN if chooser.found_too_weak else None
-        words = advice.without_a_fix(chooser.feeds[0], least_gain)
+        words = alternatives.without_a_fix(chooser.feeds[0], least_gain)
         return Finding("", 0, advice=words + chooser.offers([]))
     chosen = [choice for choice in chosen if choice.has_place] or chosen
     cure = advice.written_out(chosen)
@@ -87,7 +88,7 @@ class _Chooser:
 
     def offers(self, chosen: list[Choice]) -> str:
         """Words on what may do better than `chosen`, but is for the user to judge."""
-        return advice.for_a_stream(self.feeds[0]) or self._offer_to_shrink(chosen)
+        return alternatives.for_a_stream(self.feeds[0]) or self._offer_to_shrink(chosen)
 
     def _offer_to_shrink(self, chosen: list[Choice]) -> str:
         """Where `shrink=` fits, and gains clearly more than what was `chosen`."""
@@ -100,7 +101,7 @@ class _Chooser:
         gain = _gain(self.saved([choice, *others]) / self._costs.seconds)
         without = _gain(self.saved(known) / self._costs.seconds) if known else 1.0
         is_better = gain >= thresholds.SHRINKING_GAIN * without and (size_of(choice) or 0) <= room
-        return f" {advice.with_shrinking(choice, gain)}" if is_better else ""
+        return f" {alternatives.with_shrinking(choice, gain)}" if is_better else ""
 
     def _doubt(self, choice: Choice) -> float:
         """By how much a trial may err in the loader's time that is left."""
