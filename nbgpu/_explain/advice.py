@@ -44,13 +44,13 @@ def _words(chosen: list[Choice]) -> str:
     unkept = why_not_kept(feed)
     if first.fix == "tune":
         cores, tried = feed.recording.machine.cores, first.tried
-        found = (
-            f", which was num_workers={tried.workers}" if tried and tried.workers <= cores else ""
-        )
+        found = ""
+        if tried and tried.workers <= cores:
+            found = f" (num_workers={tried.workers} in a short test)"
         return (
             f"{unkept}Tries worker settings for a few seconds, and keeps the best for these "
-            f"{cores} cores{found}. The samples stay the same; random "
-            "augmentation gets other draws."
+            f"{cores} cores{found}. The samples stay the same, but random augmentation gets "
+            "different random numbers."
         )
     moved = f" {LABELS_MOVE_TOO}" if any(map(_moves_batches, chosen)) else ""
     if first.fix not in KEEPING:
@@ -60,7 +60,7 @@ def _words(chosen: list[Choice]) -> str:
         )
     fresh = ", and augmentation stays fresh" if is_random(feed) else ""
     if first.tried and first.tried.is_batched:
-        fresh += ": it runs on whole batches, with other draws"
+        fresh += ": it runs on whole batches, with different random numbers"
     payback = _payback([each for each in chosen if each.fix == first.fix])
     return f"{_keeping(chosen)}. {payback}. Training stays the same{fresh}.{moved}"
 
@@ -88,7 +88,9 @@ def _keeping(chosen: list[Choice]) -> str:
             f"The data cannot be preloaded, so this keeps what fits in RAM as training goes: {held}"
         )
     assert first.tried
-    return f"Whole items cannot be kept, so this keeps what {first.tried.function} returns: {held}"
+    return (
+        f"Whole items cannot be cached, so this caches what {first.tried.function} returns: {held}"
+    )
 
 
 def _payback(chosen: list[Choice]) -> str:
@@ -124,7 +126,7 @@ def _what_to_run_again(choice: Choice) -> str:
         return ""
     prepared = ", with any prepare() that it goes through" * note.own_iter
     if note.binding and not note.binding.excerpt:
-        return f" It takes effect only once you build {note.binding.name} again{prepared}."
+        return f" It takes effect only after you build {note.binding.name} again{prepared}."
     if not (note.binding or choice.binding.excerpt or note.own_iter):
         return " Then build the loader again, unless a trainer does that."
     return ""

@@ -15,7 +15,7 @@ from nbgpu._record.lines import stages
 from nbgpu._record.recording import seconds_in
 from nbgpu._units import format_bytes
 
-_CHEAPER = "Make the work itself cheaper, or do it offline."
+_CHEAPER = "Make the work itself cheaper, or do it once before training."
 _BATCHED = {"albumentations", "timm", "torchvision.transforms"}  # what `batch_augment` knows
 
 
@@ -24,13 +24,14 @@ def without_a_fix(feed: FeedCosts, least_gain: float | None) -> str:
     left, refusal = _what_is_left(feed), Choice(feed, "preload").refusal
     if any(each.is_warm for each in feed.recording.tried if each.loader in feed.indexes):
         return (
-            "Only the first reading of each item was slow: the dataset or the system keeps them "
-            "since. Later epochs have nothing to gain."
+            "Only the first reading of each item was slow: the dataset or the operating system "
+            "now has them in memory. Later epochs have nothing to gain."
         )
     if (tried := Choice(feed, "preload").tried) and tried.replaced:
         return (
             f"The loop replaces the dataset's {tried.replaced}, so nbgpu.preload would read "
-            "everything again each time. Use it if that is rare. If not, try other num_workers."
+            "everything again each time. Use it only if that happens rarely. Otherwise try a "
+            "different num_workers."
         )
     if least_gain:
         no_gain = f"No fix here would make the run even {least_gain}× as fast."
@@ -38,7 +39,8 @@ def without_a_fix(feed: FeedCosts, least_gain: float | None) -> str:
     if refusal and not left:
         return (
             "Keeping these items would change training, so preload and cache refuse them. Move "
-            "the fixed work, such as reading and decoding, into a function under @nbgpu.cache."
+            "the work that is not random, such as reading and decoding, into a function, and "
+            "decorate it with @nbgpu.cache."
         )
     return why_not_kept(feed) + (left or f"No safe fix applies. {_CHEAPER}")
 
@@ -94,7 +96,7 @@ def on_batches(feed: FeedCosts) -> str:
     name = note.binding.name if note.binding else "loader"
     return (
         f" Also try nbgpu.prefetch({name}, batch_augment=True), if you have not: it runs the end "
-        "of a Compose on the GPU, with other draws."
+        "of your Compose on the GPU, with different random numbers."
     )
 
 
@@ -108,21 +110,23 @@ def _what_is_left(feed: FeedCosts) -> str | None:
         )
     if note.own_iter and workers_wrong(feed):
         return (
-            "Where the loader is built, give it a worker for each spare core, and keep them: "
-            "num_workers and persistent_workers, which a Hugging Face Trainer's arguments begin "
-            "with dataloader_."
+            "Where the loader is built, set num_workers to the number of spare cores, and "
+            "persistent_workers=True. Hugging Face's Trainer calls these dataloader_num_workers "
+            "and dataloader_persistent_workers."
         )
     if {"preload", "cache"}.intersection(note.fixes) and is_random(feed):
         return (
-            "The fixed work is kept already, and what is left is random. Use fewer or cheaper "
-            "augmentations."
+            "The data is preloaded or cached already, and what is left is random augmentation. "
+            "Use fewer or cheaper transforms."
         ) + on_batches(feed)
     if "preload" in note.fixes:
-        left = "unpacking and collating its items" if note.by_item else "a gather for each batch"
+        left = (
+            "unpacking and collating its items" if note.by_item else "picking out each batch's rows"
+        )
         return f"The data is preloaded already. What is left is {left}."
     if note.streamed and not note.workers:
         return (
-            "Give the loader workers, and have __iter__ take only its worker's part, by "
+            "Give the loader workers, and split the data among them in __iter__, using "
             "torch.utils.data.get_worker_info()."
         )
     if note.workers and items_matter(feed) and not workers_wrong(feed):

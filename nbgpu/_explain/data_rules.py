@@ -52,7 +52,9 @@ def slow_loaders(costs: Costs) -> Iterator[Finding]:
             feed = max(costs.feeds, key=lambda feed: (feed.causes[cause], feed is busiest))
             message, evidence, culprit = _ACCOUNTS[cause](feed)
             if is_largest and costs.weight(feed.contention) >= thresholds.MENTION:
-                evidence = f"The workers also slow each step, by taking its cores. {evidence}"
+                evidence = (
+                    f"The workers also slow each step, because they use the same cores. {evidence}"
+                )
             finding = replace(cure, cause=cause, share=costs.share(seconds), message=message)
             yield pin(replace(finding, evidence=evidence.strip()), culprit)
 
@@ -70,7 +72,7 @@ def repeated_stream(costs: Costs) -> Iterator[Finding]:
                 f"Each of the {workers} workers yields the whole IterableDataset.",
                 f"Every sample is repeated {workers} times an epoch.",
                 fix=f"{name}.num_workers = 1" if name and not note.persistent else None,
-                advice="Use one worker, or have __iter__ take only its worker's part, by "
+                advice="Use one worker, or split the data among the workers in __iter__, using "
                 "torch.utils.data.get_worker_info(). This changes training: an epoch then "
                 "holds each sample once.",
             )
@@ -88,7 +90,7 @@ def _item_compute(feed: FeedCosts) -> Account:
         hint = "" if line else "To see the line, watch the loader without prefetch or echo."
         return "Batches are made ahead, but more slowly than they are used.", hint, line
     if not sites:
-        return "Making batches is slow.", "Lines cannot be sampled here.", None
+        return "Making batches is slow.", "The slow line cannot be found here.", None
     unit, each = _for_each(feed, sum(site.cpu for site in sites))
     cost = f"Each {unit} takes {each} of CPU time."
     return known_mistakes.about_compute(site) or "Making items keeps the CPU busy.", cost, culprit
@@ -99,7 +101,7 @@ def _item_io(feed: FeedCosts) -> Account:
     culprit = culprit_among(sites, lambda site: site.blocked)
     unit, each = _for_each(feed, sum(site.blocked for site in sites))
     message = known_mistakes.about_io(culprit.site if culprit else None, feed.main)
-    cost = f"Each {unit} is blocked for {each}."
+    cost = f"Each {unit} waits for {each}."
     return message or "Making items waits for a disk or network.", cost, culprit
 
 
@@ -109,12 +111,12 @@ def _batch_assembly(feed: FeedCosts) -> Account:
     messages = {
         stages.ITEM: "Rows that are already in memory are fetched one by one, then stacked.",
         stages.COLLATE: "Collating items into batches is slow.",
-        stages.HANDOVER: "Handing batches over from the workers is slow.",
+        stages.HANDOVER: "Sending batches from the workers to the training loop is slow.",
     }
     message = messages[max(messages, key=lambda stage: seconds_in(sites, stage))]
     if "preload" in feed.main.fixes and not feed.main.workers:
         work = "Augmenting" if feed.main.random else "Putting together"
-        message = f"{work} preloaded batches is slow beside such short steps."
+        message = f"{work} preloaded batches is slow compared with these short steps."
     each = feed.causes["batch_assembly"] / max(1, feed.tally.batches)
     return message, f"It costs {format_seconds(each)} a batch.", culprit
 
@@ -124,7 +126,7 @@ def _worker_startup(feed: FeedCosts) -> Account:
     evidence = f"Starting {plural(feed.main.workers, 'worker')} takes {each}"
     if feed.tally.passes > 1 and not feed.main.persistent:
         evidence += f", {feed.tally.passes} times."
-        return "Workers are restarted for every pass.", evidence, None
+        return "Workers are restarted for every pass over the data.", evidence, None
     return "Workers are slow to start.", f"{evidence}.", None
 
 

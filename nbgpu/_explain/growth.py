@@ -28,7 +28,7 @@ _MISTAKES = {
     ),
     r"(?<![\w)\]]\.)\b(sum|max|min|sorted)\(|\b(np|numpy|torch|statistics|pd)\.(sum|f?mean|average"
     r"|median|std|stack|cat|concatenate|tensor|array|DataFrame)\(|_score\(": (
-        "all the results so far are gone through again",
+        "it goes through all the results so far",
         "Keep a running total and a count, or work it out once an epoch. Training stays the same.",
     ),
 }

@@ -63,7 +63,7 @@ def _doubt(costs: Costs, one_off: OneOff, in_steps: float) -> Finding | None:
             in_steps,
             "whether the GPU is kept busy",
             f"{seen}, but its utilization could not be read.",
-            "Try twice the batch size: if a step takes hardly longer, the GPU was under-filled. "
+            "Double the batch size: if a step takes hardly longer, the GPU had too little to do. "
             f"{_other_monitor(recording)}",
         )
     sites = time.step.sites + time.validation.sites
@@ -71,18 +71,17 @@ def _doubt(costs: Costs, one_off: OneOff, in_steps: float) -> Finding | None:
         return unknown(
             in_steps,
             "what the steps spend their time on",
-            f"{seen}, but none of their lines was sampled.",
-            f"Lines are sampled on Linux, in the main thread, outside a debugger. {_PROFILE}",
+            f"{seen}, but their lines could not be timed.",
+            f"Timing lines needs Linux, the main thread and no debugger. {_PROFILE}",
         )
     in_model = seconds_in(sites, stages.MODEL, stages.COPY, stages.COLLECTIVE)
     if in_model >= thresholds.IN_MODEL * total_seconds(sites):
         return None
     finding = unknown(
         in_steps,
-        "whether the steps' time is the model's",
+        "whether the time in the steps is the model's own work",
         f"{seen}, mostly outside torch.",
-        "If that is the model's own work, all is well. If not, do it less often, or move it out "
-        "of the loop.",
+        "If it is, all is well. If not, do it less often, or move it out of the loop.",
     )
     return pin(finding, culprit_among([site for site in sites if site.stage != stages.MODEL]))
 

@@ -48,7 +48,7 @@ def about_overhead(site: Site) -> tuple[str, str] | None:
     if stops_workers(site):
         return (
             "stops the workers of a pass that was left unfinished",
-            "tqdm.auto starts such a pass beside the one that it shows: write "
+            "tqdm.auto starts a second iterator that it never uses: write "
             "tqdm(iter(loader), total=len(loader)). After a break, use persistent_workers=True.",
         )
     if site.stage == stages.LOGGING and {"rich", "tqdm"}.intersection(site.libraries):
@@ -74,7 +74,7 @@ def about_sync(site: Site | None) -> tuple[str, str]:
             f"Make constant tensors once, before the loop. For batches, {copy_ahead}.",
         )
     return (
-        "Reading results back at every step",
+        "Reading a result from the GPU at every step",
         "Add up loss.detach() on the GPU, and read, test or print it once an epoch. A plain "
         f".to(device) waits too, so {copy_ahead}.",
     )

@@ -15,12 +15,12 @@ _ARRAY_LIBRARIES = {"torch", "numpy", "random", "collections", "copy"}
 _QUICKER = {
     r"^pandas\.core": "pandas is slow at this: take the columns out with .to_numpy() once, before "
     "the loop, and index those arrays.",
-    r"replace\s*=\s*False|permutation|randperm": "This shuffles every row to draw a few: use "
+    r"replace\s*=\s*False|permutation|randperm": "This shuffles every row just to pick a few: use "
     "np.random.default_rng().choice, or shuffle once an epoch and take slices.",
     r"\b(tensor|Tensor|[a-z]+Tensor|array|[vh]?stack|cat)\(": "Keep the data in one tensor, on the "
     "model's device, and take each batch with one index: data[rows].",
-    r"^[^(]*\]$": "Keep the data on the model's device. Shuffled once an epoch, each batch "
-    "is a slice such as data[i : i + size], which copies nothing.",
+    r"^[^(]*\]$": "Keep the data on the model's device and shuffle it once an epoch. Then take "
+    "each batch as a slice, such as data[i : i + size], which copies nothing.",
 }
 
 
@@ -61,10 +61,10 @@ def _about_making(site: Site) -> tuple[str, str, str]:
         return (
             "item_io" if site.blocked > site.cpu else "item_compute",
             "The loop waits for the thread or process that makes its batches.",
-            "Only the training thread is sampled. To see the slow line, watch a loop that makes "
+            "nbgpu sees only the training thread. To see the slow line, watch a loop that makes "
             "its batches itself, or takes them from a DataLoader.",
         )
-    in_a_loader = "move it into a Dataset, whose DataLoader's workers run beside the model."
+    in_a_loader = "move it into a Dataset and use a DataLoader with workers."
     if site.blocked > site.cpu:
         return (
             "item_io",

@@ -68,7 +68,7 @@ def host_sync(costs: Costs) -> Iterator[Finding]:
         finding = Finding(
             "host_sync",
             costs.share(seconds),
-            f"{does} empties the GPU's queue.",
+            f"{does} leaves the GPU with no work in its queue.",
             f"The GPU then idles for {_per_step(costs, seconds)}.",
             advice=f"{advice} Training stays the same.",
         )
@@ -84,8 +84,8 @@ def other_programs(costs: Costs) -> Iterator[Finding]:
             "The GPU idles while other work keeps the training loop off the CPU.",
             f"The loop waits {_per_step(costs, seconds)} for one of the "
             f"{plural(costs.recording.machine.cores, 'core')}.",
-            advice="Stop other notebooks, processes or threads that keep the cores busy; top "
-            "lists them. Training stays the same.",
+            advice="Stop other notebooks, processes or threads that keep the cores busy. The top "
+            "command lists them. Training stays the same.",
         )
 
 
@@ -110,8 +110,8 @@ def debug_mode(costs: Costs) -> Iterator[Finding]:
         yield Finding(
             "debug_mode",
             costs.share(unqueued),
-            "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel.",
-            advice="Remove that variable and restart the kernel. Training stays the same.",
+            "CUDA_LAUNCH_BLOCKING=1 makes Python wait for every GPU operation.",
+            advice="Unset that variable and restart the kernel. Training stays the same.",
         )
 
 
@@ -126,7 +126,7 @@ def too_many_threads(costs: Costs) -> Iterator[Finding]:
                 costs.share(seconds),
                 f"{recording.torch_threads} torch threads compete for {plural(cores, 'core')}.",
                 fix=f"import torch\ntorch.set_num_threads({cores})",
-                advice="Use a thread per core. Training stays the same, up to rounding.",
+                advice="Use one thread per core. Training stays the same, up to rounding.",
             )
 
 

@@ -55,7 +55,9 @@ def idle_second_gpu(costs: Costs, findings: list[Finding]) -> Iterator[Finding]:
     is_full = (recording.gpu_utilization or 0) >= thresholds.BUSY_GPU
     # Launching small kernels keeps a core busy, and a second job needs its own.
     is_launching = cause == "small_steps" and recording.saw_backward and recording.machine.cores > 1
-    advice = "nbgpu.map_gpus(function, items) runs folds, seeds or settings, one on each card."
+    advice = (
+        "Use nbgpu.map_gpus(function, items) to run a different fold, seed or setting on each GPU."
+    )
     if is_full and recording.saw_backward is not False:
         advice += " For one model, DistributedDataParallel uses both, and changes training."
     if idle and recording.rank is None and (is_launching or (is_full and cause in _IN_THE_STEP)):
@@ -82,16 +84,16 @@ def small_steps(costs: Costs) -> Iterator[Finding]:
             costs.share(seconds),
             f"The {cards} GPUs wait for each other, because one process drives them.",
             "nn.DataParallel copies the model and gathers the results at every step, and a model "
-            "that is split over cards uses them in turn.",
-            advice="If the model fits on one card, give each card a process of its own with "
-            "DistributedDataParallel, or train on one card.",
+            "that is split over GPUs uses one at a time.",
+            advice="If the model fits on one GPU, train on one, or use DistributedDataParallel, "
+            "which gives each GPU its own process.",
         )
         return
     steps = recording.training
     step = max(0.0, steps.step - warmup_seconds(recording)) / max(1, steps.batches)
     evidence = f"A step takes {format_seconds(step)}"
     if seconds_in(costs.loop_sites, stages.MODEL) >= seconds / 2:
-        evidence += ", mostly in Python, launching small kernels"
+        evidence += ", mostly in Python, starting many small GPU operations"
     yield Finding(
         "small_steps",
         costs.share(seconds),
@@ -126,7 +128,7 @@ def memory_pressure(costs: Costs) -> Iterator[Finding]:
         message = f"The machine is swapping: {format_bytes(max(swap))} of swap is in use."
         advice = "Use fewer workers, and keep big lists as NumPy arrays, which workers share."
     elif stalled >= thresholds.MATTERS:
-        message = f"RAM is short: work stalls for memory {stalled:.0%} of the time."
+        message = f"RAM is running out: work waits for memory {stalled:.0%} of the time."
         advice = "Use fewer workers, and free what the notebook no longer needs."
     elif shm and max(shm) > thresholds.FULL_SHARED_MEMORY * shm_total > 0:
         message = f"Shared memory is nearly full ({format_bytes(shm_total)}): workers may crash."
@@ -134,8 +136,8 @@ def memory_pressure(costs: Costs) -> Iterator[Finding]:
     elif not filling and (leak := _leak(recording)):
         message = leak
         advice = (
-            "Something kept at each step holds its tensors or graph: "
-            "write total += loss.item(), and detach what goes into lists."
+            "The loop keeps tensors from every step. Write total += loss.item(), and call "
+            ".detach() on any tensor that goes into a list."
         )
     else:
         return

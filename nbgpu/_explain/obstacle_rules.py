@@ -30,11 +30,14 @@ def _slow_sampler(feed: FeedCosts) -> Finding:
     each = format_seconds(feed.obstacles["sampler"] / max(1, feed.tally.batches))
     culprit = culprit_among([site for site in feed.fetch_sites if site.stage == stages.SAMPLER])
     advice = (
-        "Work out what it looks up once, in its __init__, such as a dict from each label to its "
-        "rows, and draw a whole epoch's indices with array operations."
+        "Build its look-up tables once, in __init__, such as a dict from each label to its rows. "
+        "Then pick a whole epoch's indices with array operations."
     )
     if culprit and not culprit.site.line:
-        advice = "It goes through the whole dataset as each pass starts, so take more from each."
+        advice = (
+            "It goes through the whole dataset at the start of each pass, so take more batches "
+            "from each pass."
+        )
     finding = Finding(
         "batch_assembly",
         0,
@@ -70,7 +73,7 @@ def _pinned_workers(feed: FeedCosts) -> Finding:
     is_inherited = machine.cores <= (note.worker_cores or 0)
     if is_inherited:
         advice = "They inherit the CPU affinity that taskset, a scheduler or an import gave this "
-        advice += "process. Widen it before they start."
+        advice += "process. Let it use all the cores before the workers start."
     else:
         advice = "A worker_init_fn, or a library that a worker loads, narrows their CPU affinity. "
         advice += f"Remove that, or end the worker_init_fn with {_ALL_CORES}."
@@ -79,7 +82,7 @@ def _pinned_workers(feed: FeedCosts) -> Finding:
         0,
         f"The {plural(note.workers, 'worker')} are pinned to "
         f"{plural(note.worker_cores or 1, 'core')} of {machine.unpinned_cores}.",
-        "They take turns there, while the other cores are closed to them.",
+        "They have to take turns, because they may not use the other cores.",
         fix=f"import os\n{_ALL_CORES}" if is_inherited and not note.persistent else None,
         advice=f"{advice} Training stays the same.",
     )
@@ -98,6 +101,6 @@ def _pinned_threads(costs: Costs) -> Iterator[Finding]:
             f"The process is pinned to {plural(machine.cores, 'core')} of "
             f"{machine.unpinned_cores}, and torch runs {recording.torch_threads} threads.",
             fix=f"import os\n{_ALL_CORES}",
-            advice="Widen its CPU affinity. If that is deliberate, call "
+            advice="Widen its CPU affinity to all the cores. If the limit is deliberate, call "
             f"torch.set_num_threads({machine.cores}). Training stays the same, up to rounding.",
         )

@@ -11,8 +11,8 @@ from nbgpu._units import format_bytes
 
 _LISTED_HOLDERS = 4
 _SMALLER_BATCH = (
-    "Halve the batch size, or let nbgpu.find_batch_size choose one; gradient accumulation then "
-    "keeps the updates as large."
+    "Halve the batch size, or let nbgpu.find_batch_size choose one; gradient accumulation can "
+    "keep the effective batch size the same."
 )
 _ADVICE = {
     tensors.GRADIENTS: "A smaller batch does not shrink the gradients. Freeze some layers, or "
@@ -22,13 +22,14 @@ _ADVICE = {
     tensors.OUR_DATA: "The data that nbgpu keeps on the GPU leaves the model too little room. Keep "
     'it in RAM instead: pass device="cpu" to preload or load, or leave out cache\'s gpu=.',
     tensors.DATA: "Keep your data in RAM, and move it to the GPU a batch at a time.",
-    CACHED: "The free memory is in pieces that are too small. Empty torch's cache and try again. "
-    "If it recurs, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before starting Python.",
+    CACHED: "The free memory is in pieces that are too small. Call torch.cuda.empty_cache() and "
+    "try again. If that fails, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before "
+    "starting Python.",
     OTHERS: "Shut down other notebooks and programs that use this GPU; nvidia-smi lists them.",
 }
 _HOLDERS = {
     census.ERROR: "an earlier error's traceback",
-    census.GARBAGE: "objects that no variable names",
+    census.GARBAGE: "objects that await the garbage collector",
 }
 
 
@@ -56,7 +57,7 @@ def out_of_memory(recording: Recording) -> Iterator[Finding]:
 
 def _breakdown(failure: OutOfMemory) -> str:
     if not (total := sum(failure.parts.values())):
-        return "This process holds none of the card, so nbgpu cannot tell what does."
+        return "This process holds no GPU memory, so nbgpu cannot tell what is using it."
     parts = sorted(failure.parts.items(), key=lambda part: (part[0] == FREE, -part[1]))
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts if size > total / 1000)
     return f"Of {format_bytes(total)}: {sizes}."
@@ -65,7 +66,7 @@ def _breakdown(failure: OutOfMemory) -> str:
 def _leftovers(failure: OutOfMemory) -> str:
     holders = failure.leftovers[:_LISTED_HOLDERS]
     named = ", ".join(f"{_name_of(each)} ({format_bytes(each.nbytes)})" for each in holders)
-    return named and f"The leftovers are held by {named}."
+    return named and f"The leftovers, which this step does not need, are held by {named}."
 
 
 def _name_of(holder: census.Leftover) -> str:

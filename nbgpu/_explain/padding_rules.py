@@ -94,14 +94,17 @@ def _fixed_length(
         return replace(finding, advice=advice)
     code, edits = write_fix([(binding, "without_padding({})")], [], _helper(found.trimming))
     advice = (
-        "Cut each batch to its longest sequence. The samples and their order stay the same, and so "
-        "does the loss of a model that heeds the mask, apart from dropout's draws. Outputs for "
-        "each token get shorter too."
+        "Cut each batch to its longest sequence. The samples and their order stay the same, and "
+        "so does the loss of a model that uses the mask, except that dropout gets different "
+        "random numbers. Outputs for each token get shorter too."
     )
     finding = replace(finding, fix=code, advice=advice, _edits=edits)
     speedup = costs.seconds / (costs.seconds - saved)
     if costs.recording.on_cuda:  # the time that the host needs for a step is hidden by the queue
-        gain = f"Perhaps {format_count(speedup)}× faster, unless shorter steps under-fill the GPU."
+        gain = (
+            f"Perhaps {format_count(speedup)}× faster, unless the shorter steps give the GPU too "
+            "little to do."
+        )
         return replace(finding, advice=f"{gain} {advice}")
     loop = steady_seconds(costs.recording)
     return replace(finding, speedup=speedup, _loop_speedup=loop / max(1e-9, loop - saved))
@@ -120,8 +123,8 @@ def _mixed_lengths(
         else "give the loader a sampler such as transformers' LengthGroupedSampler"
     )
     advice = (
-        f"Batch sequences of like length together, and pad each batch to its longest: {how}. "
-        "This changes the order of the samples, and so training."
+        "Put sequences of similar length in the same batch, and pad each batch to its longest: "
+        f"{how}. This changes the order of the samples, so it changes training."
     )
     return _placed(replace(finding, share=costs.share(saved), advice=advice), evidence)
 

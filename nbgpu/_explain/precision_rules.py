@@ -62,8 +62,8 @@ def emulated_bf16(costs: Costs) -> Iterator[Finding]:
     yield Finding(
         "emulated_bf16",
         costs.share(recording.training.step) if busy is None else busy,
-        f"The model runs in bfloat16, which a {card.name} only emulates.",
-        f"torch.cuda.is_bf16_supported() is True there all the same.{where}",
+        f"The model runs in bfloat16, which a {card.name} can only emulate, slowly.",
+        f"torch.cuda.is_bf16_supported() is True on this GPU, but that counts emulation.{where}",
         step.file,
         step.line,
         step.source,

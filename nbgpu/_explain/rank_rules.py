@@ -33,7 +33,7 @@ def across_ranks(
     at = findings.index(cause)
     if cause.cause in ("compute_bound", "unknown"):
         model = [site for site in slowest.loop_sites if site not in _waiting_sites(slowest)]
-        advice = "Give every rank batches of like size, and the same hardware."
+        advice = "Give every rank batches of similar size, and the same hardware."
         cause = Finding("", 0, "Its steps themselves are slower.", advice=advice)
         cause = pin(cause, culprit_among(model))
     straggler = replace(
@@ -57,7 +57,7 @@ def held_up(costs: Costs) -> Iterator[Finding]:
             costs.share(seconds),
             f"This rank waits for another of the {recording.world_size}, or for the network.",
             f"It is blocked for {per_step} a step.",
-            advice="Start the job with torchrun -m nbgpu run, which merges the ranks and names it.",
+            advice="To find the slow rank, start the job with torchrun -m nbgpu run.",
         )
         yield pin(finding, culprit_among(_waiting_sites(costs), lambda site: site.blocked))
 

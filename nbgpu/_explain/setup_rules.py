@@ -144,7 +144,9 @@ def _avoidable(one_off: OneOff) -> Finding:
     elif sites is one_off.repeated:
         times = one_off.recurrence.folds(max(sites, key=lambda site: site.seconds))
         message = f"Set-up is repeated {times} times, before each fold or new loader."
-        advice = f"Move what they all share above their loop, and do it once. {_SAME}"
+        advice = (
+            f"Move the work that they all share above their loop, so that it runs once. {_SAME}"
+        )
     elif sites is one_off.later:
         message = "One-off work outside the loop takes much of the run."
         advice = f"Run it on a sample, or apart from training, in a cell of its own. {_SAME}"
@@ -160,9 +162,7 @@ def _avoidable(one_off: OneOff) -> Finding:
 
 def _unavoidable(one_off: OneOff, seconds: float) -> Finding:
     if total_seconds(one_off.imports) < seconds / 2:
-        message = (
-            "The first steps are slow, while kernels are loaded and chosen. That happens once."
-        )
+        message = "The first steps are slow, while torch warms up. That happens once."
         return _finding(one_off, seconds, seconds, message)
     message = "Importing libraries is slow. That happens once for each script or kernel."
     return pin(_finding(one_off, seconds, seconds, message), culprit_among(one_off.imports))

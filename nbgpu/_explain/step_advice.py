@@ -21,7 +21,7 @@ def tuning(recording: Recording) -> str | None:
     """The offer of `tune_step`, if it can stand in for this step."""
     if not _is_tunable(recording):
         return None
-    code, offer = recording.step.code, "Measure faster ways to run the same step:"
+    code, offer = recording.step.code, "To find a faster way to run the same step,"
     if code.owner == FASTAI:
         return f"{offer} call nbgpu.tune_step({code.model}) before you fit."
     # The user's own autocast goes with the loop's body.
@@ -29,7 +29,9 @@ def tuning(recording: Recording) -> str | None:
     clipping = f", max_grad_norm={code.max_grad_norm}" if code.max_grad_norm else ""
     options = f"optimizer={code.optimizer}{clipping}{mixed}"
     call = f"nbgpu.tune_step({_arguments(recording)}, {options})"
-    to_fill = " The lambda returns your loss." if code.loss_fn == OWN_LOSS else ""
+    to_fill = (
+        " Fill in the lambda so that it returns your loss." if code.loss_fn == OWN_LOSS else ""
+    )
     return (
         f"{offer} write {code.step} = {call} above the loop, and loss = {code.step}(batch) in "
         f"place of its forward pass, backward pass and update.{to_fill}"
@@ -71,16 +73,16 @@ def _compiling(recording: Recording) -> str | None:
     if capability < thresholds.TRITON or recording.step.tuned is not None:
         return None
     if recording.step.code.owner == TRANSFORMERS:
-        return 'TrainingArguments(torch_compile_mode="reduce-overhead") cuts the launches.'
-    return 'torch.compile(model, mode="reduce-overhead") cuts the launches.'
+        return 'TrainingArguments(torch_compile_mode="reduce-overhead") cuts the time in Python.'
+    return 'torch.compile(model, mode="reduce-overhead") cuts the time in Python.'
 
 
 def _larger_batch(recording: Recording) -> str:
     if recording.saw_backward is False:
-        return "A larger batch fills the GPU."
+        return "Use a larger batch to fill the GPU."
     if recording.is_loaderless or recording.step.code.owner not in (None, FASTAI):
-        return "A larger batch fills the GPU, which changes training."
+        return "Use a larger batch to fill the GPU. That changes training."
     return (
-        f"nbgpu.find_batch_size({_arguments(recording)}) finds a batch that fills the GPU, which "
-        "changes training. nbgpu.train_together trains several models at once."
+        f"nbgpu.find_batch_size({_arguments(recording)}) finds a batch size that fills the GPU. A "
+        "new batch size changes training. nbgpu.train_together trains several models at once."
     )

@@ -17,7 +17,7 @@ from nbgpu._record.recording import (
 )
 from nbgpu._units import format_seconds
 
-_SAME = "The weights stay the same, unless a schedule reads the score."
+_SAME = "Training stays the same, unless a scheduler or early stopping uses the score."
 
 
 def validation(costs: Costs) -> Iterator[Finding]:
@@ -40,7 +40,7 @@ def validation(costs: Costs) -> Iterator[Finding]:
             f"with a larger batch. {_SAME}",
         )
         if outside > scoring.seconds / 2:
-            evidence = f"The model is scored for {format_seconds(outside)}, with no loader."
+            evidence = f"Evaluating the model without a loader took {format_seconds(outside)}."
             yield pin(replace(finding, evidence=evidence), culprit_among(unfed))
         else:
             samples = recording.validation.samples - recording.lead_in.samples

@@ -120,7 +120,7 @@ def test_several_cards_in_one_process_are_not_called_small_kernels():
 
 def test_launching_is_only_blamed_if_it_was_seen():
     (finding,) = explain(recording(gpus=[t4(0.5)]))
-    assert (finding.cause, "launching" in finding.evidence) == ("small_steps", False)
+    assert (finding.cause, "in Python" in finding.evidence) == ("small_steps", False)
 
 
 @pytest.mark.parametrize(("busy", "cause"), [(0.99, "compute_bound"), (0.2, "straggler")])

@@ -70,7 +70,7 @@ LARGE = {"sample_bytes": 3 * 10**6}
         ("oversubscribed", "32 torch threads", recording(torch_threads=32)),
         ("memory_pressure", "swapping", recording(levels=lambda t: {"swap": t * 1e8})),
         ("memory_pressure", "Shared memory", recording(levels=lambda t: {"shm": 0.95e9})),
-        ("memory_pressure", "stalls", recording(levels=lambda t: {"memory_stall": 0.4})),
+        ("memory_pressure", "waits for memory", recording(levels=lambda t: {"memory_stall": 0.4})),
         (
             "memory_pressure",
             "GPU memory keeps growing",
