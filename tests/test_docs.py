@@ -27,10 +27,26 @@ def test_a_pages_code_runs_in_order(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_its_heading(page):
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
 def test_the_readmes_two_lines(tmp_path):
