@@ -16,6 +16,8 @@ from nbgpu._datasets.loading import load
 from nbgpu._datasets.named import downloading
 from nbgpu._errors import NbgpuError
 
+__all__ = ["digits", "photos", "recordings"]
+
 FLOWERS = "https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz"
 RECORDINGS = "https://librosa.org/data/audio/"
 _RECORDING_SUMS = {

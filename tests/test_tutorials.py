@@ -1,6 +1,7 @@
 """Each tutorial runs offline from top to bottom, and its outputs bear out its prose."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from nbgpu import samples
 from nbgpu._address import ADDRESS
 from tests import warm
 from tests.kernel import AsyncWarmKernelManager, running_kernel
@@ -25,6 +27,9 @@ SHORTER = {
     "05": {"22_050, 5, 320": "22_050, 5, 96", "--seconds 5": "--seconds 3"},
     "06": {"images=3000": "images=600", "images=12_000": "images=1200"},
     "07": {"15_000 //": "6_000 //"},
+    "08": {"epochs=4": "epochs=3"},
+    "09": {"else (640, 64)": "else (160, 64)"},
+    "10": {"else (4, 16)": "else (12, 16)"},
 }
 HELPERS = """
 def fixes_in(run):
@@ -57,6 +62,24 @@ assert images.dtype == torch.uint8""",
     "07": """
 assert nbgpu.runs[0].findings[0].cause == "straggler"
 assert len({run.samples for run in nbgpu.runs}) == 1""",
+    "08": """
+per_item, on_batches = nbgpu.runs
+assert "augment(image)" in per_item.findings[0].source
+assert "preload(loader)" in per_item.findings[0].fix
+assert fixes_in(on_batches) == {"preload"} and on_batches.samples == per_item.samples
+assert len(top.unique(dim=0)) == len(bottom.unique(dim=0)) == 12
+assert accuracy(model_before) > 0.75
+assert abs(accuracy(model_after) - accuracy(model_before)) < 0.05""",
+    "09": """
+plain, tuned = nbgpu.runs
+assert plain.findings[0].cause == "padding" and plain.findings[0].fix
+assert "trim_padding" in step.options and tuned.samples == plain.samples
+assert abs(loss_after - loss_before) < 1e-3""",
+    "10": """
+(in_turn,) = nbgpu.runs
+assert in_turn.findings[0].cause == "compute_bound"
+assert min(scores_before) > 0.75 and scores_before[0] != scores_before[1]
+assert scores_after == scores_before""",
 }
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -77,7 +100,8 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
     client.kernel_manager_class = AsyncWarmKernelManager
     variables = {"IPYTHONDIR": str(tmp_path / "ipython"), "PYTHON_EXEC": warm.python()}
     client.execute(env=os.environ | variables)
-    assert "(offline)" in str(notebook.cells[3].outputs)
+    data = notebook.cells[3]
+    assert ("(offline)" in str(data.outputs)) == ("samples." in data.source)
 
 
 @each_notebook
@@ -89,6 +113,20 @@ def test_it_is_saved_stamped_and_with_small_outputs(path):
     assert "Waiting for data" in path.read_text()
     assert "widgets" not in saved.metadata  # GitHub would refuse the whole notebook
     assert path.stat().st_size < 150_000
+
+
+@each_notebook
+def test_it_imports_nothing_private_and_its_links_lead_somewhere(path):
+    text = "\n".join(cell.source for cell in nbformat.read(path, 4).cells)
+    assert not re.search(r"nbgpu(\.| import )_", text)
+    assert set(re.findall(r"\]\((?!https:)(.+?)\)", text)) <= {each.name for each in NOTEBOOKS}
+
+
+def test_copies_of_the_first_tutorials_still_find_the_samples():
+    from nbgpu._datasets import samples as private
+
+    assert samples.__all__ == ["digits", "photos", "recordings"]
+    assert all(getattr(private, name) is getattr(samples, name) for name in samples.__all__)
 
 
 def test_badges_come_and_go_with_the_address():
