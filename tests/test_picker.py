@@ -56,10 +56,34 @@ def test_an_argument_loads_at_once_and_the_code_does_the_same(shell, mounted, ca
     assert [torch.equal(*pair) for pair in pairs] == [True, True]
 
 
-def test_the_users_own_variable_is_left_alone(shell):
+def test_no_variable_is_overwritten_without_a_word(shell, capsys):
     shell.user_ns["data"] = "mine"
     picker.pick(shell, "digits")
+    first, said = shell.user_ns["data2"], capsys.readouterr().out
+    assert "`data` was taken" in said
+    assert "in place of" not in said
     picker.pick(shell, "digits")
+    assert "`data2`, in place of the dataset that it held" in capsys.readouterr().out
     assert (list(shell.user_ns), shell.user_ns["data"]) == (["data", "data2"], "mine")
-    with pytest.raises(nbgpu.NbgpuError, match="neither"):
-        picker.pick(shell, "no such thing")
+    assert shell.user_ns["data2"] is not first
+
+
+def test_the_button_refuses_a_name_in_use(shell, capsys, monkeypatch):
+    monkeypatch.setattr(picker.widgets.Output, "clear_output", lambda _: None)
+    panel = picker._panel(shell, "", {"digits": picker.offer("digits")}, "data")
+    name, button = panel.children[2].children
+    shell.user_ns["data"] = "made after the picker was shown"
+    button.click()
+    assert "such as data2" in capsys.readouterr().err
+    assert shell.user_ns == {"data": "made after the picker was shown"}
+    name.value = "data2"
+    button.click()
+    assert len(shell.user_ns["data2"].train) == 1797
+
+
+@pytest.mark.parametrize(("source", "cause"), [("no such thing", "neither"), ("mnist", "OFFLINE")])
+def test_a_refusal_reaches_the_caller(shell, monkeypatch, source, cause):
+    monkeypatch.setenv("NBGPU_OFFLINE", "1")
+    with pytest.raises(nbgpu.NbgpuError, match=cause):
+        picker.pick(shell, source)
+    assert shell.user_ns == {}

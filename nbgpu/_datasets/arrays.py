@@ -1,22 +1,15 @@
-"""Reads `.npy`, `.npz` and IDX files: which arrays are samples or labels, and which are images."""
+"""Reads arrays: which are samples or labels, and which samples are images."""
 
 import math
-import struct
-import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from tokenize import TokenError
-from typing import IO
 
 import numpy as np
-from numpy.lib import format as npy
 
-from nbgpu._datasets.contents import Array, Contents, Request, Split, encode_labels, row_chunks
-from nbgpu._datasets.files import Files, damaged, name_some, open_bytes, split_of, words
+from nbgpu._datasets.array_file import StoredArray, arrays_in
+from nbgpu._datasets.contents import Array, Contents, Request, Split
+from nbgpu._datasets.files import Files, name_some, split_of, words
+from nbgpu._datasets.labels import encode_labels
 from nbgpu._errors import NbgpuError
 
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _ROLE_WORDS = {
     "classes": {"classes", "names", "classnames", "vocab"},
     "labels": {"y", "label", "labels", "lbl", "lbls", "target", "targets", "class"},
@@ -24,52 +17,6 @@ _ROLE_WORDS = {
     | {"features", "input", "inputs", "samples"},
 }
 _SMALLEST_IMAGE = 8  # smaller squares of plain numbers are more likely matrices
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    """An array in a file, read in chunks. `np.load` would unpack an `.npz`'s arrays whole."""
-
-    path: Path
-    member: str | None  # its name inside an .npz
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype[np.generic]
-    offset: int
-
-    def __str__(self) -> str:
-        return f"{self.key} in {self.path}" if self.member else str(self.path)
-
-    @property
-    def key(self) -> str:
-        name = self.member or self.path.name
-        return name[:-4] if name.lower().endswith(".npy") else name
-
-    def chunks(self) -> Iterator[Array]:
-        """Its rows, a few megabytes at a time."""
-        if self.dtype.hasobject:
-            raise NbgpuError(
-                f"{self} holds pickled Python objects, and unpickling can run any code. "
-                "Save it again as an array of numbers, or of text with .astype(str)."
-            )
-        count, *row = self.shape or (1,)
-        row_bytes = math.prod(row) * self.dtype.itemsize
-        with open_bytes(self.path, self.member) as stream:
-            stream.read(self.offset)
-            for rows in [slice(0, count)] if self.fortran_order else row_chunks(count, row_bytes):
-                data = stream.read(size := (rows.stop - rows.start) * row_bytes)
-                if len(data) < size:
-                    raise damaged(self, f"it ends before its {count:,} rows do")
-                shape = (rows.stop - rows.start, *row)
-                yield np.ndarray(shape, self.dtype, data, order="F" if self.fortran_order else "C")
-            if stream.read(1):  # reading to the end also checks a compressed file's checksum
-                raise damaged(self, f"it goes on after the {count:,} rows that its header gives")
-
-    def read(self) -> Array:
-        """The whole array, with bytes decoded as text."""
-        values = np.concatenate(list(self.chunks()))
-        return np.char.decode(values, "utf-8", "replace") if self.dtype.kind == "S" else values
-
 
 Roles = dict[str, dict[str, StoredArray]]  # {role: {split: array}}
 
@@ -85,47 +32,26 @@ def read_arrays(files: Files, request: Request) -> Contents:
     if labels and "train" in samples and "train" not in labels:
         raise NbgpuError(f"{samples['train']} has no labels, unlike the other splits. Add them.")
     values = sum(map(math.prod, shapes))
+    unpacked = max(0 if array.mapped else array.nbytes for array in samples.values())
     if pixels := len(shapes[0]) == 4:
-        request.ensure_room(values)  # the least they could take, before reading them to find out
+        request.ensure_room(values, unpacked)  # the least they could take, before reading them
         pixels = all(map(_holds_pixels, samples.values()))
-    request.ensure_room(values * (1 if pixels else 4))
+    request.ensure_room(values * (1 if pixels else 4), unpacked)
     splits = {}
     for split, array in samples.items():
         raw_labels = _read_labels(labels[split], array) if split in labels else None
-        splits[split] = Split(_read_samples(array, pixels), raw_labels)
-    contents = encode_labels(splits, files.left_out(unused, "neither samples nor labels"))
+        origin = " and ".join(each[split].key for each in (samples, labels) if split in each)
+        splits[split] = Split(_read_samples(array, pixels), raw_labels, origin)
+    notes = files.left_out(unused, "neither samples nor labels; features= and label= choose those")
+    label = "none, since no array is named like y or labels (label= chooses it)"
+    label = f"array {name_some(array.key for array in labels.values())}" if labels else label
+    contents = encode_labels(Contents(splits, None, notes, {"label": label}), request)
     if "train" in roles["classes"] and contents.classes:
         names = [str(name) for name in roles["classes"]["train"].read()]
         if contents.classes == [str(n) for n in range(len(contents.classes))][: len(names)]:
             contents.classes = names
+            contents.roles["label"] += f", named by {roles['classes']['train'].key}"
     return contents
-
-
-def _read_headers(path: Path) -> Iterator[StoredArray]:
-    """The arrays that a file holds, by its contents rather than its suffix."""
-    try:
-        members: Sequence[str | None] = [None]
-        with path.open("rb") as file:
-            if file.read(2) == b"PK":
-                members = zipfile.ZipFile(file).namelist()
-        for member in members:
-            with open_bytes(path, member) as stream:
-                yield StoredArray(path, member, *_parse_header(stream), stream.tell())
-    except (zipfile.BadZipFile, ValueError, SyntaxError, TokenError, struct.error) as error:
-        raise damaged(path, error) from error
-
-
-def _parse_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    """An array's shape, whether it is in Fortran order, and its type."""
-    start = stream.read(4)
-    if start == npy.MAGIC_PREFIX[:4]:
-        version_1 = stream.read(4)[2:3] == b"\1"
-        return (npy.read_array_header_1_0 if version_1 else npy.read_array_header_2_0)(stream)
-    if len(start) == 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES:
-        shape = struct.unpack(f">{start[3]}I", stream.read(4 * start[3]))
-        return shape, False, np.dtype(_IDX_TYPES[start[2]])
-    hint = " (it looks like a pickle, which is never opened)" if start[:1] == b"\x80" else ""
-    raise ValueError(f"it is not a NumPy or IDX file{hint}")
 
 
 def _assign_roles(files: Files, request: Request) -> tuple[Roles, list[str]]:
@@ -133,28 +59,28 @@ def _assign_roles(files: Files, request: Request) -> tuple[Roles, list[str]]:
     arrays = {
         f"{name}/{array.key}" if array.member else name: array
         for name in files.arrays
-        for array in _read_headers(files.root / name)
+        for array in arrays_in(files.root / name)
     }
     keys = [array.key for array in arrays.values()]
-    if request.label is not None and request.label not in keys:
-        raise NbgpuError(
-            f"{files.path} has no array {request.label!r}. "
-            f"Pass as label= one of: {name_some(map(repr, keys), 12)}."
-        )
+    for asked in (request.label, *(request.features or ())):
+        if asked is not None and asked not in keys:
+            raise NbgpuError(
+                f"{files.path} has no array {asked!r}. Pass one of: {name_some(map(repr, keys), 12)}."
+            )
     roles: Roles = {role: {} for role in _ROLE_WORDS}
     unnamed: dict[str, list[StoredArray]] = {}
     for name, array in arrays.items():
         split, role = split_of(name) or "train", _named_role(array, request)
-        if role is None or len(arrays) == 1:
+        if role is None or (len(arrays) == 1 and not request.features):
             unnamed.setdefault(split, []).append(array)
         elif not _is_duplicate(other := roles[role].setdefault(split, array), array):
             raise NbgpuError(
                 f"{other} and {array} could both be the {split} {role}. "
-                "Keep one, or name them as in x_train, y_train, x_test and y_test."
+                "Choose with features= for the samples, and label= for the labels."
             )
     for split, rest in unnamed.items():
         rest.sort(key=lambda array: -math.prod(array.shape))
-        if split not in roles["samples"] and _stands_out(*rest):
+        if split not in roles["samples"] and not request.features and _stands_out(*rest):
             roles["samples"][split] = rest.pop(0)
             # np.savez(file, images, labels) calls them arr_0 and arr_1.
             if rest and rest[0].key.startswith("arr_") and split not in roles["labels"]:
@@ -163,7 +89,7 @@ def _assign_roles(files: Files, request: Request) -> tuple[Roles, list[str]]:
         each = name_some((f"{name} {array.shape}" for name, array in arrays.items()), 6)
         raise NbgpuError(
             f"{files.path} does not say which arrays are the samples: it has {each or 'none'}. "
-            "Name them x and y (or x_train, y_train, x_test, y_test), or use nbgpu.preload."
+            "Name them with features= and label=, or call them x_train, y_train and so on."
         )
     return roles, [array.key for rest in unnamed.values() for array in rest]
 
@@ -171,19 +97,22 @@ def _assign_roles(files: Files, request: Request) -> tuple[Roles, list[str]]:
 def _named_role(array: StoredArray, request: Request) -> str | None:
     if array.key == request.label:
         return "labels"
+    if array.key in (request.features or ()):
+        return "samples"
     # The file's name speaks for an .npz only where its array has none: train-labels.npz/arr_0.
     said = set(words(array.path.stem.lower() if array.key == "arr_0" else array.key))
     role = next((role for role, spellings in _ROLE_WORDS.items() if said & spellings), None)
     if role == "classes" and (array.dtype.kind not in "US" or said & {"feature", "file", "image"}):
         return None
-    return None if role == "labels" and request.label is not None else role
+    chosen = {"labels": request.label, "samples": request.features}
+    return role if chosen.get(role or "") is None else None
 
 
 def _is_duplicate(first: StoredArray, second: StoredArray) -> bool:
     """Whether two are one array, as in IDX folders that hold each file packed and unpacked."""
     names = [[word for word in words(array.key) if word != "gz"] for array in (first, second)]
     alike = names[0] == names[1] and (first.shape, first.dtype) == (second.shape, second.dtype)
-    return first is second or (alike and all(map(np.array_equal, first.chunks(), second.chunks())))
+    return first is second or (alike and np.array_equal(first.read(), second.read()))
 
 
 def _stands_out(largest: StoredArray, *others: StoredArray) -> bool:

@@ -1,16 +1,13 @@
-"""A dataset in main memory, and the steps that every format shares: labels, size and splits."""
+"""A dataset in main memory, and the steps that every format shares: size and splits."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
-from nbgpu._datasets.files import name_some
 from nbgpu._engine.order import permutation
 from nbgpu._errors import NbgpuError
 from nbgpu._stores.budget import ensure_fits
@@ -19,8 +16,6 @@ from nbgpu._units import plural
 Array = NDArray[Any]
 
 CHUNK_BYTES = 4_000_000  # readers work in chunks of about this size, so memory stays flat
-_KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as they stand
-_FEW_CLASSES = 50
 
 
 @dataclass
@@ -29,6 +24,7 @@ class Split:
 
     x: Array
     labels: Array | None = None
+    origin: str = ""  # the file, folder or arrays that it was read from
 
     @property
     def holds_images(self) -> bool:
@@ -37,11 +33,12 @@ class Split:
 
 @dataclass
 class Contents:
-    """A dataset in main memory. `notes` become warnings on every load, cached or not."""
+    """A dataset in main memory. On every load, `notes` become warnings and `roles` the repr."""
 
     splits: dict[str, Split]
     classes: list[str] | None = None
     notes: list[str] = field(default_factory=list)
+    roles: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,66 +50,24 @@ class Request:
     image_size: int | None = None
     label: str | int | None = None
     decimal: str | None = None
+    features: tuple[str | int, ...] | None = None
+    task: str | None = None
 
-    def ensure_room(self, nbytes: int) -> None:
+    def ensure_room(self, nbytes: int, on_the_way: int = 0) -> None:
         """Refuse, before allocating, what the device or main memory on the way cannot hold."""
         way_out = (
             "Load a part of it, pass a smaller image_size= for images, "
             "or keep it on disk behind a DataLoader."
         )
-        for device in dict.fromkeys((self.device, torch.device("cpu"))):
-            ensure_fits(nbytes, device, f"the data of {self.source}", way_out)
+        needs = {self.device: nbytes, torch.device("cpu"): nbytes + on_the_way}
+        for device, size in needs.items():
+            ensure_fits(size, device, f"the data of {self.source}", way_out)
 
 
 def row_chunks(count: int, row_bytes: int) -> list[slice]:
     """Slices that cut so many rows into chunks of about `CHUNK_BYTES`."""
     step = max(1, CHUNK_BYTES // max(1, row_bytes))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def encode_labels(splits: dict[str, Split], notes: list[str]) -> Contents:
-    """Give every split's raw labels one numbering, so that `classes[label]` is the label."""
-    raw = [split.labels for split in splits.values() if split.labels is not None]
-    if not raw:
-        return Contents(splits, None, notes)
-    values, classes = _encode(np.concatenate(raw))
-    for split in splits.values():
-        if split.labels is not None:
-            split.labels, values = values[: len(split.labels)], values[len(split.labels) :]
-    return Contents(splits, classes, notes + _look_alikes(classes or []))
-
-
-def _look_alikes(classes: list[str]) -> list[str]:
-    """A note on classes such as `cat` and `Cat.`, which may be slips. `a` and `A` may not be."""
-    groups: dict[str, list[str]] = {}
-    for name in classes:
-        groups.setdefault(normalize("NFKC", name).casefold().strip(" ."), []).append(name)
-    alike = [" and ".join(map(repr, g)) for key, g in groups.items() if len(g) > 1 and len(key) > 1]
-    note = f"Classes that differ only in how they are written: {name_some(alike)}."
-    return [note] if alike else []
-
-
-def _encode(labels: Array) -> tuple[Array, list[str] | None]:
-    """Class numbers and their names; or amounts to predict, and None."""
-    if labels.ndim > 1:
-        one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
-        if one_hot:
-            return labels.argmax(1).astype(np.int64), [str(n) for n in range(labels.shape[1])]
-        return labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
-    distinct, codes = np.unique(labels, return_inverse=True)
-    if labels.dtype.kind not in "iuf":
-        with suppress(ValueError):
-            if np.isfinite(numbers := distinct.astype(np.float64)).all():
-                return _encode(numbers[codes])
-        names, merged = np.unique([normalize("NFC", n) for n in distinct], return_inverse=True)
-        return merged[codes].astype(np.int64), names.tolist()
-    if (distinct == distinct.round()).all():
-        low, high = int(distinct[0]), int(distinct[-1])
-        if low >= 0 and high < max(_KEPT_BELOW, 2 * len(distinct)):
-            return labels.astype(np.int64), [str(number) for number in range(high + 1)]
-        if len(distinct) <= max(2, min(_FEW_CLASSES, len(labels) // 2)):
-            return codes.astype(np.int64), [str(int(number)) for number in distinct]
-    return labels.astype(np.float32), None
 
 
 def resize(contents: Contents, request: Request) -> None:
@@ -161,7 +116,9 @@ def assign_splits(contents: Contents, source: str, valid: float | None, seed: in
             f"valid={valid} would hold out {held} of the {plural(total, 'sample')} in {source}. "
             "Pass a share that leaves samples on both sides."
         )
+    origin = splits["train"].origin
     splits["train"], splits["valid"] = _hold_out(splits["train"], held, seed)
+    splits["train"].origin, splits["valid"].origin = origin, f"train, by valid={valid}"
 
 
 def _hold_out(split: Split, held: int, seed: int) -> tuple[Split, Split]:

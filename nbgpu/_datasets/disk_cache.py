@@ -38,6 +38,7 @@ def cache_root() -> Path:
 def entry_for(files: Files, request: Request) -> Path:
     """The entry's path, named for the request and its files' state, so that a change misses."""
     asked = (VERSION, str(files.path.resolve()), request.image_size, request.label, request.decimal)
+    options = (request.features, request.task) if request.features or request.task else ()
     state, newest = hashlib.sha256(repr(files.unreadable).encode()), 0
     for name in (*files.images, *files.tables, *files.arrays):
         stat = os.stat(files.locate(name))  # noqa: PTH116 - a Path per file doubles the time
@@ -46,7 +47,7 @@ def entry_for(files: Files, request: Request) -> Path:
         newest = max(newest, stat.st_ctime_ns)
     if abs(time.time_ns() - newest) < _CLOCK_TICK_NS:
         time.sleep(_CLOCK_TICK_NS / 1e9)  # or an edit in the same tick would keep this ctime
-    key = hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr(asked + options).encode()).hexdigest()[:16]
     return cache_root() / "decoded" / f"{key}-{state.hexdigest()[:16]}.safetensors"
 
 
@@ -60,12 +61,16 @@ def read(entry: Path, request: Request) -> Contents | None:
         request.ensure_room(entry.stat().st_size)
         arrays = {key: _read_array(entry, key) for key in keys}
         names, classes, notes = (json.loads(about[key]) for key in ("splits", "classes", "notes"))
-        splits = {name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels")) for name in names}
+        origins, roles = (json.loads(about.get(key, "{}")) for key in ("origins", "roles"))
+        splits = {
+            name: Split(arrays[f"{name}.x"], arrays.get(f"{name}.labels"), origins.get(name, ""))
+            for name in names
+        }
     except (OSError, RuntimeError, SafetensorError, KeyError, ValueError):
         return None
     with suppress(OSError):
         os.utime(entry)  # for eviction
-    return Contents(splits, classes, notes)
+    return Contents(splits, classes, notes, roles)
 
 
 def _read_array(entry: Path, key: str) -> Array:
@@ -90,7 +95,11 @@ def write(entry: Path, contents: Contents) -> None:
         if array is not None
     }
     about = {"splits": list(contents.splits), "classes": contents.classes, "notes": contents.notes}
-    metadata = {"version": VERSION} | {key: json.dumps(value) for key, value in about.items()}
+    origins = {name: split.origin for name, split in contents.splits.items()}
+    added = {"origins": origins, "roles": contents.roles}
+    metadata = {"version": VERSION} | {
+        key: json.dumps(value) for key, value in (about | added).items()
+    }
     draft = entry.parent / "writer.partial" / entry.name
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)

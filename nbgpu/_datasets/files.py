@@ -20,13 +20,16 @@ SPLITS = ("train", "valid", "test")
 
 _IMAGE = re.compile("png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif")
 _IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d?\b")
-# What lies around in datasets without being data. Other files are reported as left out.
+AUDIO = re.compile(r".+\.(wav|flac|ogg|mp3|m4a|opus|aiff?)", re.IGNORECASE)
+# What lies around in datasets without being data. Leaving out any other file gets a warning.
 _SIDECAR = re.compile(
     "md|rst|pdf|html?|json|xml|ya?ml|toml|ini|cfg|db|log|py|ipynb|sh|url|lnk|bak|tmp|md5|"
-    "pth?|pkl|ckpt|safetensors|zip|tar|tgz|gz|rar|7z|xmp|aae|names|cache|lock|partial|identifier"
+    "pth?|pkl|ckpt|safetensors|xmp|aae|names|cache|lock|partial|identifier"
 )
+_DATA_AFTER_ALL = re.compile(r"(train|val|test|label|annot|instances).*\.(json|xml|pkl|pt)")
 _JUNK = re.compile(
-    r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r)$", re.IGNORECASE
+    r"\.|~\$|(__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r|_success)$",
+    re.IGNORECASE,
 )
 _DOCUMENTS = re.compile(r"(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?")
 _SPLIT_WORDS = {
@@ -50,6 +53,7 @@ class Files:
     tables: list[str] = field(default_factory=list)
     arrays: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    sidecars: list[str] = field(default_factory=list)
 
     @property
     def data_tables(self) -> list[str]:
@@ -59,6 +63,16 @@ class Files:
     def left_out(self, names: Sequence[str], why: str) -> list[str]:
         """The note, if any is due, that keeps files from being skipped silently."""
         return [f"Left out of {self.path}: {name_some(names)} ({why})."] if names else []
+
+    def unread(self) -> list[str]:
+        """A note for each kind of file that `load` cannot read, with what to do about it."""
+        kinds: dict[str, list[str]] = {}
+        for name in self.unreadable:
+            why = "load reads no such file"
+            why = "unpack an archive to load it" if is_archive(name) else why
+            why = "nbgpu.audio.Clips reads audio" if AUDIO.fullmatch(name) else why
+            kinds.setdefault(why, []).append(name)
+        return [note for why, names in kinds.items() for note in self.left_out(names, why)]
 
     def locate(self, name: str) -> str:
         return f"{self.root}{os.sep}{name}"
@@ -73,11 +87,13 @@ class Files:
         unpacked = stem.rpartition(".")[2] if suffix in ("gz", "bz2", "xz", "zip") else suffix
         if _DOCUMENTS.fullmatch(base):
             return
-        if unpacked in ("csv", "tsv", "txt"):
+        if unpacked in ("csv", "tsv", "txt") or is_parquet(base):
             self.tables.append(name)
         elif suffix in ("npy", "npz") or (suffix != "zip" and _IDX.search(base)):
             self.arrays.append(name)
-        elif not _SIDECAR.fullmatch(suffix):
+        elif _SIDECAR.fullmatch(suffix) and not _DATA_AFTER_ALL.fullmatch(base):
+            self.sidecars.append(name)
+        else:
             self.unreadable.append(name)
 
 
@@ -106,6 +122,14 @@ def walk(root: Path, limit: int | None = None) -> Files:
 def is_image(name: str) -> bool:
     stem, _, suffix = name.rpartition(".")
     return bool(stem and _IMAGE.fullmatch(suffix.lower()))
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith((".parquet", ".pq"))
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith((".zip", ".tar", ".tgz", ".gz", ".rar", ".7z"))
 
 
 def is_submission(name: str) -> bool:

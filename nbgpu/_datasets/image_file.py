@@ -148,6 +148,11 @@ class Listing:
     names: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
 
+    @property
+    def folder(self) -> str:
+        """The deepest folder that holds them all."""
+        return os.path.commonprefix(self.names).rpartition("/")[0]
+
 
 class _ColourFound(Exception):
     """A colour image has turned up among grey ones."""
@@ -165,7 +170,7 @@ def decode_splits(listings: dict[str, Listing], files: Files, request: Request) 
     splits = {}
     for name, listing in listings.items():
         labels = np.array(listing.labels, object) if listing.labels else None
-        splits[name] = Split(pixels[: len(listing.names)], labels)
+        splits[name] = Split(pixels[: len(listing.names)], labels, listing.folder)
         pixels = pixels[len(listing.names) :]
     notes = [f"These images {why}: {name_some(sorted(set(issues[why])))}." for why in issues]
     return Contents(splits, None, notes)
@@ -176,6 +181,8 @@ def _stack(
 ) -> Array:
     """Decode files into one NCHW array."""
     first = files.locate(names[0])
+    if request.image_size:  # even one image of that size may be too large
+        request.ensure_room(len(names) * channels * request.image_size**2)
     width, height = decode(first, request.image_size, {}).size
 
     def pixels_of(path: str) -> Array:

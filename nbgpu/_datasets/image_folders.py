@@ -1,13 +1,10 @@
-"""Reads a folder of images, whose labels are its folders' names unless a table says otherwise."""
+"""Finds images' splits and classes in the names of their folders."""
 
-from pathlib import Path
+import re
+from posixpath import basename, dirname
 
-import numpy as np
-
-from nbgpu._datasets.contents import Contents, Request, encode_labels
-from nbgpu._datasets.files import SPLITS, Files, is_submission, name_some, split_in_name, words
-from nbgpu._datasets.image_file import Listing, decode_splits
-from nbgpu._datasets.image_lists import ImageList, listings_from_lists, open_lists
+from nbgpu._datasets.files import SPLITS, Files, name_some, split_in_name, words
+from nbgpu._datasets.image_file import Listing
 from nbgpu._errors import NbgpuError
 
 Folder = tuple[str, ...]
@@ -15,86 +12,37 @@ Folder = tuple[str, ...]
 # A lone folder with such a name holds images without saying what they show.
 _NO_CLASS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "unknown"}
 _NO_CLASS |= {"png", "jpg", "jpeg", "all", "dummy", "none", "nolabel"}
+_MASK = re.compile(
+    r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|annotations?|labels?|trimaps?|gt|ground.?truth)"
+    r"(?![a-z])([-_]\d$)?",
+    re.IGNORECASE,
+)
 
 
-def read_images(files: Files, request: Request) -> Contents:
-    """Decode every image, and label it by its folder or by the tables that list it."""
-    lists = open_lists(files)
-    try:
-        listings, notes = _listings_from_folders(files)
-    except NbgpuError:
-        if not any(found.name in files.data_tables for found in lists):
-            raise
-        listings, notes = {}, []
-    labels = [label for listing in listings.values() for label in listing.labels]
-    classes = sorted(set(labels))  # the order of torchvision's ImageFolder and of fastai
-    chosen = files.path.is_file() or request.label is not None
-    if lists and (chosen or _lists_give_labels(lists, labels, request, notes)):
-        listings, notes = listings_from_lists(lists, files, request)
-        contents = decode_splits(listings, files, request)
-        contents = encode_labels(contents.splits, contents.notes)
-    else:
-        _check_no_table_is_missed(files, classes, request)
-        contents = decode_splits(listings, files, request)
-        contents.classes, numbers = classes or None, {name: n for n, name in enumerate(classes)}
-        for split in contents.splits.values():
-            if split.labels is not None:
-                split.labels = np.array([numbers[name] for name in split.labels], np.int64)
-    notes += files.left_out(files.unreadable + files.arrays, "load reads no such image")
-    contents.notes += notes
-    return contents
+def find_masks(images: list[str]) -> set[str]:
+    """The images named as masks of others: `a_mask.png` or `masks/a.png` for `images/a.jpg`."""
+    folders = set(map(dirname, images))
+    of_masks = {folder for folder in folders if _MASK.search(basename(folder))}
+    stems = [(name, dirname(name), basename(name).rpartition(".")[0]) for name in images]
+    suspects = [(n, f, s) for n, f, s in stems if f in of_masks or _MASK.search(s)]
+    if not suspects:
+        return set()
+    # Class folders such as mask/ and no_mask/ may number their files alike, and are no pairs.
+    plain = {f for f in folders - of_masks if all(map(_is_generic, words(basename(f))))}
+    twins = {(None if f in plain else f, s) for _, f, s in stems if f not in of_masks}
+    return {
+        name
+        for name, folder, stem in suspects
+        for twin in [_MASK.sub("", stem)]
+        if (None, twin) in twins or (twin != stem and (folder, twin) in twins)
+    }
 
 
-def _lists_give_labels(
-    lists: list[ImageList], folder_labels: list[str], request: Request, notes: list[str]
-) -> bool:
-    """Whether the tables give the labels. Class folders stand unless a table disagrees."""
-    lists, classes = [found for found in lists if not is_submission(found.name)], set(folder_labels)
-    if len(classes) < 2:
-        return bool(lists)
-    for found in lists:
-        rows = [(images[0], row) for images, row in found.matches() if len(images) == 1]
-        if 10 * len(rows) < len(folder_labels):
-            continue  # numbers in some other table that happen to be files' names
-        folders = ((image.split("/")[:-1], row) for image, row in rows)
-        classed = [(next((p for p in path if p in classes), None), row) for path, row in folders]
-        agreeing = []
-        for at in found.other_columns:
-            pairs = {(name, row[at]) for name, row in classed if name}
-            if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
-                agreeing.append(at)
-        try:
-            column = found.label_column(request)
-        except NbgpuError:
-            if not agreeing:
-                raise
-            continue
-        if column is not None and column not in agreeing:
-            return True
-        if found.other_columns and not agreeing:
-            notes.append(
-                f"The classes are the folders' names ({name_some(sorted(classes))}). To take "
-                f"them from {found.table.path} instead, pass one of its columns as label=."
-            )
-    return False
+def _is_generic(word: str) -> bool:
+    return word in _NO_CLASS or bool(split_in_name(word))
 
 
-def _check_no_table_is_missed(files: Files, classes: list[str], request: Request) -> None:
-    """Refuse a table beside unsorted images: it is meant to label them, even if it fails to."""
-    tables = [
-        name for name in files.data_tables if name[-4:] != ".txt" or "label" in Path(name).stem
-    ]
-    if tables and len(classes) < 2:
-        raise NbgpuError(
-            f"{files.locate(tables[0])} names none of the images, such as {files.images[0]}. "
-            "Give it a column of their file names, or pass the path of the table or of the "
-            "images' own folder."
-        )
-    if request.label is not None:
-        raise NbgpuError(f"{files.path} has no table that lists its images. Leave label= out.")
-
-
-def _listings_from_folders(files: Files) -> tuple[dict[str, Listing], list[str]]:
+def listings_from_folders(files: Files) -> tuple[dict[str, Listing], list[str]]:
     """Read `class/`, `split/class/` and `class/split/`, however deeply they are wrapped."""
     grouped: dict[str, list[str]] = {}
     for name in files.images:
@@ -157,7 +105,7 @@ def _split_folders(names: list[str], files: Files, notes: list[str]) -> dict[str
 def _by_class(images: dict[Folder, list[str]], known: set[str], files: Files) -> Listing:
     """List one split. Its classes are the first folders that differ; deeper ones are theirs."""
     [folder, *others] = images
-    generic = not folder or split_in_name(folder[-1]) or _NO_CLASS & set(words(folder[-1]))
+    generic = not folder or any(map(_is_generic, words(folder[-1])))
     if not others and generic and not known & set(folder):
         return Listing(images[folder])
     levels = [set(names) for names in zip(*images, strict=False)]

@@ -4,14 +4,17 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from posixpath import basename, dirname
 
-from nbgpu._datasets.columns import find_label, is_missing_label, no_such_column
+from nbgpu._datasets.cells import is_missing_label
+from nbgpu._datasets.columns import find_column, list_columns, named_label
 from nbgpu._datasets.contents import Request
 from nbgpu._datasets.files import SPLITS, Files, is_image, is_submission, name_some, split_of
 from nbgpu._datasets.image_file import Listing
-from nbgpu._datasets.text_table import ANY_LABEL_NAME, TextTable, simplify, sniff
+from nbgpu._datasets.table import ANY_LABEL_NAME, Table, simplify
+from nbgpu._datasets.table_files import open_table
 from nbgpu._errors import NbgpuError
 
 _SPLIT_COLUMNS = {"split", "set", "dataset", "datasets", "subset", "usage", "partition", "isvalid"}
@@ -28,13 +31,13 @@ class ImageIndex:
         self._by_name: dict[str, list[str]] = {}
         for image in images:
             name = _folded(basename(image))
-            for key in {name, _without_zeros(name.rpartition(".")[0])}:
+            for key in {name, without_zeros(name.rpartition(".")[0])}:
                 self._by_name.setdefault(key, []).append(image)
 
     def find(self, cell: str, split: str | None = None) -> list[str]:
         """The images of that name whose folders best match the cell's, and then the split."""
         parts = _folded(cell).replace("\\", "/").split("/")
-        found = self._by_name.get(_without_zeros(parts[-1]), [])
+        found = self._by_name.get(without_zeros(parts[-1]), [])
         if len(found) < 2:
             return found
 
@@ -53,7 +56,7 @@ class ImageList:
     """A table in which one column names images."""
 
     name: str
-    table: TextTable
+    table: Table
     index: ImageIndex
     file_column: int
     split_column: int | None
@@ -67,10 +70,13 @@ class ImageList:
 
     def label_column(self, request: Request) -> int | None:
         """The column asked for, or named as labels are, or else the only other one."""
-        found, others = find_label(self.table, request.label, self.file_column), self.other_columns
-        if found is None and request.label is not None and split_of(self.name) != "test":
-            raise no_such_column(self.table, request.label)
-        return others[0] if found is None and request.label is None and len(others) == 1 else found
+        if request.label is None:
+            among = [at for at in range(len(self.table.names)) if at != self.file_column]
+            found, others = named_label(self.table, among), self.other_columns
+            return others[0] if found is None and len(others) == 1 else found
+        with suppress(*[NbgpuError] if split_of(self.name) == "test" else []):
+            return find_column(self.table, request.label)
+        return None
 
     def matches(self, split: str | None = None) -> Iterator[tuple[list[str], list[str]]]:
         """For each row, the images that it may mean and its cells."""
@@ -81,12 +87,11 @@ class ImageList:
         """Every row, each of which must name exactly one image."""
         table, column = self.table, self.label_column(request)
         if column is None and self.other_columns and split_of(self.name) != "test":
-            names = [table.names[at] if table.header else at for at in self.other_columns]
             raise NbgpuError(
                 f"{table.path} does not say which column holds the labels. "
-                f"Pass one as label=: {name_some(map(repr, names), 12)}."
+                f"Pass one as label=: {list_columns(table, self.other_columns, 12)}."
             )
-        entries = [self._entry(line, cells, column) for line, cells in table.rows()]
+        entries = [self._entry(place, cells, column) for place, cells in table.rows()]
         labels = {label for _, _, label in entries if label}
         with_comma = sorted(label for label in labels if "," in label)
         if not with_comma or not all(re.fullmatch(r"-?\d+(,\d+)?", label) for label in labels):
@@ -98,8 +103,8 @@ class ImageList:
             )
         return [(name, split, label and label.replace(",", ".")) for name, split, label in entries]
 
-    def _entry(self, line: int, cells: list[str], label_column: int | None) -> Entry:
-        where, cell = f"{self.table.path}, line {line:,}", cells[self.file_column]
+    def _entry(self, place: str, cells: list[str], label_column: int | None) -> Entry:
+        where, cell = f"{self.table.path}, {place}", cells[self.file_column]
         split = split_of(self.name)
         if (at := self.split_column) is not None:
             split = _parse_split(cells[at], self.table.names[at])
@@ -134,8 +139,9 @@ def open_lists(files: Files) -> list[ImageList]:
 
 def _open_list(files: Files, name: str, index: ImageIndex) -> ImageList | None:
     """The table as a list of images, if one of its columns mostly names them."""
-    path = files.root / name
-    table = sniff(path, lambda row: any(is_image(cell) or index.find(cell) for cell in row[:64]))
+    table = open_table(
+        files, [name], lambda row: any(is_image(c) or index.find(c) for c in row[:64])
+    )
     if table is None:
         return None
     names, rows = [simplify(name) for name in table.names], len(table.sample)
@@ -203,6 +209,21 @@ def listings_from_lists(
     return listings, notes
 
 
+def describe(lists: list[ImageList], request: Request) -> dict[str, str]:
+    """The roles of the columns of the table that gives the labels."""
+    for found in sorted(lists, key=lambda found: split_of(found.name) == "test"):
+        if not is_submission(found.name) and (label := found.label_column(request)) is not None:
+            table, rest = found.table, [at for at in found.other_columns if at != label]
+            taken = {"label": label, "images": found.file_column, "splits": found.split_column}
+            roles = {
+                role: f"column {table.option(at)!r} of {found.name}"
+                for role, at in taken.items()
+                if at is not None
+            }
+            return roles | ({"unused": f"column {list_columns(table, rest)}"} if rest else {})
+    return {"label": "none, since the tables only list the images"}
+
+
 def _parse_split(cell: str, heading: str) -> str | None:
     if simplify(heading) == "isvalid":  # fastai's convention
         return {"true": "valid", "1": "valid", "false": "train", "0": "train"}.get(cell.lower())
@@ -213,6 +234,6 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _without_zeros(stem: str) -> str:
+def without_zeros(stem: str) -> str:
     """An id without its leading zeros, since spreadsheets turn 00042 into 42."""
     return stem.lstrip("0") or "0" if stem.isdigit() else stem

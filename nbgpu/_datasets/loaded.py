@@ -15,7 +15,7 @@ from nbgpu._units import format_bytes, plural
 
 
 class Loaded:
-    """A dataset on the device.
+    """A dataset on the device. Its repr says which file, folder or column took which role.
 
     Attributes:
         train, valid, test: Preloaded datasets, or None for a split that the data lacks.
@@ -91,7 +91,15 @@ def _summary(contents: Contents, request: Request) -> str:
             count = plural(len(split.x), "image" if split.holds_images else "row")
             shape = "×".join(map(str, split.x.shape[1:]))
             unlabelled = ", no labels" if split.labels is None else ""
-            lines.append(f"  {name:<8} {count} of {shape}{unlabelled}")
+            origin = f", from {split.origin}" if split.origin else ""
+            lines.append(f"  {name:<8} {count} of {shape}{unlabelled}{origin}")
+    roles = dict(contents.roles)
     if contents.classes:
-        lines.append(f"  classes  {name_some(contents.classes, 10)}")
-    return "\n".join(lines)
+        numbers = "label" in roles and contents.classes[0].lstrip("-").isdigit()
+        hint = " (task='regression' reads them as amounts)" if numbers and not request.task else ""
+        roles["classes"] = name_some(contents.classes, 10) + hint
+    elif any(split.labels is not None for split in contents.splits.values()):
+        roles["classes"] = "none: the labels are amounts to predict"
+    order = sorted(roles, key=lambda role: role not in ("features", "label", "classes"))
+    lines += [f"  {role:<8} {roles[role]}" for role in order]
+    return "\n".join(lines + [f"  note     {note}" for note in contents.notes])

@@ -1,64 +1,83 @@
 """`load`: find the dataset, read it or its cached copy, and put it on the device."""
 
 import os
+import sys
 import traceback
 import warnings
+from collections.abc import Iterable
 from numbers import Integral, Real
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from nbgpu._datasets import disk_cache, named
 from nbgpu._datasets.arrays import read_arrays
-from nbgpu._datasets.columns import is_data
 from nbgpu._datasets.contents import Contents, Request, assign_splits, resize
-from nbgpu._datasets.files import SPLITS, Files, is_image, name_some, split_of, walk, words
-from nbgpu._datasets.image_folders import read_images
+from nbgpu._datasets.files import Files, is_archive, name_some, walk
+from nbgpu._datasets.images import read_images, vouch_for
 from nbgpu._datasets.loaded import Loaded
-from nbgpu._datasets.text_table import sniff
+from nbgpu._datasets.table_files import (
+    is_labels,
+    lists_images,
+    open_numbers,
+    open_table,
+    tables_by_split,
+)
 from nbgpu._errors import NbgpuError, NbgpuWarning, is_count
 from nbgpu._machine.devices import DeviceLike, resolve_device
 from nbgpu._marks import IGNORED, marked
 from nbgpu._one_off import one_off
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 _READS = (
-    "load reads folders of images, numeric tables (.csv, .tsv, .txt), .npy, .npz and IDX files. "
-    "Unpack an archive first; for other data, pass a Dataset to nbgpu.preload."
+    "load reads folders of images, tables (.csv, .tsv, .txt, .parquet), .npy, .npz and IDX files. "
+    "For other data, pass a Dataset to nbgpu.preload."
 )
 
 
 @marked(IGNORED)
 def load(
-    name_or_path: str | os.PathLike[str],
+    name_or_path: "str | os.PathLike[str] | DataFrame",
     *,
     device: DeviceLike = None,
     image_size: int | None = None,
     valid: float | None = None,
     seed: int = 0,
     label: str | int | None = None,
+    features: str | int | Iterable[str | int] | None = None,
+    task: Literal["classification", "regression"] | None = None,
     decimal: str | None = None,
 ) -> Loaded:
     """Read a dataset once and keep it on the device.
 
     Args:
-        name_or_path: "mnist", "fashion-mnist", "kmnist", "cifar10", "cifar100" or "digits"; or
-            a folder of images, a table, `.npy` or `.npz` arrays, or a folder of IDX files.
+        name_or_path: "mnist", "fashion-mnist", "kmnist", "cifar10", "cifar100" or "digits"; the
+            path of images, tables or arrays (`.npy`, `.npz`, IDX); or a pandas DataFrame.
         device: Where the data lives. None is a usable CUDA device, else the CPU.
         image_size: Resize images to this many pixels square, cropping the centre.
         valid: The share of the training samples to hold out, such as 0.2.
         seed: Chooses which samples `valid` holds out.
         label: The name or position of the column, or the name of the array, that holds labels.
+        features: The columns, or the array of each split, to serve as samples. None is every
+            column but the label and ids.
+        task: Whether labels that are numbers are classes or amounts to predict.
         decimal: A table's decimal mark, "." or ",", where its numbers leave that open.
 
     Returns:
         An object with `train`, `valid` and `test` (preloaded datasets or None), `classes`,
         `loaders(batch_size)` and `dls(bs)`. Images are served as float32 CHW from 0 to 1.
+        Print it to see which file, folder or column took which role.
     """
-    _check_options(name_or_path, image_size, valid, seed, label, decimal)
+    several = isinstance(features, Iterable) and not isinstance(features, str)
+    chosen = None if features is None else tuple(features if several else [features])  # type: ignore[arg-type]
+    _check_options(name_or_path, image_size, valid, seed, label, chosen, task, decimal)
+    source = os.fspath(name_or_path) if isinstance(name_or_path, str | os.PathLike) else "DataFrame"
     size = None if image_size is None else int(image_size)
-    request = Request(os.fspath(name_or_path), resolve_device(device), size, label, decimal)
-    name = named.find(name_or_path) if isinstance(name_or_path, str) else None
+    request = Request(source, resolve_device(device), size, label, decimal, chosen, task)
     try:
         with one_off():
-            return _load(name, request, valid, seed)
+            return _load(name_or_path, request, valid, seed)
     except BaseException as error:
         # A notebook keeps the last traceback, whose frames would keep the half-read data.
         cause: BaseException | None = error
@@ -73,8 +92,21 @@ def load(
         raise
 
 
-def _load(name: str | None, request: Request, valid: float | None, seed: int) -> Loaded:
-    contents = named.read(name, request) if name else _read_path(request)
+def _load(
+    source: "str | os.PathLike[str] | DataFrame", request: Request, valid: float | None, seed: int
+) -> Loaded:
+    if isinstance(source, str | os.PathLike):
+        name = named.find(source) if isinstance(source, str) else None
+        contents = named.read(name, request) if name else _read_path(request)
+    else:
+        from nbgpu._datasets import frames, tables
+
+        contents = tables.read_tables({"train": frames.open_frame("DataFrame", source)}, request)
+    if request.task and (request.task == "classification") != bool(contents.classes):
+        raise NbgpuError(
+            f"{request.source} has no labels that fit task={request.task!r}. "
+            "Leave it out, or choose other labels with label=."
+        )
     for note in contents.notes:
         warnings.warn(note, NbgpuWarning, stacklevel=3)
     resize(contents, request)
@@ -94,20 +126,26 @@ def _read_path(request: Request) -> Contents:
     files = find_files(path)
     entry = disk_cache.entry_for(files, request)
     contents = disk_cache.read(entry, request)
+    if contents and not contents.roles:  # written by 0.1.0, which misread some layouts
+        contents = vouch_for(contents, files)
     if contents is None:
         contents = read_files(files, request)
         disk_cache.write(entry, contents)
+    if ignored := files.sidecars + [name for name in files.tables if name not in files.data_tables]:
+        contents.roles["ignored"] = name_some(ignored)
     return contents
 
 
-def _check_options(
-    source: object, image_size: object, valid: object, seed: object, label: object, decimal: object
-) -> None:
-    if not isinstance(source, str | os.PathLike):
+def _check_options(source: object, *options: object) -> None:
+    pandas = sys.modules.get("pandas")  # slow to import, and needed to have made a DataFrame
+    if not isinstance(source, (str, os.PathLike, pandas.DataFrame if pandas else str)):
         raise NbgpuError(
-            f"load takes a dataset's name or a path, not a {type(source).__name__}. "
+            f"load takes a dataset's name, a path or a DataFrame, not a {type(source).__name__}. "
             "For datasets, loaders, tensors and arrays, use nbgpu.preload."
         )
+    image_size, valid, seed, label, features, task, decimal = options
+    columns = features if isinstance(features, tuple) else ("all",)
+    good_columns = columns and all(isinstance(column, str | int) for column in columns)
     good_size = image_size is None or is_count(image_size)
     good_share = valid is None or (isinstance(valid, Real) and 0 <= float(valid) < 1)
     for name, value, good, expected in (
@@ -115,6 +153,13 @@ def _check_options(
         ("valid", valid, good_share, "a share between 0 and 1, such as 0.2"),
         ("seed", seed, isinstance(seed, Integral), "a whole number"),
         ("label", label, isinstance(label, str | int | None), "a column's name or position"),
+        ("features", features, good_columns, "a list of columns' names or positions"),
+        (
+            "task",
+            task,
+            task in (None, "classification", "regression"),
+            "'classification' or 'regression'",
+        ),
         ("decimal", decimal, decimal in (None, ".", ","), "'.' or ','"),
     ):
         if not good:
@@ -129,8 +174,9 @@ def find_files(path: Path) -> Files:
     files.add(path.name)
     if not path.is_file() or not (files.tables or files.arrays):
         way_out = "Pass the folder that it is in." if files.images else _READS
+        way_out = f"Unpack an archive first. {way_out}" if is_archive(path.name) else way_out
         raise NbgpuError(f"{path} is not a dataset. {way_out}")
-    if files.tables and _lists_images(path):
+    if files.tables and lists_images(files, path.name):
         files.images = walk(path.parent).images
     labels = path.name.replace("images", "labels").replace("idx3", "idx1")
     if "idx3" in path.name and path.with_name(labels).is_file():
@@ -140,73 +186,36 @@ def find_files(path: Path) -> Files:
 
 def read_files(files: Files, request: Request) -> Contents:
     """Give the files to the reader of their format."""
-    data_tables = files.data_tables
-    if files.images and not _are_illustrations(files, [*files.arrays, *data_tables]):
-        return read_images(files, request)
-    if files.arrays:
+    tables = files.data_tables
+    if files.images and not _are_illustrations(files):
+        contents, unused = read_images(files, request), files.arrays
+    elif files.arrays:
         contents = read_arrays(files, request)
-        unused = [name for name in data_tables if not name.lower().endswith(".txt")]
-    elif data_tables:
+        unused = [name for name in tables if not name.lower().endswith(".txt")] + files.images
+    elif tables:
         from nbgpu._datasets.tables import read_tables  # pandas is slow to import
 
-        chosen = _tables_by_split(files, data_tables)
-        contents = read_tables({split: files.root / chosen[split] for split in chosen}, request)
-        unused = [name for name in data_tables if name not in chosen.values()]
+        chosen = tables_by_split(files)
+        try:
+            opened = {s: open_numbers(files, chosen[s], bool(request.features)) for s in chosen}
+            contents = read_tables(opened, request)
+        except NbgpuError as error:  # the real data may be in a file that cannot be read
+            raise NbgpuError(" ".join([str(error), *files.unread()])) from error.__cause__
+        unused = sorted(set(tables).difference(*chosen.values())) + files.images
     else:
-        found = f" It has {name_some(files.unreadable)}." if files.unreadable else ""
-        raise NbgpuError(f"{files.path} holds no dataset.{found} {_READS}")
-    contents.notes += files.left_out([*unused, *files.images], "pass a path to load another")
+        raise NbgpuError(" ".join([f"{files.path} holds no dataset.", *files.unread(), _READS]))
+    contents.notes += files.left_out(unused, "pass its path to load it") + files.unread()
     return contents
 
 
-def _lists_images(table: Path) -> bool:
-    """Whether a table's first rows name images, judged without walking a vast folder."""
-    with os.scandir(table.parent) as entries:
-        near = [table.parent, *(Path(entry) for entry in entries if entry.is_dir())][:32]
-    found = sniff(table, lambda cells: True)
-    if found is None or len(found.names) > 64:
-        return False
-    rows = [row for _, row in found.sample[:4]]
-    # A bare number is an image's name only under a heading that says so.
-    has_ids = any({"id", "image", "file"} & set(words(cell)) for cell in (*found.names, *rows[0]))
-    stems = {cell for row in rows for cell in row[:4] if cell and (has_ids or not cell.isdigit())}
-    return any(is_image(cell) for row in rows for cell in row) or any(
-        os.path.exists(f"{folder}/{stem}.{suffix}")  # noqa: PTH110 - Path.exists can raise
-        for folder in near
-        for stem in stems
-        for suffix in ("png", "jpg", "jpeg", "tif")
-    )
-
-
-def _are_illustrations(files: Files, data: list[str]) -> bool:
+def _are_illustrations(files: Files) -> bool:
     """Whether the images are a few pictures beside arrays, or beside tables of many more rows."""
-    if not data or files.path.is_file() or len(files.images) > 10:
+    if files.path.is_file() or len(files.images) > 10:
         return False
     if files.arrays:
-        samples = any(not _is_labels(name) for name in files.arrays)
+        samples = any(not is_labels(name) for name in files.arrays)
         return samples and not any("/" in name for name in files.images)
-    sniffed = (sniff(files.root / name, is_data) for name in data)
-    return any(table and len(table.sample) > 4 * len(files.images) + 4 for table in sniffed) and (
-        not any(_lists_images(files.root / name) for name in data)
+    tables = (open_table(files, [name]) for name in files.data_tables)
+    return any(table and len(table.sample) > 4 * len(files.images) + 4 for table in tables) and (
+        not any(lists_images(files, name) for name in files.data_tables)
     )
-
-
-def _is_labels(name: str) -> bool:
-    return not {"labels", "y", "targets"}.isdisjoint(words(name))
-
-
-def _tables_by_split(files: Files, names: list[str]) -> dict[str, str]:
-    """Choose each split's table, train first."""
-    if not any(map(split_of, names)):
-        names = [name for name in names if not name.lower().endswith(".txt")] or names
-    named = [(split, name) for name in names if (split := split_of(name))]
-    named = named or [("train", name) for name in names]
-    chosen = dict(named)
-    apart = [name for _, name in named if _is_labels(name)]
-    if len(chosen) < len(named) or (len(names) > 1 and (apart or "train" not in chosen)):
-        raise NbgpuError(
-            f"{files.path} holds several tables ({name_some(names, 6)}) that are not one each for "
-            "train, valid and test. Pass the path of one, or join them with pandas and pass "
-            "the arrays to nbgpu.preload."
-        )
-    return {split: chosen[split] for split in SPLITS if split in chosen}

@@ -1,5 +1,6 @@
 """The datasets that `load` knows by name."""
 
+import re
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -17,10 +18,6 @@ from nbgpu._errors import NbgpuError
 from nbgpu._machine import host
 
 STALL_SECONDS = 30
-_WITHOUT_NETWORK = (
-    "On Kaggle, turn on Internet in the notebook's settings, or attach the dataset with "
-    "Add Input and load its folder in /kaggle/input. nbgpu.load('digits') needs no network."
-)
 
 
 class Named(NamedTuple):
@@ -58,8 +55,8 @@ def is_local(name: str) -> bool:
 
 def read(name: str, request: Request) -> Contents:
     """Read a named dataset from the cache, downloading it the first time."""
-    if request.label is not None:
-        raise NbgpuError(f"{name} comes with its labels. Leave label= out.")
+    if request.label is not None or request.features:
+        raise NbgpuError(f"{name} comes with its labels. Leave label= and features= out.")
     request.ensure_room(DATASETS[name].nbytes)
     contents = _digits() if name == "digits" else disk_cache.read(_entry(name), request)
     if contents is None:
@@ -103,18 +100,24 @@ def downloading(name: str) -> Iterator[None]:
     """Guard a download: refuse while offline, give up on a stalled server, explain a failure."""
     if host.offline():
         raise NbgpuError(
-            f"{name} is not on this machine, and NBGPU_OFFLINE forbids downloads. "
-            f"Unset it, or pass the path of a copy. {_WITHOUT_NETWORK}"
+            f"NBGPU_OFFLINE forbids downloading {name}. Unset it, or load the path of a copy."
         )
     patience = socket.getdefaulttimeout()
     socket.setdefaulttimeout(patience or STALL_SECONDS)  # torchvision would wait for ever
     try:
         yield
     except (OSError, RuntimeError, HTTPException, EOFError, TarError) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
+        # torchvision reports every mirror that it tried, the last one last.
+        reason = str(error).strip().rpartition("\n")[2]
+        reason = re.sub(r"<urlopen error |\[Errno -?\d+\] |[>.]$", "", reason)
         raise NbgpuError(
-            f"{name} could not be downloaded ({reason}). Its server may be down: try again later, "
-            "or pass the path of a copy. Or this machine may have no internet. " + _WITHOUT_NETWORK
+            f"{name} could not be downloaded: {reason}. "
+            + (
+                "Try later, as its server may be down"
+                if "HTTP" in reason
+                else "Turn on Internet and try again"
+            )
+            + ", or load the path of a copy."
         ) from error
     finally:
         socket.setdefaulttimeout(patience)

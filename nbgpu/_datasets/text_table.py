@@ -1,103 +1,122 @@
-"""Delimited text as people and spreadsheets save it: its encoding, separator, header and rows."""
+"""Delimited text as people and spreadsheets save it: finds its form, for pandas to read it by."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import mode, multimode
+from typing import TYPE_CHECKING
 
 from charset_normalizer import from_bytes
 
-from nbgpu._datasets.files import damaged, open_bytes, words
+from nbgpu._datasets.files import damaged, open_bytes
+from nbgpu._datasets.table import ANY_LABEL_NAME, SAMPLE_ROWS, Row, Table, simplify
 from nbgpu._errors import NbgpuError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MAX_LINE = 16_000_000
 SPACES = " "  # as a separator, any run of spaces and tabs
-# Column names that say "label", the plainest first.
-LABEL_NAMES = (
-    {"label", "labels", "target", "targets", "class", "classes"}
-    | {"classname", "classlabel", "labelname"},
-    {"classid", "labelid"},
-    {"species", "breed", "digit", "outcome", "diagnosis", "category", "variety"},
-    {"y"},
-)
-ANY_LABEL_NAME = set().union(*LABEL_NAMES)
 
-Record = tuple[int, str]  # a row's text, which may span lines, after the number of its first line
-Row = tuple[int, list[str]]  # the same, cut into cells
+Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
 
-# A table has too few words to tell one legacy encoding from another.
-_ENCODINGS = ["ascii", "utf_8", "cp1252", "latin_1"]
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# Ranks among the encodings that fit. By its words alone, a table in UTF-8 can pass for cp1252.
+_ENCODINGS = dict(utf_8=0, cp1252=1, latin_1=2, utf_32=3, utf_16=3, utf_16_le=3, utf_16_be=3)  # noqa: C408
 _ENCODING_SAMPLE_BYTES = 4_000_000
 _ENCODING_SEARCHED_SAMPLES = 250  # so that a table too large to load is still refused quickly
-_FIRST_LINES_BYTES = 65_536
-_SNIFFED_RECORDS = 200
-_BLANK = re.compile(r'[\s,;|"\x1a]*$|# |#$')  # an empty row, or a comment
-_QUOTED_CELL = re.compile(r'(^|[\t,;|]) *"| "\w')
+_BLOCK_ROWS = 10_000
+_BLANK = re.compile(r'([\s,;|\x1a]|"")*$|# |#$')  # an empty row, or a comment
 
 
 @dataclass(frozen=True)
-class TextTable:
-    """A table's file and form, with its first rows of data as `sample`."""
+class TextTable(Table):
+    """A table in a text file, whose data starts on line `first_line`."""
 
-    path: Path
     encoding: str
     separator: str
-    header: list[str] | None
-    sample: list[Row]
+    first_line: int
+    padded_width: int  # with the empty cells that spreadsheets add at the end
 
-    @property
-    def names(self) -> list[str]:
-        return self.header or [str(index) for index in range(len(self.sample[0][1]))]
+    def counts(self) -> Iterator[int]:
+        lines, count = filter(str.strip, self._lines()), 0
+        while more := sum(1 for _ in islice(lines, _BLOCK_ROWS)):
+            yield (count := count + more)
 
-    def sample_cells(self, *columns: int) -> list[str]:
-        return [cells[column] for _, cells in self.sample for column in columns]
+    def rows(self, start: int = 0) -> Iterator[Row]:
+        width = len(self.names)
+        for line, cells in islice(_records(self.path, self._lines(), self.separator), start, None):
+            if len(cells) < width or any(cells[width:]):
+                raise NbgpuError(
+                    f"{self.path}, line {line:,} has {len(cells):,} cells, but the table "
+                    f"has {width:,} columns. Mend or remove that line."
+                )
+            yield f"line {line:,}", cells[:width]
 
-    def records(self) -> Iterator[Record]:
-        """The text of every row of data."""
-        start = self.sample[0][0]
-        for line, text in _read_records(self.path, self.encoding):
-            if line >= start and not _BLANK.match(text):
-                yield line, text
+    def blocks(self, as_text: list[int], decimal: str) -> Iterator["DataFrame"]:
+        import pandas as pd  # slow to import, and a list of images needs only `rows`
 
-    def cells(self, line: int, text: str) -> list[str]:
-        """A record's cells, which must be as many as the table's columns."""
-        cells, width = _split(self.path, line, text, self.separator), len(self.sample[0][1])
-        if len(cells) < width or any(cells[width:]):
-            raise NbgpuError(
-                f"{self.path}, line {line:,} has {len(cells):,} cells, but the table "
-                f"has {width:,} columns. Mend or remove that line."
-            )
-        return cells[:width]
+        width, checked = len(self.names), False
+        try:
+            for frame in pd.read_csv(
+                _Stream(self._lines()),
+                sep=r"\s+" if self.separator == SPACES else self.separator,
+                names=range(max(width, self.padded_width) + 1),
+                index_col=False,
+                dtype=dict.fromkeys(as_text, object),
+                decimal=decimal,
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=[""],
+                low_memory=False,
+                chunksize=_BLOCK_ROWS // math.isqrt(width),  # pandas pays for each column of each
+            ):
+                # pandas pads short rows, so rows that do not end in the last column are looked at.
+                empty = frame.iloc[:, width - 1 :].isna().to_numpy()
+                if not checked and (empty[:, 0].any() or not empty[:, 1:].all()):
+                    checked = all(self.rows())
+                yield frame.copy()  # which joins the columns, so that selecting is quick
+        except pd.errors.ParserError as error:
+            all(self.rows())  # to name the line
+            raise damaged(self.path, error) from error
 
-    def rows(self) -> Iterator[Row]:
-        return ((line, self.cells(line, text)) for line, text in self.records())
+    def _lines(self) -> Iterator[str]:
+        """Every line, with those that hold no data emptied, so that the rest keep their numbers."""
+        for number, text in enumerate(_read_lines(self.path, self.encoding), 1):
+            yield "\n" if number < self.first_line or _BLANK.match(text) else text
 
 
-def simplify(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return "".join(words(name)) or name
+class _Stream(io.StringIO):
+    """Lines, as a file that pandas can read."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines = lines
+
+    def read(self, size: int | None = -1) -> str:
+        return "".join(islice(self._lines, 64))
 
 
-def sniff(path: Path, is_data: Callable[[list[str]], bool]) -> TextTable | None:
+def sniff(file: Path, is_data: Callable[[list[str]], bool]) -> TextTable | None:
     """Work out a table's form from its first lines; None if `is_data` accepts none of them."""
-    encoding, head, size = _detect_encoding(path), {}, 0
-    for line, text in islice(_read_records(path, encoding), _SNIFFED_RECORDS):
-        head[line] = text
+    path, encoding, head, size = str(file), _encoding(file), [""], 0  # lines count from 1
+    for text in islice(_read_lines(path, encoding), SAMPLE_ROWS):
+        head.append(text)
         if (size := size + len(text)) >= MAX_LINE:
             break
-    filled = {line: text for line, text in head.items() if not _BLANK.match(text)}
-    separator = _find_separator(path, list(filled.items()) or [(1, "\n")])
+    filled = ["\n" if _BLANK.match(text) else text for text in head[1:]]
+    separator = _find_separator(path, filled)
+    body = list(_records(path, filled, separator))
+    body = body[:-1] if len(head) > SAMPLE_ROWS and body[1:] else body  # it may be cut short
+    data = [row for row in body if is_data(row[1])]
     # numpy.savetxt writes the header as a comment.
-    rows = [(n, _split(path, n, re.sub("^#( |$)", "", head[n]), separator)) for n in head]
-    rows = [(line, cells) for line, cells in rows if any(cells)]
-    data = [(line, cells) for line, cells in rows if line in filled and is_data(cells)]
+    comments = [(n, text[2:]) for n, text in enumerate(head) if text.startswith("# ")]
+    rows = body + [(n, cells) for n, c in comments for _, cells in _records(path, [c], separator)]
     naming = [row for row in data if _is_header(row[1])]
     if len(naming) == 1 and not any(_is_header(cells) for n, cells in rows if n < naming[0][0]):
         data.remove(naming[0])  # more than one, or one under a header, is a label's value
@@ -107,7 +126,7 @@ def sniff(path: Path, is_data: Callable[[list[str]], bool]) -> TextTable | None:
     forms = [(_width(cells), *(is_data([cell]) for cell in cells[:16])) for _, cells in data]
     usual = mode(reversed(forms))
     width, first_usual = usual[0], data[forms.index(usual)][0]
-    above = [row for row in rows if row[0] < first_usual and row not in data]
+    above = sorted(row for row in rows if row[0] < first_usual and row not in data)
     header_line, header = _find_header(above, width, head)
     if header and len(header) < width and head[first_usual].startswith('"'):
         header = ["", *header]  # R names no column for its quoted row names
@@ -115,12 +134,13 @@ def sniff(path: Path, is_data: Callable[[list[str]], bool]) -> TextTable | None:
         start, width = header_line + 1, len(header)
     else:  # a short or spoilt first row must not pass for a title
         start = next(line for line, cells in data if is_data(cells[:1]) or _width(cells) >= width)
-    body = [(line, cells + [""] * width) for line, cells in rows if line in filled]
-    sample = [(line, cells[:width]) for line, cells in body if line >= start]
-    return TextTable(path, encoding, separator, header, sample)
+    body = [row for row in body if row[0] >= start]
+    sample = [(f"line {line}", (cells + [""] * width)[:width]) for line, cells in body]
+    padded = max(len(cells) for _, cells in body)
+    return TextTable(path, header, sample, encoding, separator, body[0][0], padded)
 
 
-def _find_header(above: list[Row], width: int, head: dict[int, str]) -> Row | tuple[int, None]:
+def _find_header(above: list[Record], width: int, head: list[str]) -> Record | tuple[int, None]:
     """Among the rows above the data, the one that names the columns."""
     fitting, one_short = [], []
     for line, cells in above:
@@ -140,32 +160,24 @@ def _is_header(cells: list[str]) -> bool:
     return unnamed_first or has_label or cells[0].lower() in ("id", "index")
 
 
-def _find_separator(path: Path, records: list[Record]) -> str:
+def _find_separator(path: str, lines: list[str]) -> str:
     """The separator that cuts most rows into equally many cells. A comma loses a tie."""
-    if hint := re.fullmatch(r'"?sep=(.)"?\s*', records[0][1], re.IGNORECASE):  # Excel's
+    lines = list(filter(str.strip, lines)) or ["\n"]
+    if hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):  # Excel's
         return hint[1]
-    records, votes = records[-50:], {}
-    for separator in ("\t", ";", "|", ",", SPACES):
-        widths = [len(_split(path, *record, separator)) for record in records]
-        votes[separator] = widths.count(width) if (width := max(multimode(widths))) > 1 else 0
+    votes, rows = dict.fromkeys("\t;|, ", 0), 50
+    for separator in votes:
+        with suppress(NbgpuError):  # cut at the wrong sign, a long line is one vast cell
+            widths = [len(cells) for _, cells in _records(path, lines, separator)][-50:]
+            width, rows = max(multimode(widths), default=1), min(rows, len(widths))
+            votes[separator] = widths.count(width) if width > 1 else 0
     best = max("\t;|,", key=votes.__getitem__)
-    spaced_decimals = re.fullmatch(r"\s*([-+\d,]*\d +)+[-+\d,]+\s*", records[-1][1])
+    spaced_decimals = re.fullmatch(r"\s*([-+\d,]*\d +)+[-+\d,]+\s*", lines[-1])
     if spaced_decimals and best == "," and votes[SPACES] >= votes[best]:
         return SPACES
-    if 2 * votes[best] < len(records) and votes[SPACES] > max(votes[best], len(records) // 3):
+    if 2 * votes[best] < rows and votes[SPACES] > max(votes[best], rows // 3):
         return SPACES
-    return best if 2 * votes[best] >= min(len(records), 4) else ","
-
-
-def _split(path: Path, line: int, text: str, separator: str) -> list[str]:
-    """A record's cells, without the spaces around them."""
-    if separator == SPACES:
-        text = text.replace("\t", " ").strip()
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        return [cell.strip() for cells in rows for cell in cells]
-    except csv.Error as error:
-        raise damaged(f"{path}, line {line:,}", f"a quote is never closed ({error})") from error
+    return best if 2 * votes[best] >= min(rows, 4) else ","
 
 
 def _width(cells: list[str]) -> int:
@@ -173,39 +185,40 @@ def _width(cells: list[str]) -> int:
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
 
 
-def _read_records(path: Path, encoding: str) -> Iterator[Record]:
-    """A file's lines, with those of a quoted cell joined."""
-    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding) as file:
-        lines = enumerate(iter(partial(file.readline, MAX_LINE), ""), 1)
+def _records(path: str, lines: Iterable[str], separator: str) -> Iterator[Record]:
+    """The rows that are not empty, without the spaces around their cells."""
+    if separator == SPACES:
+        lines = (text.replace("\t", " ").strip() + "\n" for text in lines)
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if cells:
+                yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise damaged(f"{path}, line {line:,}", f"a quote is never closed ({error})") from error
+
+
+def _read_lines(path: str, encoding: str) -> Iterator[str]:
+    with open_bytes(Path(path)) as stream, io.TextIOWrapper(stream, encoding) as file:
         try:
-            for line, text in lines:
-                if '"' in text and text.count('"') % 2 and _QUOTED_CELL.search(text):
-                    for _, more in lines:
-                        text += more
-                        if more.count('"') % 2 or len(text) > csv.field_size_limit():
-                            break
+            for text in iter(partial(file.readline, MAX_LINE), ""):
                 if len(text) >= MAX_LINE or "\0" in text:
                     raise damaged(path, "it is not a text table, or has lines of over 16 MB")
-                yield line, text
+                yield text.removeprefix("\N{BYTE ORDER MARK}")
         except UnicodeError as error:
             raise NbgpuError(f"{path} is not all in one encoding. Save it as UTF-8.") from error
 
 
-def _detect_encoding(path: Path) -> str:
+def _encoding(path: Path) -> str:
     """The encoding of a file's first megabytes that are not ASCII: the whole may not fit in RAM."""
     with open_bytes(path) as stream:
-        sample = bytearray(stream.read(_ENCODING_SAMPLE_BYTES))
-        is_wide = b"\0" in sample[:_FIRST_LINES_BYTES]
-        if sample.isascii() and not is_wide:
-            later = islice(iter(partial(stream.read, len(sample)), b""), _ENCODING_SEARCHED_SAMPLES)
+        parts = iter(partial(stream.read, _ENCODING_SAMPLE_BYTES), b"")
+        sample = bytearray(next(parts, b""))
+        if sample.isascii():
+            later = islice(parts, _ENCODING_SEARCHED_SAMPLES)
             sample = bytearray(next((part for part in later if not part.isascii()), sample))
         while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
             sample += more
-    # No threshold: to charset-normalizer, a table's digits and signs look like a wrong guess.
-    candidates = _WIDE_ENCODINGS if is_wide else _ENCODINGS
-    matches = from_bytes(bytes(sample), cp_isolation=candidates, threshold=math.inf)
-    # What is valid in one of these is valid in the later ones too, and hardly ever meant so.
-    match = next((m for name in _ENCODINGS for m in matches if m.encoding == name), matches.best())
-    if match is None:
-        raise damaged(path, "it is not a text table in UTF-8, UTF-16 or Windows-1252")
-    return "utf_8_sig" if match.encoding in ("ascii", "utf_8") else match.encoding
+    fitting = from_bytes(bytes(sample), cp_isolation=list(_ENCODINGS), threshold=math.inf)
+    return min(fitting, key=lambda fit: ("\0" in str(fit), _ENCODINGS[fit.encoding])).encoding

@@ -17,11 +17,11 @@ from IPython.display import display
 from PIL import Image
 
 from nbgpu._datasets import load, named
-from nbgpu._datasets.columns import assign_columns, is_data
-from nbgpu._datasets.files import Files, walk
+from nbgpu._datasets.cells import as_bytes
+from nbgpu._datasets.files import Files, is_parquet, walk
 from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.loaded import Loaded
-from nbgpu._datasets.text_table import sniff
+from nbgpu._datasets.table_files import open_table
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import host
 from nbgpu._machine.devices import resolve_device
@@ -32,6 +32,7 @@ KAGGLE_INPUT = Path("/kaggle/input")
 PHOTO_SIZE = 128  # for images that differ in size, and so cannot be loaded as they are
 
 _MAX_FILES = 300_000  # listing more would keep the user waiting
+_PIXEL_COLUMNS = 784  # a table of bytes this wide is probably images
 _SAMPLES = 8  # that are shown, or measured
 
 
@@ -83,10 +84,14 @@ def _numeric_offer(source: str, files: Files) -> Offer:
     if not names:
         return Offer(source, "no images, tables or arrays")
     nbytes = sum((files.root / name).stat().st_size for name in names)
-    if not files.arrays and (table := sniff(files.root / names[0], is_data)):
+    if not files.arrays and (table := open_table(files, names[:1])):
         cells = [cell for _, row in table.sample for cell in row]
-        pixels = assign_columns(table).side
-        nbytes = nbytes * len(cells) * (1 if pixels else 4) // len(",".join(cells))
+        each = 1 if len(table.names) >= _PIXEL_COLUMNS and as_bytes(cells) else 4
+        if is_parquet(names[0]):
+            first = (files.root / names[0]).stat().st_size
+            nbytes = nbytes * max(table.counts()) * len(table.names) * each // first
+        else:
+            nbytes = nbytes * len(cells) * each // len(",".join(cells))
     return Offer(source, plural(len(names), "array file" if files.arrays else "table"), nbytes)
 
 
@@ -96,6 +101,8 @@ def pick(shell: InteractiveShell, argument: str) -> None:
     if argument:
         quoted = argument[0] == argument[-1] and argument[0] in "'\""
         _load(shell, offer(argument[1:-1] if quoted else argument), variable)
+        if variable != "data":
+            print("# The name `data` was taken, and still holds what it did.")
         return
     device = resolve_device(None)
     budget = budget_on(device)
@@ -150,10 +157,14 @@ def _describe(each: Offer, free: int, room: int) -> str:
 
 
 def _free_name(shell: InteractiveShell) -> str:
-    """A name for the data: `data`, unless the user keeps something else under it."""
+    """The first of `data`, `data2` and so on that may be used."""
     names = itertools.chain(["data"], (f"data{number}" for number in itertools.count(2)))
-    space = shell.user_ns
-    return next(name for name in names if name not in space or isinstance(space[name], Loaded))
+    return next(name for name in names if _is_free(shell, name))
+
+
+def _is_free(shell: InteractiveShell, name: str) -> bool:
+    """Whether a name holds nothing, or an earlier load, which a rerun cell must replace."""
+    return name not in shell.user_ns or isinstance(shell.user_ns[name], Loaded)
 
 
 def _code(each: Offer, variable: str) -> str:
@@ -164,9 +175,15 @@ def _code(each: Offer, variable: str) -> str:
 def _load(shell: InteractiveShell, each: Offer, variable: str) -> None:
     if not variable.isidentifier() or keyword.iskeyword(variable):
         raise NbgpuError(f"{variable!r} cannot be a variable's name. Choose another, such as data.")
+    if not _is_free(shell, variable):
+        raise NbgpuError(
+            f"`{variable}` already holds something else. Type another name, such as "
+            f"{_free_name(shell)}, or run `del {variable}` first."
+        )
+    instead = ", in place of the dataset that it held" if variable in shell.user_ns else ""
     data = shell.user_ns[variable] = load(each.source, image_size=each.image_size)
     display(_preview(data), raw=True)
-    print(f"Loaded as `{variable}`. This code does the same:\n\nimport nbgpu")
+    print(f"Loaded as `{variable}`{instead}. This code does the same:\n\nimport nbgpu")
     print(_code(each, variable))
 
 

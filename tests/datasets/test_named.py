@@ -93,7 +93,7 @@ def test_a_failed_download_says_what_to_do_and_can_be_tried_again(site, monkeypa
     whole = file.read_bytes()
     file.write_bytes(whole[:50])
     message = refusal("mnist")
-    assert all(words in message for words in ("Kaggle", "Internet", "Add Input", "digits"))
+    assert all(words in message for words in ("corrupted", "try again"))
     file.write_bytes(whole)
     assert len(load("mnist").valid) == 2
 
@@ -101,6 +101,17 @@ def test_a_failed_download_says_what_to_do_and_can_be_tried_again(site, monkeypa
 def test_a_dead_mirror_is_not_blamed_on_the_connection(site):
     message = refusal("kmnist")  # the site has no such files
     assert all(words in message for words in ("server may be down", "path of a copy"))
+
+
+def test_without_internet_the_message_is_one_short_line(site, monkeypatch):
+    def no_network(*_, **__):
+        raise socket.gaierror(-3, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_network)
+    assert refusal("mnist") == (
+        "mnist could not be downloaded: Temporary failure in name resolution. "
+        "Turn on Internet and try again, or load the path of a copy."
+    )
 
 
 def test_a_silent_server_is_given_up_on(site, monkeypatch):

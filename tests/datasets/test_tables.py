@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from nbgpu._datasets import tables, text_table
+from nbgpu._datasets import text_table
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 
 PLAIN = "a,b,label\n1.5,-2,1\n3000,0.25,0\n5,6,2\n"
@@ -153,7 +153,7 @@ def test_an_id_is_not_a_feature(tmp_path):
 
 
 def test_many_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_ROWS", 14)
+    monkeypatch.setattr(text_table, "_BLOCK_ROWS", 14)
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 3)), columns=list("abc"))
     frame["label"] = ["1", "two\nlines", "1.5", "x,y"] * 125
     frame.to_csv(path := tmp_path / "t.csv")
@@ -200,7 +200,8 @@ def test_a_competition_folder(tmp_path):
     data = load(write(tmp_path, tree | {"sample_submission.csv": "id,won\n0,0\n"}))
     assert [tensor.tolist() for tensor in data.train.tensors] == [[[1, 2], [3, 4]], [0, 1]]
     assert [tensor.tolist() for tensor in data.test.tensors] == [[[5, 6]]]
-    assert "differ in their columns" in refusal(write(tmp_path, {"test.csv": "a,c\n1,2\n"}))
+    assert "be the label: 'won', 'b'" in refusal(write(tmp_path, {"test.csv": "a,c\n1,2\n"}))
+    assert "differ in their columns: b, c" in refusal(tmp_path, label="won")
 
 
 def test_unrelated_tables(tmp_path):
