@@ -90,9 +90,8 @@ def arrays_in(path: Path) -> Iterator[StoredArray]:
                         path, member, shape, np.dtype(_IDX_TYPES[magic[2]]), True, False
                     )
                 else:
-                    hint = " (it looks like a pickle, which is never opened)" * (
-                        magic[:1] == b"\x80"
-                    )
+                    pickled = magic[:1] == b"\x80"
+                    hint = " (it looks like a pickle, which is never opened)" if pickled else ""
                     raise ValueError(f"it is not a NumPy or IDX file{hint}")
     except (zipfile.BadZipFile, ValueError, SyntaxError, TokenError, struct.error) as error:
         raise damaged(path, error) from error

@@ -64,9 +64,8 @@ def _assign_roles(files: Files, request: Request) -> tuple[Roles, list[str]]:
     keys = [array.key for array in arrays.values()]
     for asked in (request.label, *(request.features or ())):
         if asked is not None and asked not in keys:
-            raise NbgpuError(
-                f"{files.path} has no array {asked!r}. Pass one of: {name_some(map(repr, keys), 12)}."
-            )
+            known = name_some(map(repr, keys), 12)
+            raise NbgpuError(f"{files.path} has no array {asked!r}. Pass one of: {known}.")
     roles: Roles = {role: {} for role in _ROLE_WORDS}
     unnamed: dict[str, list[StoredArray]] = {}
     for name, array in arrays.items():

@@ -44,6 +44,8 @@ def decode(path: str, size: int | None, issues: Issues) -> Image.Image:
         return image if size is None else fit(image, (size, size))
     except UnidentifiedImageError as error:
         raise damaged(path, "it is not an image" if data else "it is empty") from error
+    except MemoryError as error:
+        raise NbgpuError(f"{path} will not fit in RAM. Pass a smaller image_size=.") from error
     except Exception as error:  # Pillow's decoders raise almost anything on damaged files
         raise damaged(path, error) from error
 
@@ -181,8 +183,13 @@ def _stack(
 ) -> Array:
     """Decode files into one NCHW array."""
     first = files.locate(names[0])
-    if request.image_size:  # even one image of that size may be too large
-        request.ensure_room(len(names) * channels * request.image_size**2)
+    if size := request.image_size:  # before decoding: even one image may be too large
+        if size**2 > MAX_PIXELS:
+            raise NbgpuError(
+                f"image_size={size} will not fit: an image may have {MAX_PIXELS:,} pixels. "
+                "Pass the side in pixels, such as image_size=224."
+            )
+        request.ensure_room(len(names) * channels * size**2)
     width, height = decode(first, request.image_size, {}).size
 
     def pixels_of(path: str) -> Array:

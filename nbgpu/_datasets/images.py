@@ -67,6 +67,8 @@ def vouch_for(entry: Contents, files: Files) -> Contents | None:
     if files.tables or files.arrays or files.unreadable or find_masks(files.images):
         return None
     listings, _ = listings_from_folders(files)
+    if listings.keys() != entry.splits.keys():
+        return None
     for name, split in entry.splits.items():
         split.origin = listings[name].folder
     return replace(entry, roles=_folder_roles(listings))

@@ -125,7 +125,8 @@ class _Parser:
     def _feature_fault(self, cell: str) -> str | None:
         """What is wrong with a feature's cell, if anything."""
         if is_missing(cell):
-            return f"the value is missing ({cell!r}). Fill it in, remove the row, or choose other columns with features="
+            ways = "Fill it in, remove the row, or choose other columns with features="
+            return f"the value is missing ({cell!r}). {ways}"
         if not is_number(cell):
             return f"{cell!r} is not a number. Correct it, or remove the row"
         if math.isnan(number := to_number(cell, self._mark)):

@@ -203,7 +203,9 @@ def _read_lines(path: str, encoding: str) -> Iterator[str]:
     with open_bytes(Path(path)) as stream, io.TextIOWrapper(stream, encoding) as file:
         try:
             for text in iter(partial(file.readline, MAX_LINE), ""):
-                if len(text) >= MAX_LINE or "\0" in text:
+                if "\0" in text:
+                    raise damaged(path, f"it is not a text table, since {text[:40]!r} has a NUL")
+                if len(text) >= MAX_LINE:
                     raise damaged(path, "it is not a text table, or has lines of over 16 MB")
                 yield text.removeprefix("\N{BYTE ORDER MARK}")
         except UnicodeError as error:
@@ -221,4 +223,6 @@ def _encoding(path: Path) -> str:
         while not sample[-2:].isascii() and (more := stream.read(4)):  # end on a whole character
             sample += more
     fitting = from_bytes(bytes(sample), cp_isolation=list(_ENCODINGS), threshold=math.inf)
-    return min(fitting, key=lambda fit: ("\0" in str(fit), _ENCODINGS[fit.encoding])).encoding
+    # Read in too narrow an encoding, UTF-16 is full of NULs.
+    readable = [fit for fit in fitting if 10 * str(fit).count("\0") <= len(str(fit))] or fitting
+    return min(readable, key=lambda fit: _ENCODINGS[fit.encoding]).encoding

@@ -126,6 +126,7 @@ def test_kinds_of_label(tmp_path, cells, labels, classes):
         ("a,b\n", "no rows of numbers"),
         ("", "no rows of numbers"),
         (bytes(range(256)), "not a text table"),
+        (PLAIN + "1,2,0\0\0\n", "has a NUL"),
         pytest.param(gzip.compress(PLAIN.encode())[:-9], "damaged", id="cut gzip"),
     ],
 )
