@@ -64,7 +64,7 @@ def _about_loop(one_off: OneOff) -> list[Finding]:
         or recording.training.wait >= thresholds.LONG_WAIT
         or (recording.loaders and one_off.loop_seconds >= thresholds.LONG_SECONDS)
     )
-    if not is_enough or recording.seconds < thresholds.MIN_SECONDS:
+    if not is_enough or recording.working_seconds < thresholds.MIN_SECONDS:
         return []
     costs = Costs(recording)
     findings = [finding for rule in RULES for finding in rule(costs)]

@@ -240,10 +240,12 @@ class Recorder:
         # The first steps are slow, and a validation pass says nothing of the epoch's progress.
         if not current or self._ledger.batches < FIRST_STEPS:
             return
-        if current.role == TRAINING or not self._journal.backward_calls:
-            length = self._ledger.notes[current.loader].pass_batches
+        note = self._ledger.notes[current.loader]
+        # In short passes a tick mostly falls before the first batch, when the role is still open.
+        will_train = not current.batches and note.training.batches and torch.is_grad_enabled()
+        if current.role == TRAINING or will_train or not self._journal.backward_calls:
             batches = None
-            if length and current.batches <= length:
+            if (length := note.pass_batches) and current.batches <= length:
                 batches = Loop((BATCH, current.loader), BATCH, current.batches, length)
             self._forecast.observe(self._stopwatch.seconds, running_loops(), batches)
 

@@ -16,7 +16,8 @@ MAX_EPOCH_MARKS = 30
 Values = list[float | None]  # None where nothing was measured
 Ticks = list[tuple[float, str]]
 _PERCENT: Ticks = [(0, "0"), (0.5, "50%"), (1, "100%")]
-_TIME_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200)
+_TIME_STEPS: tuple[float, ...] = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30)  # seconds
+_TIME_STEPS += (60, 120, 300, 600, 900, 1800, 3600, 7200)
 
 
 @dataclass

@@ -6,13 +6,14 @@ from html import escape
 
 from nbgpu._explain import Finding
 from nbgpu._record.recording import LoaderNote, Recording
-from nbgpu._show.markup import ONE_LINE, div, faint, legend, stacked_bar, swatch
+from nbgpu._show.markup import div, faint, legend, stacked_bar, swatch
 from nbgpu._show.palette import BLUE, ORANGE, PINK
 from nbgpu._units import format_count, format_seconds, plural
 
 NOISE = 1.05  # identical runs differ by about this much, however long they are
 SHORT_RUN_NOISE = 0.3  # and by this much more if they last a second, falling with its square root
 _LEAST_LOADING = 0.05  # seconds
+_BAR_LABEL = "clear:both;float:left;width:130px;overflow-wrap:break-word"
 _PARTS = {"Waiting for data": ORANGE, "The rest": BLUE, "nbgpu's loading": PINK}
 
 
@@ -165,10 +166,10 @@ class SideBySide:
             wait = min(entry.seconds, (entry.recording.data_wait or 0) * entry.recording.seconds)
             times = wait, entry.seconds - wait, entry.loading
             parts = [(*part, t * scale) for part, t in zip(_PARTS.items(), times, strict=True)]
-            html += div(escape(entry.label), f"clear:both;float:left;width:130px;{ONE_LINE}")
+            html += div(escape(entry.label), _BAR_LABEL)
             html += div(format_seconds(cost), "float:right;width:60px;text-align:right")
             html += div(stacked_bar(parts), "margin:0 60px 0 140px;overflow:hidden")
-        return html
+        return div(html, "overflow:hidden")
 
 
 def _percent(share: float | None) -> str:

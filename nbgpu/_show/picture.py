@@ -23,7 +23,7 @@ _PLOT_AREA = "margin:0 14px 0 40px"
 def chart_html(chart: Chart) -> str:
     shares, throughput, memory = chart.panels
     marks = [
-        (key_mark(f"height:10px;border-left:1px dashed {GREY}"), "epoch"),
+        (key_mark(f"height:10px;border-left:2px dotted {GREY}"), "epoch"),
         (swatch(GREY, 2 * _BAND_OPACITY), "validation"),
     ]
     marks = [mark for mark, at in zip(marks, (chart.epochs, chart.validations), strict=True) if at]

@@ -46,6 +46,7 @@ def _time(report: Report) -> str:
     """A bar of the run's parts, and below it a legend, which at the end names the heavy lines."""
     rows = report.time
     bar = stacked_bar([(row.label, row.color, row.percent / 100) for row in rows])
+    bar = div(bar, "overflow:hidden")  # or its margin would push the label down too
     if report.is_live:
         keys = legend([(swatch(row.color), f"{row.label} {row.percent}%") for row in rows])
         return bar + div(keys, "font-size:12px")

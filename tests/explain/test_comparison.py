@@ -1,12 +1,11 @@
 """What `compare` concludes, loading included."""
 
 import os
-from base64 import b64decode
 from dataclasses import replace
 
 import pytest
 
-from nbgpu import compare
+from nbgpu import NbgpuError, compare
 from nbgpu._explain import Finding
 from nbgpu._record.recording import LOADERLESS, Tally
 from nbgpu._run import Run
@@ -50,6 +49,20 @@ def test_loading_that_has_not_paid_back_says_when_it_would():
     assert lines(run("before", 100), stream)[0].endswith("would after 1,250 steps.")
 
 
+def test_the_noise_of_short_runs_is_no_change():
+    assert lines(run("a", 1.2), run("b", 1))[0].startswith("No clear change: b had 1.20×")
+    assert lines(run("a", 120), run("b", 100))[0] == "b is 1.20× as fast as a."
+
+
+def test_a_saved_comparison_has_each_runs_name_date_and_report(tmp_path):
+    comparison = compare(run("a", 9, started="2026-03-04T05:06:07+00:00"), run("b", 3))
+    page = comparison.save(tmp_path / "both.html").read_text()
+    assert all(words in page for words in ("3× as fast", "a, 2026-03-04 05:06 UTC", "a vs. b"))
+    assert page.count("Waiting for data 0%") == 2
+    with pytest.raises(NbgpuError, match=r"must end in \.html"):
+        comparison.save(tmp_path / "both.json")
+
+
 def test_loading_for_no_gain_never_pays_back():
     conclusion, _ = lines(run("before", 100), run("after", 100, earlier_loading_seconds=9.0))
     assert conclusion == "after is no faster than before. Its 9 s of loading will not pay back."
@@ -86,5 +99,4 @@ def test_text_that_is_not_utf_8_can_be_shown_in_every_view(tmp_path):
         html = view._repr_html_()
         assert rb"caf\udce9.py" in repr(view).encode()
         assert rb"caf\udce9.py" in html.encode()
-    assert rb"caf\udce9.py" in b64decode(html.partition("base64,")[2].partition('"')[0])
     assert odd.save(tmp_path / "run.html").stat().st_size

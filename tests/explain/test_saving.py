@@ -98,12 +98,21 @@ def test_bad_paths(tmp_path):
 def test_users_text_stays_text_and_pages_load_nothing(tmp_path):
     run = hostile_run()
     comparison = nbgpu.compare(run, Run._of(recording(name="<b>")))
-    for html in run.save(tmp_path / "run.html").read_text(), comparison._repr_html_():
-        page = Page(html)
+    for shown, pictures in ((run, 3), (comparison, 6)):
+        page = Page(shown.save(tmp_path / "page.html").read_text())
         assert HOSTILE in page.text
         assert not {"script", "link"} & {tag for tag, _ in page.tags}
-        (image,) = [attributes for tag, attributes in page.tags if tag == "img"]
-        picture = ElementTree.fromstring(b64decode(image["src"].partition("base64,")[2]))
-        assert {node.tag.rpartition("}")[2] for node in picture} <= {"path", "rect", "text"}
+        images = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+        assert len(images) == pictures
+        for image in images:
+            picture = ElementTree.fromstring(b64decode(image.partition("base64,")[2]))
+            assert {node.tag.rpartition("}")[2] for node in picture} == {"path"}
     assert "<script" not in run.plot().to_json().replace("\\u003c", "<")
     assert "\x1b" not in repr(run) + repr(comparison)
+
+
+def test_a_page_has_the_runs_name_and_date(tmp_path):
+    with nbgpu.watch("night run", show=False) as run:
+        pass
+    page = nbgpu.load_run(run.save(tmp_path / "run.json")).save(tmp_path / "run.html").read_text()
+    assert re.search(r"<title>night run, 20\d\d-\d\d-\d\d \d\d:\d\d", page)

@@ -9,6 +9,7 @@ from fastai.learner import Callback, CancelFitException, Learner, load_learner
 
 import nbgpu
 from nbgpu._record.recorder import Recorder
+from nbgpu._user_code.loops import running_loops
 from tests.watch.parts import Clock, Rows, loader_of
 
 
@@ -121,8 +122,22 @@ def test_fastais_fix_reaches_a_learner_that_already_exists(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_the_callback_logs_counts_fastais_epochs_and_exports_without_its_logger(tmp_path):
+    rows, loops = [], []
+    learn = learner(tmp_path).remove_cb(nbgpu.GpuMonitorCallback)
+    learn.add_cb(nbgpu.GpuMonitorCallback(show=False, log=lambda row: rows.append(row)))
+    learn.fit(2, cbs=Callback(after_batch=lambda _: loops.append(running_loops()[-1])))
+    assert rows[-1]["steps"] == 20
+    assert loops[-1][1:4] == ("epoch", 1, 2)
+    learn.export("model.pkl")
+    assert load_learner(tmp_path / "model.pkl").gpu_monitor._log is None
+
+
 def test_lightning():
     import lightning
+
+    loops = []
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -130,6 +145,7 @@ def test_lightning():
             self.layer = torch.nn.Linear(4, 2)
 
         def training_step(self, batch, _):
+            loops.append(running_loops())
             return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
 
         validation_step = training_step
@@ -144,15 +160,19 @@ def test_lightning():
     assert run._read().validation.batches == 2 + 2 * 3  # the sanity check, and two epochs
     code = run._read().step.code
     assert (code.owner, code.is_tunable) == ("lightning", False)
+    assert [loop[1:4] for loop in loops[-1]] == [("epoch", 1, 2)]
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_hugging_faces_trainer(tmp_path):
     from transformers import Trainer, TrainingArguments
 
+    loops = []
+
     class Model(torch.nn.Linear):
         def forward(self, x, labels):
             logits = super().forward(x)
+            loops.append(running_loops())
             return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
 
     rows = [{"x": x, "labels": y} for x, y in Rows(60)]
@@ -172,3 +192,4 @@ def test_hugging_faces_trainer(tmp_path):
     assert run._read().validation.samples >= 48
     code = run._read().step.code
     assert (code.owner, code.weights, code.is_tunable) == ("transformers", "float32", False)
+    assert loops[-1][0][1:4] == ("epoch", 1, 2)

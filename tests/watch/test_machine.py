@@ -32,7 +32,7 @@ def test_the_card_in_use_is_matched_by_uuid(monkeypatch):
     assert recording.gpu_utilization == pytest.approx(0.12)
     assert "GPU 12% busy" in headline(recording)
     labels = [series.label for series in describe_chart(recording).panels[0].series]
-    assert labels == ["Data wait", "GPU 0", "GPU 1", "CPU"]
+    assert labels == ["Data wait", "GPU 0 busy", "GPU 1 busy", "CPU"]
 
 
 def test_an_imbalance_between_cards_in_use_is_in_the_headline(monkeypatch):
@@ -49,7 +49,7 @@ def test_a_refused_metric_is_unknown_and_the_rest_is_shown(monkeypatch):
     assert "NVML gives no utilization" in describe_run(recording, []).details
     shares, _, memory = describe_chart(recording).panels
     assert not any("GPU" in series.label for series in shares.series)
-    assert memory.series[0].label == "GPU 2 GB"
+    assert memory.series[0].label == "GPU: 2 GB"
 
 
 @pytest.mark.parametrize(

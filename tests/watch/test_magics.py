@@ -105,11 +105,54 @@ def test_gpu_on_shows_only_cells_that_fetch(kernel):
     assert kernel.run("[run.name for run in nbgpu.runs]").value == "[None, 'named', None]"
 
 
-def test_reloading_the_extension_ends_gpu_on(kernel):
+def test_reloading_the_extension_keeps_gpu_on_and_unloading_ends_it(kernel):
     kernel.run("%gpu on")
     kernel.run("%reload_ext nbgpu")
+    assert len(kernel.run("next(iter(loader));").displays) == 1
+    kernel.run("%unload_ext nbgpu")
+    kernel.run("%load_ext nbgpu")
     assert kernel.run("next(iter(loader));").displays == []
     assert "usable" in kernel.run("%gpu").printed
+
+
+def test_compare_takes_the_trainings_and_names_with_spaces(kernel, tmp_path):
+    kernel.run("few = DataLoader(Slow(), 8, sampler=range(24))")
+    kernel.run("%%gpu first try\nepoch(few)")
+    kernel.run("%%gpu 'second try'\nepoch(few)")
+    kernel.run("%%gpu\nepoch(few); 1 / 0", fails=True)
+    kernel.run("%%gpu scoring\nwith torch.no_grad():\n    for x, y in few: model(x)")
+    bare = kernel.run(f"%gpu compare --save {tmp_path}/both.html")
+    assert [row.split("  ")[0] for row in bare.displays[0]["text/plain"].splitlines()[2:]] == [
+        "first try",
+        "second try",
+    ]
+    assert "a later run, which failed; scoring, which did not train" in bare.printed
+    assert "first try vs. second try" in (tmp_path / "both.html").read_text()
+    assert kernel.run("%gpu compare first try second try").displays == bare.displays
+    assert "first try: " in kernel.run("%gpu report first try").text
+
+
+def test_a_cell_that_fails_at_once_is_not_told_to_use_track(kernel):
+    text = kernel.run("%%gpu\nmissing", fails=True).text
+    assert "failed before its first batch" in text
+    assert "track" not in text
+
+
+def test_a_dataset_that_cannot_be_had_is_one_line(kernel, tmp_path):
+    kernel.run(f"%env NBGPU_CACHE={tmp_path}")
+    [line] = kernel.run("%gpu load mnist", fails=True).traceback.splitlines()
+    assert "NBGPU_OFFLINE forbids downloading mnist. Unset it" in line
+
+
+def test_clearing_shows_the_report_again_and_leaves_no_hook(kernel):
+    hooks = "{'write', 'publish', 'clear_output'} & {*vars(sys.stderr), *vars(shell.display_pub)}"
+    before = kernel.run(f"import sys; shell = get_ipython(); {hooks}").value
+    cleared = kernel.run(
+        "%%gpu\nfrom IPython.display import clear_output\n"
+        "clear_output(); clear_output(wait=True); print(1); clear_output(wait=True)"
+    )
+    assert len(cleared.displays) == 4
+    assert kernel.run(hooks).value == before
 
 
 @pytest.mark.parametrize(
