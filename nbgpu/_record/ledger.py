@@ -122,6 +122,10 @@ class Ledger:
         """Whether every loader so far was read with gradients off."""
         return all(self.notes[index].kind == LOADERLESS for index in self._with_grad)
 
+    def trains_on(self, loader: int) -> bool:
+        """Whether one of the latest passes over a loader was a training pass."""
+        return any(each.loader == loader and each.role == TRAINING for each in self._open)
+
     def enter(self, current: Pass) -> None:
         """Notes that a fetch from `current` begins."""
         if not current.is_loaderless:

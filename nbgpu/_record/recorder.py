@@ -240,12 +240,12 @@ class Recorder:
         # The first steps are slow, and a validation pass says nothing of the epoch's progress.
         if not current or self._ledger.batches < FIRST_STEPS:
             return
-        note = self._ledger.notes[current.loader]
         # In short passes a tick mostly falls before the first batch, when the role is still open.
-        will_train = not current.batches and note.training.batches and torch.is_grad_enabled()
-        if current.role == TRAINING or will_train or not self._journal.backward_calls:
-            batches = None
-            if (length := note.pass_batches) and current.batches <= length:
+        will_train = not current.batches and self._ledger.trains_on(current.loader)
+        trains = current.role == TRAINING or (will_train and torch.is_grad_enabled())
+        if trains or not self._journal.backward_calls:
+            length, batches = self._ledger.notes[current.loader].pass_batches, None
+            if length and current.batches <= length:
                 batches = Loop((BATCH, current.loader), BATCH, current.batches, length)
             self._forecast.observe(self._stopwatch.seconds, running_loops(), batches)
 

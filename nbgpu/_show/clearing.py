@@ -38,7 +38,7 @@ class ClearGuard:
 
     def _clearing(self, clear_output: Method) -> Method:
         def wrapper(wait: bool = False) -> None:
-            clear_output(wait)
+            clear_output(bool(wait))  # JupyterLab would ignore 1, and the chart come twice
             if not self._is_in_the_cell:
                 return
             self._pending = self._pending or Patches()

@@ -49,15 +49,17 @@ def _loops_in(frame: FrameType) -> Iterator[Loop]:
         done, total = (_value(each, variables_of(frame)) for each in _LIGHTNING_EPOCHS)
         if isinstance(total, int) and isinstance(done, int) and done < total:
             yield Loop((code.co_filename, 0), "epoch", done, total)
+    is_users = is_users_file(code.co_filename)
     # Trainers such as fastai's and Hugging Face's count their epochs with `range` too.
     may_train = "range" in code.co_names and module.partition(".")[0] not in ("torch", "nbgpu")
-    if not (may_train or is_users_file(code.co_filename)) or code.co_name.endswith("comp>"):
+    if not (may_train or is_users) or code.co_name.endswith("comp>"):
         return
     if around := _for_statements(source_of(code.co_filename), frame.f_lineno or 0):
         variables = ChainMap(variables_of(frame), frame.f_globals)
         for statement, name, may_break in around:
             turns, now = _range_of(statement.iter, variables), variables.get(name)
-            if turns and type(now) is int and now in turns:
+            # A library's other loops, such as the kernel's event loop, say nothing of training.
+            if turns and type(now) is int and now in turns and (is_users or "epoch" in name):
                 place = code.co_filename, statement.lineno
                 yield Loop(place, name, turns.index(now), len(turns), may_break)
 

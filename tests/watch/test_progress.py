@@ -1,5 +1,6 @@
 """The projected finish, and the figures that `log=` hands over."""
 
+import asyncio
 import itertools
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -89,6 +90,13 @@ def test_a_range_is_found_however_it_is_written():
         ("b", 3, 4, False),
         ("c", 3, 5, True),
     ]
+
+
+def test_the_event_loop_that_runs_a_cell_is_no_training_loop():
+    async def cell():
+        return running_loops()
+
+    assert asyncio.run(cell()) == []
 
 
 def test_no_code_of_the_users_is_run_to_find_a_length():
