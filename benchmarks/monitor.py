@@ -44,7 +44,7 @@ def train(steps, products, planted=0):
 
 def over_work(way):
     products = round(100 * 0.005 * 20 / train(20, 100)[1])
-    with nbgpu.watch(show=way) if way in ("picture", "widget") else contextlib.nullcontext():
+    with nbgpu.watch(show=way) if way == "picture" else contextlib.nullcontext():
         seconds, work = train(1000, products, round(products / 50) * (way == "planted"))
     return float(seconds / work)
 """
@@ -132,7 +132,7 @@ def live(targets, rounds=17):
     """In a real kernel, over runs of five seconds. Two controls show what can be resolved."""
     from tests.kernel import running_kernel
 
-    ratios = {way: [] for way in ("bare", "nothing", "planted", "picture", "widget")}
+    ratios = {way: [] for way in ("bare", "nothing", "planted", "picture")}
     with tempfile.TemporaryDirectory() as folder, running_kernel(Path(folder)) as kernel:
         kernel.run(LIVE)
         for _ in range(rounds):
@@ -141,8 +141,7 @@ def live(targets, rounds=17):
     bare = statistics.median(ratios["bare"])
     added = {way: 100 * (statistics.median(each) / bare - 1) for way, each in ratios.items()}
     print(f"       adding nothing reads {added['nothing']:.2f}%, and 2% {added['planted']:.2f}%")
-    for way in ("picture", "widget"):
-        targets.check(f"% added to 5 ms steps, live {way}", added[way], at_most=2)
+    targets.check("% added to 5 ms steps by the live chart", added["picture"], at_most=2)
 
 
 def long_run(targets, steps=10_000_000, hours=12):

@@ -70,7 +70,7 @@ def stamp(notebook, name, address):
 
 def run(notebook, folder):
     """With no progress bars or widget state, which mean nothing once saved."""
-    environment = os.environ | {"TQDM_DISABLE": "1", "NBGPU_SHOW": "picture"}
+    environment = os.environ | {"TQDM_DISABLE": "1"}
     client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}})
     client.record_timing = client.store_widget_state = False
     client.coalesce_streams = True

@@ -1,1 +1,1 @@
-"""One description of the chart and the verdict, drawn as a widget, a picture or text."""
+"""One description of the chart and the verdict, drawn as HTML, text or a plotly figure."""

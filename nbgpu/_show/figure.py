@@ -1,4 +1,4 @@
-"""The chart as a plotly figure. Values are lists, since arrays leave Colab's widgets blank."""
+"""The chart as a plotly figure."""
 
 from html import escape
 from typing import Any

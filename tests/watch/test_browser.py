@@ -134,7 +134,7 @@ def test_the_chart_moves_while_busy_and_survives_a_restart_and_reopening(lab, st
 def test_the_chart_needs_no_script_and_survives_a_reload_during_the_run(lab):
     lab.write("slow.ipynb", [SETUP, "%%gpu --show widget\nwhile True: epoch()"])
     with lab.open("slow.ipynb") as page:
-        # anywidget gives plotly 2 s to load. This leaves it none.
+        # A widget's library gets 2 s to load. This leaves it none.
         page.evaluate("AbortSignal.timeout = () => AbortSignal.abort(); 0")
         command(page, "notebook:run-all-cells")
         see_it_move(page)
