@@ -66,3 +66,20 @@ def test_every_cause_has_an_entry_to_link_to():
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in nbgpu.__all__ if f"`{name}" not in reference] == []
+
+
+def test_the_architecture_page_names_every_package_and_only_what_exists():
+    page = prose_of(ROOT / "docs/architecture.md")
+    paths = [path for folder in ("nbgpu", "tests") for path in (ROOT / folder).rglob("*")]
+    packages = [path.name for path in paths if path.parent.name == "nbgpu" and path.is_dir()]
+    assert {name for name in packages if f"`{name}/" not in page} <= {"__pycache__"}
+    named = re.findall(r"`([\w/]+\.py|[\w/]+/)`", page)
+    known = [ROOT / "nbgpu", *paths]
+    assert [name for name in named if not any(path.match(name) for path in known)] == []
+    for pieces, places in re.findall(
+        r"^\| (`\w+`[^|]*) \|.*\| (`\S+\.py`.*) \|$", page, re.MULTILINE
+    ):
+        files = re.findall(r"`(\S+)`", places)
+        source = "".join(path.read_text() for path in paths if any(map(path.match, files)))
+        for piece in re.findall(r"`(\w+)`", pieces):
+            assert re.search(rf"^(class|def) {piece}\b", source, re.MULTILINE), piece

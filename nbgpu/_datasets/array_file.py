@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from nbgpu._datasets.contents import Array, row_chunks
-from nbgpu._datasets.files import damaged, open_bytes
+from nbgpu._datasets.opening import damaged, open_bytes
 from nbgpu._errors import NbgpuError
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}

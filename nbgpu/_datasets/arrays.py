@@ -6,8 +6,9 @@ import numpy as np
 
 from nbgpu._datasets.array_file import StoredArray, arrays_in
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import Files, name_some, split_of, words
+from nbgpu._datasets.files import Files
 from nbgpu._datasets.labels import encode_labels
+from nbgpu._datasets.names import name_some, split_of, words
 from nbgpu._errors import NbgpuError
 
 _ROLE_WORDS = {

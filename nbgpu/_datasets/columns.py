@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nbgpu._datasets.cells import as_bytes, is_missing, is_number
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import name_some, words
+from nbgpu._datasets.names import name_some, words
 from nbgpu._datasets.table import LABEL_NAMES, Table, simplify
 from nbgpu._datasets.text_table import TextTable
 from nbgpu._errors import NbgpuError

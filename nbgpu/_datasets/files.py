@@ -1,24 +1,22 @@
-"""Lists a folder's files by kind, reads meaning from their names, and opens them."""
+"""Lists a folder's files by kind."""
 
-import bz2
-import gzip
-import lzma
 import os
 import re
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
 
+from nbgpu._datasets.names import (
+    is_archive,
+    is_image,
+    is_parquet,
+    is_submission,
+    name_some,
+)
 from nbgpu._errors import NbgpuError
 
 MAX_FILES = 5_000_000
-SPLITS = ("train", "valid", "test")
 
-_IMAGE = re.compile("png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[pgbn]m|jp2|avif")
 _IDX = re.compile(r"idx\d?[-._](ubyte|int|short|float|double)|[-._]ubyte|\.idx\d?\b")
 AUDIO = re.compile(r".+\.(wav|flac|ogg|mp3|m4a|opus|aiff?)", re.IGNORECASE)
 # What lies around in datasets without being data. Leaving out any other file gets a warning.
@@ -32,15 +30,6 @@ _JUNK = re.compile(
     re.IGNORECASE,
 )
 _DOCUMENTS = re.compile(r"(readme|licen[cs]e|citation|copying|changelog|requirements)(\.txt)?")
-_SPLIT_WORDS = {
-    "train": "train training trainset trn",
-    "valid": "valid val validation validate validating valset validset dev eval evaluation",
-    "test": "test testing testset tests t10k holdout",
-    "extra": "pred predict prediction predictions unlabeled unlabelled",
-}
-_SPLIT_OF_WORD = {word: split for split, text in _SPLIT_WORDS.items() for word in text.split()}
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @dataclass
@@ -117,78 +106,3 @@ def walk(root: Path, limit: int | None = None) -> Files:
             if not is_folder:
                 files.add(prefix + name)
     return files
-
-
-def is_image(name: str) -> bool:
-    stem, _, suffix = name.rpartition(".")
-    return bool(stem and _IMAGE.fullmatch(suffix.lower()))
-
-
-def is_parquet(name: str) -> bool:
-    return name.lower().endswith((".parquet", ".pq"))
-
-
-def is_archive(name: str) -> bool:
-    return name.lower().endswith((".zip", ".tar", ".tgz", ".gz", ".rar", ".7z"))
-
-
-def is_submission(name: str) -> bool:
-    return "submission" in name.lower()
-
-
-def words(name: str) -> list[str]:
-    """A name's words in lower case: `X_train` and `xTrain` both give `x`, `train`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return re.findall(r"t10k|[^\W\d_]+|\d+", spaced)
-
-
-def split_in_name(name: str) -> str | None:
-    """The split that a name such as `Training` or `seg_test` gives: one of `SPLITS`, or `extra`."""
-    said = [_SPLIT_OF_WORD[word] for word in words(name) if word in _SPLIT_OF_WORD]
-    return said[0] if len(set(said)) == 1 else None
-
-
-def split_of(path: str) -> str | None:
-    """The split named by the last part of a path that names one."""
-    split = next(filter(None, map(split_in_name, reversed(path.split("/")))), None)
-    return "test" if split == "extra" else split
-
-
-def name_some(names: Iterable[object], shown: int = 3) -> str:
-    """A short list for a message: `a, b, c and 12 more`."""
-    every = [str(name) for name in names]
-    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
-    return ", ".join(every[:shown]) + rest
-
-
-def damaged(name: object, cause: object) -> NbgpuError:
-    return NbgpuError(
-        f"{name} cannot be read: {str(cause).rstrip('.')}. "
-        "If it is damaged or incomplete, fetch or save it again, or remove it."
-    )
-
-
-@contextmanager
-def open_bytes(path: Path, member: str | None = None) -> Iterator[IO[bytes]]:
-    """Open a file, unpacking it by its contents: browsers unpack downloads and keep the name."""
-    with ExitStack() as stack:
-        stream: IO[bytes] = stack.enter_context(path.open("rb"))
-        start = stream.read(8)
-        stream.seek(0)
-        try:
-            if start.startswith(b"PK\3\4"):
-                archive = stack.enter_context(zipfile.ZipFile(stream))
-                stream = stack.enter_context(archive.open(member or _only_member(archive, path)))
-            for magic, unpack in _UNPACKERS.items():
-                if start.startswith(magic):
-                    stream = stack.enter_context(unpack(stream))
-            yield stream
-        except _DAMAGE as error:
-            raise damaged(path, error) from error
-
-
-def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    if len(names) != 1:
-        raise NbgpuError(f"{path} is an archive of several files. Unpack it and pass the folder.")
-    return names[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbgpu._datasets.files import damaged
+from nbgpu._datasets.opening import damaged
 from nbgpu._datasets.table import SAMPLE_ROWS, Row, Table
 from nbgpu._errors import NbgpuError
 

@@ -3,8 +3,9 @@
 import re
 from posixpath import basename, dirname
 
-from nbgpu._datasets.files import SPLITS, Files, name_some, split_in_name, words
-from nbgpu._datasets.image_file import Listing
+from nbgpu._datasets.files import Files
+from nbgpu._datasets.image_stack import Listing
+from nbgpu._datasets.names import SPLITS, name_some, split_in_name, words
 from nbgpu._errors import NbgpuError
 
 Folder = tuple[str, ...]

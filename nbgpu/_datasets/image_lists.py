@@ -11,8 +11,9 @@ from posixpath import basename, dirname
 from nbgpu._datasets.cells import is_missing_label
 from nbgpu._datasets.columns import find_column, list_columns, named_label
 from nbgpu._datasets.contents import Request
-from nbgpu._datasets.files import SPLITS, Files, is_image, is_submission, name_some, split_of
-from nbgpu._datasets.image_file import Listing
+from nbgpu._datasets.files import Files
+from nbgpu._datasets.image_stack import Listing
+from nbgpu._datasets.names import SPLITS, is_image, is_submission, name_some, split_of
 from nbgpu._datasets.table import ANY_LABEL_NAME, Table, simplify
 from nbgpu._datasets.table_files import open_table
 from nbgpu._errors import NbgpuError

@@ -7,8 +7,7 @@ import numpy as np
 
 from nbgpu._datasets.columns import named_label
 from nbgpu._datasets.contents import Contents, Request
-from nbgpu._datasets.files import Files, is_submission, name_some, split_of
-from nbgpu._datasets.image_file import Listing, decode_splits
+from nbgpu._datasets.files import Files
 from nbgpu._datasets.image_folders import find_masks, listings_from_folders
 from nbgpu._datasets.image_lists import (
     ImageList,
@@ -17,7 +16,9 @@ from nbgpu._datasets.image_lists import (
     open_lists,
     without_zeros,
 )
+from nbgpu._datasets.image_stack import Listing, decode_splits
 from nbgpu._datasets.labels import encode_labels
+from nbgpu._datasets.names import is_submission, name_some, split_of
 from nbgpu._errors import NbgpuError
 
 

@@ -7,7 +7,7 @@ from unicodedata import normalize
 import numpy as np
 
 from nbgpu._datasets.contents import Array, Contents, Request
-from nbgpu._datasets.files import name_some, words
+from nbgpu._datasets.names import name_some, words
 from nbgpu._errors import NbgpuError
 
 _KEPT_BELOW = 1000  # whole numbers under this are taken to be class numbers as they stand

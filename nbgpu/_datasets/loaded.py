@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from nbgpu._adapters.datasets import PreloadedDataset, from_tensors
 from nbgpu._adapters.registry import fastai
 from nbgpu._datasets.contents import Array, Contents, Request, Split
-from nbgpu._datasets.files import SPLITS, name_some
+from nbgpu._datasets.names import SPLITS, name_some
 from nbgpu._errors import NbgpuError, is_count
 from nbgpu._machine.peaks import empty_data
 from nbgpu._units import format_bytes, plural

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nbgpu._datasets.files import words
+from nbgpu._datasets.names import words
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -6,16 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nbgpu._datasets.cells import is_data
-from nbgpu._datasets.files import (
-    AUDIO,
-    SPLITS,
-    Files,
-    is_image,
-    is_parquet,
-    name_some,
-    split_of,
-    words,
-)
+from nbgpu._datasets.files import AUDIO, Files
+from nbgpu._datasets.names import SPLITS, is_image, is_parquet, name_some, split_of, words
 from nbgpu._datasets.table import Table
 from nbgpu._datasets.text_table import sniff
 from nbgpu._errors import NbgpuError

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from charset_normalizer import from_bytes
 
-from nbgpu._datasets.files import damaged, open_bytes
+from nbgpu._datasets.opening import damaged, open_bytes
 from nbgpu._datasets.table import ANY_LABEL_NAME, SAMPLE_ROWS, Row, Table, simplify
 from nbgpu._errors import NbgpuError
 

@@ -11,7 +11,7 @@ from fastai.data.core import Datasets, TfmdLists
 from fastai.data.transforms import Categorize
 
 from nbgpu._compact import as_subclass
-from nbgpu._datasets.image_file import decode_tiny_pngs
+from nbgpu._datasets.tiny_pngs import decode_tiny_pngs
 from nbgpu._items import pipelines
 from nbgpu._items.parts import shallow_copy
 from nbgpu._items.source import Item

@@ -18,9 +18,10 @@ from PIL import Image
 
 from nbgpu._datasets import load, named
 from nbgpu._datasets.cells import as_bytes
-from nbgpu._datasets.files import Files, is_parquet, walk
+from nbgpu._datasets.files import Files, walk
 from nbgpu._datasets.image_file import decode
 from nbgpu._datasets.loaded import Loaded
+from nbgpu._datasets.names import is_parquet
 from nbgpu._datasets.table_files import open_table
 from nbgpu._errors import NbgpuError
 from nbgpu._machine import host

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from nbgpu._datasets import image_file
-from nbgpu._datasets.image_file import decode_tiny_pngs
+from nbgpu._datasets.tiny_pngs import decode_tiny_pngs
 from tests.datasets.helpers import load, load_warned, refusal, served, write
 
 NOISE = np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)

@@ -137,9 +137,11 @@ def test_a_logger_gets_numbers_during_the_run_and_at_its_end(monkeypatch):
 
 
 def test_a_logger_that_fails_does_not_stop_training():
-    with pytest.warns(nbgpu.NbgpuWarning, match="log= raised ZeroDivisionError"):
-        with nbgpu.watch(show=False, log=lambda _: 1 / 0) as run:
-            list(loader_of())
+    with (
+        pytest.warns(nbgpu.NbgpuWarning, match="log= raised ZeroDivisionError"),
+        nbgpu.watch(show=False, log=lambda _: 1 / 0) as run,
+    ):
+        list(loader_of())
     assert run.steps == 8
 
 
