@@ -59,9 +59,11 @@ def load(
         `loaders(batch_size)` and `dls(bs)`. Images are served as float32 CHW from 0 to 1.
         Print it to see which file, folder or column took which role.
     """
-    several = isinstance(features, Iterable) and not isinstance(features, str)
-    chosen = None if features is None else tuple(features if several else [features])  # type: ignore[arg-type]
-    _check_options(name_or_path, image_size, valid, seed, label, chosen, task, decimal)
+    if features is not None and (isinstance(features, str) or not isinstance(features, Iterable)):
+        features = [features]
+    chosen = None if features is None else tuple(features)
+    _check_source(name_or_path)
+    _check_options(image_size, valid, seed, label, chosen, task, decimal)
     source = os.fspath(name_or_path) if isinstance(name_or_path, str | os.PathLike) else "DataFrame"
     size = None if image_size is None else int(image_size)
     request = Request(source, resolve_device(device), size, label, decimal, chosen, task)
@@ -126,30 +128,36 @@ def _read_path(request: Request) -> Contents:
     return contents
 
 
-def _check_options(source: object, *options: object) -> None:
+def _check_source(source: object) -> None:
     pandas = sys.modules.get("pandas")  # slow to import, and needed to have made a DataFrame
     if not isinstance(source, (str, os.PathLike, pandas.DataFrame if pandas else str)):
         raise NbgpuError(
             f"load takes a dataset's name, a path or a DataFrame, not a {type(source).__name__}. "
             "For datasets, loaders, tensors and arrays, use nbgpu.preload."
         )
-    image_size, valid, seed, label, features, task, decimal = options
+
+
+def _check_options(
+    image_size: object,
+    valid: object,
+    seed: object,
+    label: object,
+    features: object,
+    task: object,
+    decimal: object,
+) -> None:
     columns = features if isinstance(features, tuple) else ("all",)
     good_columns = columns and all(isinstance(column, str | int) for column in columns)
     good_size = image_size is None or is_count(image_size)
     good_share = valid is None or (isinstance(valid, Real) and 0 <= float(valid) < 1)
+    good_task = task in (None, "classification", "regression")
     for name, value, good, expected in (
         ("image_size", image_size, good_size, "a number of pixels, such as 64"),
         ("valid", valid, good_share, "a share between 0 and 1, such as 0.2"),
         ("seed", seed, isinstance(seed, Integral), "a whole number"),
         ("label", label, isinstance(label, str | int | None), "a column's name or position"),
         ("features", features, good_columns, "a list of columns' names or positions"),
-        (
-            "task",
-            task,
-            task in (None, "classification", "regression"),
-            "'classification' or 'regression'",
-        ),
+        ("task", task, good_task, "'classification' or 'regression'"),
         ("decimal", decimal, decimal in (None, ".", ","), "'.' or ','"),
     ):
         if not good:

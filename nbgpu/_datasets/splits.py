@@ -52,4 +52,5 @@ def _hold_out(split: Split, held: int, seed: int) -> tuple[Split, Split]:
         front, back = leaving[rows], coming[rows]
         for array in arrays:
             array[front], array[back] = array[back], array[front]
-    return Split(*(array[:cut] for array in arrays)), Split(*(array[cut:] for array in arrays))
+    labels = (None, None) if split.labels is None else np.split(split.labels, [cut])
+    return Split(split.x[:cut], labels[0]), Split(split.x[cut:], labels[1])
