@@ -39,7 +39,8 @@ class Loop(NamedTuple):
 
 def running_loops() -> list[Loop]:
     """The loops of known length around the caller, outermost first. No user's code is run."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # A list that held this frame too would be a cycle, and keep every caller's variables alive.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     return [loop for frame in reversed(frames) for loop in _loops_in(frame)]
 
 

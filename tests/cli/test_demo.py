@@ -40,4 +40,4 @@ def test_the_installed_demo_trains_before_and_after(tmp_path, checkout):
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", output).groups())
     assert before > 90
     assert after == pytest.approx(before, abs=2)
-    assert (tmp_path / "nbgpu-demo.html").read_text().count("<img") == 3
+    assert (tmp_path / "nbgpu-demo.html").read_text().count("<img") == 2 * 3

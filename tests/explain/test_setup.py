@@ -129,7 +129,7 @@ def test_a_pass_before_training_is_set_up_and_not_validation():
 def test_a_run_with_no_steps(work, outcome, expected):
     run = recording(work, loaders=[], outcome=outcome)
     assert causes(run) == expected
-    assert "nbgpu.track()" in repr(Run._of(run))
+    assert ("nbgpu.track()" in repr(Run._of(run))) == (outcome == "finished")
 
 
 def test_where_lines_cannot_be_sampled():

@@ -157,7 +157,7 @@ def test_a_loop_with_no_loader_shows_no_wait_and_no_samples():
     assert "Healthy" in repr(run)
     assert not re.search("wait|sample|loading", repr(run), re.IGNORECASE)
     assert [trace.name for trace in run.plot().data if trace.name.endswith(("/s", "wait"))] == [
-        "Steps/s"
+        "steps/s"
     ]
 
 
