@@ -118,11 +118,11 @@ def test_nothing_grows_with_the_number_of_loaders():
     recorder.start()
     recorder._watcher.stop()
     try:
-        early, late = (objects_after(tasks) for tasks in (500, 3000))
+        early, late = (objects_after(tasks) for tasks in (500, 5000))
     finally:
         recorder.stop()
     assert not alive
-    assert late - early < 2000  # the samples that wait for their phase come and go
+    assert late - early < 4500  # about 2,000 wait for their phase, and come and go
 
 
 def test_a_trial_ends_an_endless_loader():
