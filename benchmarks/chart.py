@@ -4,10 +4,11 @@ python -m benchmarks.chart
 """
 
 import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.common import Targets
 from tests.lab import command, running_lab
@@ -32,8 +33,6 @@ def measure():
                 optimizer.step()
                 optimizer.zero_grad()
     pathlib.Path("seconds").write_text(str(time.perf_counter() - began))"""
-# A control: two sides that are the same show what the machine's noise alone reads as.
-SIDES = {"hidden": False, "chart": True, "control": False}
 
 
 def measure(lab, page, show, epochs):
@@ -49,7 +48,7 @@ def measure(lab, page, show, epochs):
     return float(seconds)
 
 
-def main(targets, rounds=15):
+def main(targets, rounds=31):
     with (
         tempfile.TemporaryDirectory() as folder,
         running_lab(Path(folder), shutil.which("chromium")) as lab,
@@ -59,14 +58,15 @@ def main(targets, rounds=15):
             command(page, "notebook:run-cell-and-select-next", wait=True)
             measure(lab, page, False, 10)
             for epochs in (4, 20):
-                seconds = {side: [] for side in SIDES}
-                for _ in range(rounds):
-                    for side, show in SIDES.items():
-                        seconds[side].append(measure(lab, page, show, epochs))
-                hidden, chart, control = map(statistics.median, seconds.values())
-                label = f"a loop of {hidden:.1f} s with the chart, over show=False"
-                targets.check(label, chart / hidden, at_most=1.1)
-                print(f"       show=False against itself: {control / hidden:.3g}")
+                # The machine's speed drifts, so each chart is set against its two neighbours.
+                shows = [False, *[True, False] * rounds]
+                seconds = np.array([measure(lab, page, show, epochs) for show in shows])
+                before, chart, after = seconds[:-1:2], seconds[1::2], seconds[2::2]
+                ratios = chart / ((before + after) / 2)
+                label = f"a loop of {np.median(before):.1f} s with the chart, over show=False"
+                targets.check(label, np.median(ratios), at_most=1.1)
+                low, high = np.percentile(ratios, [25, 75])
+                print(f"       the middle half of the runs: {low:.2f} to {high:.2f}")
 
 
 if __name__ == "__main__":

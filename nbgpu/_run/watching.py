@@ -247,8 +247,8 @@ class Watch:
                 recording = self._run._read()
                 self._display.update(recording, explain(recording))
                 cost = time.thread_time() - began
-                pause = max(self._display.pause(recording.seconds), min(2.0, cost / DRAWING_SHARE))
-                self._next_draw = time.monotonic() + (pause if recording.points else 0)
+                pause = max(self._display.pause(recording), min(2.0, cost / DRAWING_SHARE))
+                self._next_draw = time.monotonic() + pause
             except Exception as error:
                 self._next_draw = time.monotonic() + 5
                 self._recorder.warn(error)

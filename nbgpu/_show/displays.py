@@ -17,6 +17,8 @@ from nbgpu._show.report import describe_run
 from nbgpu._show.report_html import report_html
 from nbgpu._show.report_text import report_text, status_line
 
+BUSY_CORES = 0.75  # the share in use, above which a browser would take its time from training
+
 
 def bundle(recording: Recording, findings: list[Finding]) -> dict[str, str]:
     """A notebook output that needs no script, widget or trust."""
@@ -37,9 +39,10 @@ class Display(ABC):
     def close(self) -> None:  # noqa: B027  # most have nothing to undo
         """Undoes what showing needed. It may be repeated."""
 
-    def pause(self, elapsed: float) -> float:
+    def pause(self, recording: Recording) -> float:
         """Seconds to the next update. Late in a long run, little changes between two."""
-        return 0.45 if elapsed < 1 else min(5.0, max(0.9, elapsed / 200))
+        elapsed = recording.seconds
+        return 0.2 if elapsed < 0.5 else min(5.0, max(0.9, elapsed / 200))
 
 
 class Text(Display):
@@ -54,8 +57,8 @@ class Text(Display):
     def finish(self, recording: Recording, findings: list[Finding]) -> None:
         print_above_bars(report_text(describe_run(recording, findings)))
 
-    def pause(self, elapsed: float) -> float:
-        return min(30.0, max(0.45, 2 * elapsed))
+    def pause(self, recording: Recording) -> float:
+        return min(30.0, max(0.45, 2 * recording.seconds))
 
 
 class Picture(Display):
@@ -73,7 +76,9 @@ class Picture(Display):
         self._guard = ClearGuard(self._show)
 
     def update(self, recording: Recording, findings: list[Finding]) -> None:
-        is_shown, self._output = bool(self._output), bundle(recording, findings)
+        is_shown = bool(self._output)
+        has_begun = recording.points or recording.outcome != "running"
+        self._output = bundle(recording, findings) if has_begun else {"text/plain": "Watching…"}
         if is_shown:
             self._handle.update(self._output, raw=True)
         else:
@@ -87,6 +92,11 @@ class Picture(Display):
 
     def close(self) -> None:
         self._guard.close()
+
+    def pause(self, recording: Recording) -> float:
+        """A browser needs tens of milliseconds for each picture, perhaps on the same cores."""
+        is_busy = recording.points and recording.points[-1].levels.get("cpu", 0) > BUSY_CORES
+        return max(1.9 if is_busy else 0.9, super().pause(recording))
 
     def _show(self) -> None:
         self._handle.display(self._output, raw=True)

@@ -35,7 +35,7 @@ def test_watch_fix_and_compare(kernel):
     slow = kernel.run("%%gpu before\nepoch(loader)\nanswer = 42\nanswer")
     assert (slow.value, kernel.run("answer").value) == ("42", "42")
     assert len(slow.displays) == 1
-    assert slow.updates > 1
+    assert slow.updates
     assert "cell 2, line 8, in time.sleep" in " ".join(slow.text.split())
     assert kernel.run("%gpu report before").displays == slow.displays
 
@@ -73,7 +73,7 @@ def test_an_error_stops_the_notebook_with_the_users_own_traceback(kernel):
 
 
 def test_an_interrupt_keeps_the_run_and_gives_the_verdict(kernel):
-    cell = kernel.run("%%gpu\nwhile True: epoch(loader)", interrupt_after_updates=4, fails=True)
+    cell = kernel.run("%%gpu\nwhile True: epoch(loader)", interrupt_after_updates=2, fails=True)
     assert cell.error == "KeyboardInterrupt"
     assert "interrupted" in cell.text
     assert "nbgpu.preload(loader)" in cell.text
@@ -88,7 +88,7 @@ def test_a_trial_ends_the_cell_cleanly(kernel):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_chart_moves_during_a_stall(kernel, workers):
     stall = f"DataLoader([0], collate_fn=lambda _: time.sleep(60), num_workers={workers})"
-    cell = kernel.run(f"%%gpu\nlist({stall})", interrupt_after_updates=3, fails=True)
+    cell = kernel.run(f"%%gpu\nlist({stall})", interrupt_after_updates=2, fails=True)
     assert cell.error == "KeyboardInterrupt"
 
 
