@@ -19,6 +19,8 @@ from nbgpu._user_code.edits import write_fix
 
 
 def padding(costs: Costs) -> Iterator[Finding]:
+    if "trim_padding" in (costs.recording.step.tuned or ()):  # it trims after we have looked
+        return
     for feed in costs.feeds:
         found = feed.main.padding
         if not found or len(found.batches) < thresholds.PADDED_BATCHES:

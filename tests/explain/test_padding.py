@@ -40,6 +40,11 @@ def test_trimming_saves_its_part_of_the_passes_and_none_of_the_optimizer():
     assert "nbgpu" not in found.fix
 
 
+def test_a_tuned_step_that_trims_computes_on_no_padding():
+    assert finding(padded(), step=StepNote(tuned=["fused"]))
+    assert finding(padded(), step=StepNote(tuned=["trim_padding"])) is None
+
+
 def test_a_full_gpu_gets_a_guess_and_an_underfilled_one_no_finding():
     found = finding(padded(), gpus=[t4(0.97)])
     assert (found.speedup, found.advice[:7]) == (None, "Perhaps")
