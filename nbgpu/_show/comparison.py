@@ -14,7 +14,7 @@ NOISE = 1.05  # identical runs differ by about this much, however long they are
 SHORT_RUN_NOISE = 0.3  # and by this much more if they last a second, falling with its square root
 _LEAST_LOADING = 0.05  # seconds
 _BAR_LABEL = "clear:both;float:left;width:130px;overflow-wrap:break-word"
-_PARTS = {"Waiting for data": ORANGE, "The rest": BLUE, "nbgpu's loading": PINK}
+_PARTS = {"Waiting for data": ORANGE, "Everything else": BLUE, "nbgpu's loading": PINK}
 
 
 @dataclass
