@@ -8,6 +8,7 @@ from nbgpu._datasets.text_table import TextTable
 from nbgpu._errors import NbgpuError
 
 _NUMERAL = re.compile(r"[-+−]?(\d[\d.,'’\s]*|[.,]\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)  # noqa: RUF001
+_MOST_GROUPS = 6  # of thousands. More spaces make a list, such as an image's pixels in one cell
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|#n/a|null|none|[-?]|", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand or so, or one?
 # A number for each decimal mark. pandas' own `thousands=` would read 1,5 as 15.
@@ -19,7 +20,7 @@ _NUMBER = {
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMERAL.fullmatch(cell))
+    return bool(_NUMERAL.fullmatch(cell)) and cell.count(" ") <= _MOST_GROUPS
 
 
 def is_missing(cell: str) -> bool:

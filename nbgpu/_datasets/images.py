@@ -57,7 +57,7 @@ def read_images(files: Files, request: Request) -> Contents:
             if split.labels is not None:
                 split.labels = np.array([numbers[name] for name in split.labels], np.int64)
     if unused := [name for name in files.data_tables if name not in used]:
-        contents.roles["not used"] = f"{name_some(unused)} (the labels come from elsewhere)"
+        contents.roles["not used"] = f"{name_some(unused)} (no label was taken from there)"
     why = "masks; to train on them, pass a Dataset to nbgpu.preload"
     contents.notes += notes + files.left_out(sorted(masks), why)
     return contents

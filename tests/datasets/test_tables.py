@@ -120,6 +120,7 @@ def test_kinds_of_label(tmp_path, cells, labels, classes):
         ("1,2\n" + ROWS, "line 1"),
         ("id,a\nx,1\ny,2\nTotal,3\n", "totals"),
         ("a;b\n1,5;2.5\n", "mixes decimal marks"),
+        ("label,pixels\n1,70 80 82 72 58 58 60 63 54\n", "has text in 'pixels'"),
         ("a,colour\n1,red\n", "label='colour'"),
         ("1,2,red\n", "label=2"),
         ("a,label,target\n1,2,3\n", "'label', 'target'"),
