@@ -31,7 +31,7 @@ Record = tuple[int, list[str]]  # the number of a row's first line, and its cell
 _ENCODINGS = dict(utf_8=0, cp1252=1, latin_1=2, utf_32=3, utf_16=3, utf_16_le=3, utf_16_be=3)  # noqa: C408
 _ENCODING_SAMPLE_BYTES = 4_000_000
 _ENCODING_SEARCHED_SAMPLES = 250  # so that a table too large to load is still refused quickly
-_BLOCK_ROWS = 10_000
+_BLOCK_ROWS = 40_000
 _BLANK = re.compile(r'([\s,;|\x1a]|"")*$|# |#$')  # an empty row, or a comment
 
 
@@ -69,7 +69,7 @@ class TextTable(Table):
                 sep=r"\s+" if self.separator == SPACES else self.separator,
                 names=range(max(width, self.padded_width) + 1),
                 index_col=False,
-                dtype=dict.fromkeys(as_text, object),
+                dtype=dict.fromkeys(as_text, object) or None,  # even an empty one is slow
                 decimal=decimal,
                 skipinitialspace=True,
                 keep_default_na=False,

@@ -7,7 +7,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import nbgpu
-from nbgpu._datasets import files, image_file
+from nbgpu._datasets import files, image_stack
 from tests.datasets.helpers import greys, load, load_warned, refusal, served, write
 
 TRAIN = [(1, "cat"), (2, "dog")]
@@ -146,7 +146,7 @@ def test_real_photos_match_torchvision(real_data):
 
 
 def test_threads_keep_the_order_and_end_with_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_file, "_SLOW_FILE_SECONDS", 0)
+    monkeypatch.setattr(image_stack, "_SLOW_FILE_SECONDS", 0)
     write(tmp_path, {f"images/{n:03}.png": n for n in range(250)})
     assert [grey for grey, _ in greys(load(tmp_path))["train"]] == list(range(250))
     assert "201.png" in refusal(write(tmp_path, {"images/201.png": b"x"}))

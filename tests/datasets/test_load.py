@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import nbgpu
-from nbgpu._datasets import disk_cache, image_file, loading
+from nbgpu._datasets import disk_cache, image_stack, loading
 from nbgpu._machine.host import Space
 from nbgpu._stores import budget
 from tests.datasets.helpers import greys, load, load_warned, refusal, served, write
@@ -87,7 +87,7 @@ def test_bad_sources(tmp_path):
 
 def test_too_large_is_refused_before_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "device_memory", lambda _: Space(0, 40))
-    monkeypatch.setattr(image_file, "_run_in_batches", None)
+    monkeypatch.setattr(image_stack, "_run_in_batches", None)
     message = refusal(write(tmp_path, PETS))
     assert "needs 32 B" in message
     assert "image_size=" in message
