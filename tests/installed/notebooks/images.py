@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.model_selection import StratifiedKFold
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
-from tqdm.auto import tqdm
+from tqdm import tqdm  # with its widget, workers inherit old iterators, and can crash
 
 
 class CFG:
