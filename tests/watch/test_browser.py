@@ -159,8 +159,9 @@ def test_clear_output_leaves_the_chart_and_the_verdict(lab, stop):
         page.get_by_text(FIX).first.wait_for()
         wait_for_kernel(page)
         assert FIX in report_on(page)
-        assert page.locator(".jp-OutputArea-output").get_by_text("first words").count() == 0
-        assert page.locator(".jp-OutputArea-output").get_by_text("latest:").count() == 1
+        # What was printed alone: the report may quote the lines that print.
+        printed = page.locator('[data-mime-type$="jupyter.stdout"]').all_inner_texts()
+        assert "".join(printed).split()[:-1] == ["latest:"]
 
 
 def test_run_all_adds_no_cell_and_compares_the_trainings_by_one_throughput(lab):
