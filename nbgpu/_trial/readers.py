@@ -2,6 +2,7 @@
 
 import ast
 import cProfile
+import math
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, SimpleNamespace
@@ -24,6 +25,7 @@ from nbgpu._user_code.source import excerpt_at, parse, source_of
 
 _LEAST_SHARE = 0.25  # of an item's time
 _LEAST_SHARED_HITS = 3  # from which different items are taken to share results
+_DEVIATIONS = 2.5  # standard ones, by which chance may have raised a count of hits
 
 
 class Observed(CachedFunction):
@@ -48,20 +50,25 @@ class Observed(CachedFunction):
         """
         half, tiers = len(source) // 2, self._tiers
 
-        def hit_rate(indices: range, least_hits: int) -> float:
-            calls, hits = tiers.reads, tiers.count("RAM")
+        def read(indices: range) -> tuple[int, int]:
+            """The hits in reading some items, and the calls."""
+            hits, calls = tiers.count("RAM"), tiers.reads
             for index in indices:
                 source.read(index)
-            hits = tiers.count("RAM") - hits
-            return hits / (tiers.reads - calls) if hits >= least_hits else 0.0
+            return tiers.count("RAM") - hits, tiers.reads - calls
 
-        hit_rate(range(half), 1)
-        first, again = len(tiers.ram), hit_rate(range(half), 1)
-        known, shared = len(tiers.ram), hit_rate(range(half, len(source)), _LEAST_SHARED_HITS)
-        counts = [first / again * length / half] if again else []
-        counts += [known / shared] if shared else []
-        # One path or number is most likely an item's, unless far fewer were met.
-        if self.most_arguments == 1 and not self.takes_floats:
+        read(range(half))
+        first, (hits, calls) = len(tiers.ram), read(range(half))
+        counts = [first * calls / hits * length / half] if hits else []
+        known, (hits, calls) = len(tiers.ram), read(range(half, len(source)))
+        # One path or number is most likely an item's, unless there are surely far fewer.
+        is_an_items = self.most_arguments == 1 and not self.takes_floats
+        if hits >= _LEAST_SHARED_HITS:
+            shared = (known + len(tiers.ram)) / 2 * calls / hits  # the cache grew meanwhile
+            at_most = shared * math.exp(_DEVIATIONS / math.sqrt(hits))
+            if at_most < length / 2 or not is_an_items:
+                counts.append(shared)
+        if is_an_items:
             counts = [count for count in counts if count < length / 2] or [length]
         return min(counts) * tiers.ram.nbytes / len(tiers.ram) if counts and known else None
 

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchvision import datasets, transforms
 
 import nbgpu
+from nbgpu._adapters.registry import view_of
+from nbgpu._trial.readers import Observed
 from tests.trial.parts import Slow, cure, read, train, watched
 
 
@@ -202,6 +204,28 @@ def test_a_cached_function_is_sized_by_its_distinct_arguments(dataset, photos):
     assert "what photo returns" in finding.advice
     assert stated_bytes(finding) == pytest.approx(photos * 102_400, rel=0.25)
     assert finding.speedup > 2
+
+
+def blank(number):
+    return np.full(1000, number / 7)
+
+
+@pytest.mark.parametrize(("photos", "sampled"), [(300, 8), (300, 20), (12, 40)])
+def test_chance_repeats_in_a_small_sample_do_not_shrink_a_cached_functions_size(photos, sampled):
+    def estimate(seed):
+        cached, draw = Observed(blank), np.random.default_rng(seed)
+
+        class Drawn(Slow):
+            def __getitem__(self, index):
+                return [cached(n) for n in draw.integers(photos, size=3).tolist()]
+
+        try:
+            return cached.bytes_when_full(view_of(DataLoader(Drawn(sampled))).source(), 300)
+        finally:
+            cached.release()
+
+    sizes = [estimate(seed) for seed in range(100)]
+    assert sizes == pytest.approx(100 * [photos * 8000], rel=0.25)
 
 
 class Remembers(Slow):
