@@ -29,6 +29,29 @@ os.wait()
 gc.collect()
 print("collecting:", gc.isenabled())
 """
+DURING_A_PAUSE = """
+import gc, os, threading
+from nbgpu._machine.collector import collector_paused
+
+def fork():
+    if not os.fork():
+        print(gc.isenabled(), flush=True)
+        os._exit(0)
+    os.wait()
+
+def fork_in_another_thread():
+    thread = threading.Thread(target=fork)
+    thread.start()
+    thread.join()
+
+with collector_paused():
+    fork_in_another_thread()
+    print(gc.isenabled(), flush=True)
+gc.disable()  # the user's own choice
+with collector_paused():
+    fork_in_another_thread()
+print(gc.isenabled())
+"""
 AFTER_IMPORTS = """
 import importlib, os, pkgutil, signal, torch, nbgpu
 
@@ -50,6 +73,11 @@ def test_a_fork_collects_only_its_own_garbage():
         "inherited freed by parent",
         "collecting: True",
     ]
+
+
+def test_a_fork_does_not_inherit_another_threads_pause_of_the_collector():
+    printed = subprocess.check_output([sys.executable, "-c", DURING_A_PAUSE], text=True)
+    assert printed.split() == ["True", "False", "False", "False"]
 
 
 def test_a_fork_can_compute_after_any_import():

@@ -1,13 +1,14 @@
 """Capturing work on a card as CUDA graphs."""
 
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import torch
+
+from nbgpu._machine.collector import collector_paused
 
 Result = TypeVar("Result")
 Replay = Callable[[], None]
@@ -90,9 +91,7 @@ def _settings_for_capture() -> Iterator[None]:
     with ExitStack() as undo:
         # torch warns that its check for waits is a prototype, and that a graph is empty.
         undo.enter_context(warnings.catch_warnings(action="ignore"))
-        if gc.isenabled():  # collecting an old graph or event would call CUDA
-            undo.callback(gc.enable)
-            gc.disable()
+        undo.enter_context(collector_paused())  # collecting an old graph or event would call CUDA
         # A graph must neither read what lies in these caches, nor leave its own memory there.
         for clear in torch.clear_autocast_cache, torch._C._cuda_clearCublasWorkspaces:
             clear()

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from nbgpu._machine.host import shell
+from nbgpu._user_code.parser import parse_in_turn
 
 _LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 _LIBRARY_STARTS = (*(f"{folder}{os.sep}" for folder in _LIBRARY_FOLDERS), "<frozen")
@@ -125,7 +126,7 @@ def _latest_cell_with(text: str, session: Any, count: int) -> int:
 def parse(source: str) -> ast.Module:
     """The tree of a piece of source; an empty one if it is not valid Python."""
     try:
-        return ast.parse(source)
+        return parse_in_turn(source)
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 

@@ -152,6 +152,39 @@ def test_a_watch_keeps_neither_workers_nor_a_deleted_model_alive():
         assert fold() == (None, [False])
 
 
+PARSING = """
+import argparse, ast, gc, inspect, threading, time, nbgpu
+from nbgpu._user_code.source import parse
+
+source = inspect.getsource(argparse)
+# As a finalizer may, this lets other threads run in the middle of a parse.
+gc.callbacks.append(lambda phase, info: time.sleep(0.001))
+"""
+PARSERS = {
+    "the sampler's": """
+with nbgpu.watch(show=False):
+    for _ in range(10):
+        ast.parse(source)
+""",
+    "a long one": """
+trees = []
+other = threading.Thread(target=lambda: trees.extend(parse(source + "#" * n) for n in range(5)))
+other.start()
+for _ in range(10):
+    ast.parse(source)
+other.join()
+assert [len(tree.body) for tree in trees] == 5 * [len(ast.parse(source).body)]
+""",
+}
+
+
+@pytest.mark.parametrize("script", PARSERS.values(), ids=PARSERS)
+def test_the_users_parse_and_another_threads_do_not_break_each_other(script, tmp_path):
+    (file := tmp_path / "train.py").write_text(PARSING + script + "assert gc.isenabled()")
+    result = subprocess.run([sys.executable, file], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+
+
 def test_importing_loads_nothing_heavy_and_watching_needs_no_notebook_library():
     script = """
 import sys, nbgpu

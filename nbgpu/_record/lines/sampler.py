@@ -1,7 +1,6 @@
 """Samples one thread's stack, keeping time on the CPU apart from time blocked."""
 
 import ctypes
-import gc
 import os
 import random
 import signal
@@ -10,11 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from io import FileIO
 from types import FrameType
 from typing import Generic, TypeVar
 
+from nbgpu._machine.collector import collector_paused
 from nbgpu._record.lines import stages
 from nbgpu._record.lines.blind_spots import OwnThreads, Subscripts, TruthTests
 from nbgpu._record.lines.places import Place, locate
@@ -259,11 +259,5 @@ def _stack_of(thread: int) -> Stack:
 
     Before Python 3.12, a collection during the walk can let that thread free the frames in it.
     """
-    pauses = gc.isenabled() and sys.version_info < (3, 12)
-    try:
-        if pauses:
-            gc.disable()
+    with collector_paused() if sys.version_info < (3, 12) else nullcontext():
         return capture(sys._current_frames().get(thread))
-    finally:
-        if pauses:
-            gc.enable()
