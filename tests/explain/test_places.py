@@ -15,9 +15,10 @@ class Slow(Dataset):
     def __len__(self):
         return 12
     def __getitem__(self, index):
+        time.sleep(0.005)  # in a trial too, or it could seem to have warmed up
         if not _one_off.state.active:
             training_reads.append(index)
-            time.sleep(0.015)
+            time.sleep(0.01)
         return torch.ones(2) * index
 
 def fit(loader):
