@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 GARBAGE = """
-import gc, os
+import gc, os, sys, threading
+from nbgpu._machine.collector import collector_paused
 from nbgpu._machine.devices import guard_forks
 
 class Cycle:
@@ -18,14 +21,23 @@ class Cycle:
 parent = os.getpid()
 os.register_at_fork(after_in_child=lambda: [[] for _ in range(50_000)])  # another library's
 guard_forks()
-gc.collect()
-Cycle("inherited")
-if not os.fork():
-    Cycle("own")
+
+def fork():
     gc.collect()
-    print("collecting:", gc.isenabled(), flush=True)
-    os._exit(0)
-os.wait()
+    Cycle("inherited")
+    if not os.fork():
+        Cycle("own")
+        gc.collect()
+        print("collecting:", gc.isenabled(), flush=True)
+        os._exit(0)
+    os.wait()
+
+if sys.argv[1] == "during another thread's pause":
+    with collector_paused():
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+else:
+    fork()
 gc.collect()
 print("collecting:", gc.isenabled())
 """
@@ -66,8 +78,10 @@ os.wait()
 """
 
 
-def test_a_fork_collects_only_its_own_garbage():
-    assert subprocess.check_output([sys.executable, "-c", GARBAGE], text=True).splitlines() == [
+@pytest.mark.parametrize("when", ["as usual", "during another thread's pause"])
+def test_a_fork_collects_only_its_own_garbage(when):
+    printed = subprocess.check_output([sys.executable, "-c", GARBAGE, when], text=True)
+    assert printed.splitlines() == [
         "own freed by child",
         "collecting: True",
         "inherited freed by parent",

@@ -28,6 +28,7 @@ def _end_other_threads_pauses() -> None:
     """A fork leaves those threads behind, so its collector would stay off for good."""
     if _pausing - {threading.get_ident()}:
         _pausing.clear()
+        gc.freeze()  # as `guard_forks` does, but its handler comes too late for this
         gc.enable()
 
 
