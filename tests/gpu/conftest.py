@@ -9,6 +9,8 @@ from tests import simcuda
 @pytest.fixture(autouse=True)
 def idle_cards(monitor_never_breaks):
     """Tests count the cards' memory and time, so nothing of an earlier test's may be left."""
+    # A loader's pinning thread sets 1 for all later threads, whose sums then round differently.
+    torch.set_num_threads(torch.get_num_threads())
     gc.collect()
     gc.freeze()  # or each collection would go through all of torch again
     if torch.cuda.is_initialized():
